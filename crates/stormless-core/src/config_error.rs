@@ -1,0 +1,68 @@
+//! The error for a configuration that cannot be used.
+
+use std::{fmt, ops::Range};
+
+/// A configuration cannot be used. The message says what is wrong and how to mend it, and for a
+/// file it shows the line, with anything that could be a secret masked.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ConfigError {
+    pub(crate) message: String,
+    /// The bytes of the file that are at fault.
+    pub(crate) span: Option<Range<usize>>,
+    pub(crate) excerpt: Option<Box<Excerpt>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Excerpt {
+    pub file: String,
+    pub line: usize,
+    pub text: String,
+    /// In characters, from 0.
+    pub columns: Range<usize>,
+}
+
+impl ConfigError {
+    pub(crate) fn new(message: impl Into<String>) -> Self {
+        Self { message: message.into(), span: None, excerpt: None }
+    }
+
+    pub(crate) fn at(self, span: Option<Range<usize>>) -> Self {
+        Self { span, ..self }
+    }
+
+    /// The line of the file that is at fault, counted from 1.
+    pub fn line(&self) -> Option<usize> {
+        self.excerpt.as_ref().map(|excerpt| excerpt.line)
+    }
+}
+
+impl fmt::Display for ConfigError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)?;
+        let Some(Excerpt { file, line, text, columns }) = self.excerpt.as_deref() else {
+            return Ok(());
+        };
+        let margin = " ".repeat(line.to_string().len());
+        let (indent, carets) = (" ".repeat(columns.start), "^".repeat(columns.len().max(1)));
+        let column = columns.start + 1;
+        write!(
+            f,
+            "\n{margin}--> {file}:{line}:{column}\n{line} | {text}\n{margin} | {indent}{carets}"
+        )
+    }
+}
+
+impl std::error::Error for ConfigError {}
+
+/// Finds the choice that `text` names, in any letter case and with `_` for `-`.
+pub(crate) fn one_of<T: Copy>(
+    text: &str,
+    choices: &[T],
+    name: impl Fn(T) -> &'static str,
+) -> Result<T, ConfigError> {
+    let text = text.trim().to_ascii_lowercase().replace('_', "-");
+    choices.iter().copied().find(|choice| name(*choice) == text).ok_or_else(|| {
+        let names: Vec<_> = choices.iter().map(|choice| format!("\"{}\"", name(*choice))).collect();
+        ConfigError::new(format!("expected one of {}", names.join(", ")))
+    })
+}

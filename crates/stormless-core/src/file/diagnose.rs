@@ -1,0 +1,174 @@
+//! Turns a parser's complaint into a message that points at the line and gives away no secret.
+
+use std::path::Path;
+
+use crate::{ConfigError, config_error::Excerpt};
+
+/// A longer line is cut, around the fault.
+const MAX_COLUMNS: usize = 160;
+
+/// Rewrites the messages of serde and toml in the file's own terms.
+pub(super) fn reword(error: &toml::de::Error, text: &str) -> ConfigError {
+    let message = error.message().trim();
+    let quoted: Vec<&str> = message.split('`').skip(1).step_by(2).collect();
+    let at_fault = error.span().and_then(|span| text.get(span)).unwrap_or_default();
+    let message =
+        if let (true, [key, known @ ..]) = (message.starts_with("unknown field"), &quoted[..]) {
+            let key = key.escape_debug().to_string();
+            match nearest(&key, known) {
+                Some(meant) => format!("unknown key `{key}`; did you mean `{meant}`?"),
+                None => format!("unknown key `{key}`; the keys here are {}", known.join(", ")),
+            }
+        } else if let (true, [key]) = (message.starts_with("missing field"), &quoted[..]) {
+            format!("this table needs a `{key}`")
+        } else if let (true, Some((_, wanted))) =
+            (message.starts_with("invalid "), message.rsplit_once(", expected "))
+        {
+            // The part that is dropped repeats the value.
+            match wanted {
+                "a sequence" if at_fault.starts_with('[') => {
+                    format!("write this heading in double brackets: [{at_fault}]")
+                }
+                "a sequence" => "expected a list in square brackets".to_owned(),
+                _ => format!("expected {wanted}"),
+            }
+        } else {
+            message.to_owned()
+        };
+    ConfigError::new(message).at(error.span())
+}
+
+/// The known name that `key` is most likely a slip for.
+pub fn nearest<'a>(key: &str, known: &[&'a str]) -> Option<&'a str> {
+    let plain = |name: &str| name.to_ascii_lowercase().replace(['-', '_'], "");
+    let scored = known.iter().map(|name| (strsim::jaro_winkler(&plain(key), &plain(name)), *name));
+    scored
+        .filter(|(score, _)| *score > 0.8)
+        .max_by(|a, b| a.0.total_cmp(&b.0))
+        .map(|(_, name)| name)
+}
+
+/// Adds the file's name and the line at fault.
+pub(super) fn locate(mut error: ConfigError, text: &str, path: &Path) -> ConfigError {
+    let file = path.display().to_string();
+    let Some(span) = error.span.take() else {
+        return ConfigError::new(format!("{file}: {}", error.message));
+    };
+    let start = text.floor_char_boundary(span.start);
+    let line_start = text[..start].rfind('\n').map_or(0, |newline| newline + 1);
+    let line = text[line_start..].lines().next().unwrap_or_default();
+    let column =
+        |offset: usize| line[..line.floor_char_boundary(offset - line_start)].chars().count();
+    let (from, to) = (column(start), column(span.end.max(start)));
+    let skipped = if from < MAX_COLUMNS { 0 } else { from - MAX_COLUMNS / 2 };
+    error.excerpt = Some(Box::new(Excerpt {
+        file,
+        line: text[..line_start].matches('\n').count() + 1,
+        text: mask(line).chars().skip(skipped).take(MAX_COLUMNS).collect(),
+        columns: from - skipped..(to - skipped).min(MAX_COLUMNS),
+    }));
+    error
+}
+
+/// The line with a `*` for each character that could be part of a secret, and without its comment.
+///
+/// A value is shown only if its key is, or looks like, one whose values are never secret. In those
+/// that are shown, the credentials and query of a URL are masked.
+fn mask(line: &str) -> String {
+    const OPEN: [&str; 35] = [
+        "absent",
+        "applied",
+        "attempt_timeout",
+        "base",
+        "breaker",
+        "budget",
+        "cap",
+        "concurrent",
+        "connect_timeout",
+        "deadline",
+        "failure_rate",
+        "header",
+        "idle_timeout",
+        "jitter",
+        "listen",
+        "max_attempts",
+        "max_in_flight",
+        "max_queued",
+        "method",
+        "min_attempt_time",
+        "min_calls",
+        "name",
+        "not_applied",
+        "open_for",
+        "path",
+        "per_success",
+        "protocol",
+        "replay_limit",
+        "retention",
+        "retry_on",
+        "safety",
+        "scope",
+        "settle",
+        "shared_pause",
+        "url",
+    ];
+    let is_open = |key: &str| {
+        OPEN.iter().any(|open| strsim::normalized_damerau_levenshtein(key, open) >= 0.75)
+    };
+    let is_heading = line.trim_start().starts_with('[');
+    let mut shown = String::new();
+    let mut value_is_open = is_heading;
+    let mut rest = line;
+    while let Some(first) = rest.chars().next() {
+        let is_mark = |c: char| c.is_whitespace() || "[]{},=#".contains(c);
+        let length = match first {
+            '#' => break,
+            '"' | '\'' => closing_quote(rest, first),
+            mark if is_mark(mark) => mark.len_utf8(),
+            // An unquoted URL runs to the next space, whatever marks its query has.
+            _ => {
+                let word = rest.find(is_mark).unwrap_or(rest.len());
+                if rest[..word].contains(['/', '?']) {
+                    rest.find(' ').unwrap_or(rest.len())
+                } else {
+                    word
+                }
+            }
+        };
+        let (token, after) = rest.split_at(length);
+        rest = after;
+        if is_mark(first) {
+            shown.push(if first.is_whitespace() { ' ' } else { first });
+        } else if after.trim_start().starts_with('=') && token.len() <= 40 {
+            value_is_open = is_open(token.rsplit('.').next().unwrap_or(token)) || token == "tokens";
+            shown.push_str(token);
+        } else if value_is_open {
+            shown.push_str(&mask_url(token));
+        } else {
+            shown.extend(
+                token.chars().map(|c| if c == first && "\"'".contains(c) { c } else { '*' }),
+            );
+        }
+    }
+    shown.trim_end().replace(char::is_control, " ")
+}
+
+/// The length of the string that opens `text`, quotes included.
+fn closing_quote(text: &str, quote: char) -> usize {
+    let mut escaped = true;
+    let closes = |c| {
+        let closes = c == quote && !escaped;
+        escaped = c == '\\' && quote == '"' && !escaped;
+        closes
+    };
+    text.find(closes).map_or(text.len(), |end| end + 1)
+}
+
+fn mask_url(token: &str) -> String {
+    let inner = token.trim_end_matches(['"', '\'']);
+    let user = token.find("://").map_or(usize::from(token.starts_with(['"', '\''])), |at| at + 3);
+    let credentials = user..token.rfind('@').unwrap_or(0);
+    let query = token.find(['?', '#']).map_or(0..0, |at| at + 1..inner.len());
+    let hidden = |at| credentials.contains(&at) || query.contains(&at);
+    token.char_indices().map(|(at, c)| if hidden(at) { '*' } else { c }).collect()
+}

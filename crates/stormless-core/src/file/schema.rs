@@ -1,0 +1,244 @@
+//! The tables and keys of the file.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
+
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::values::{
+    Amount, Count, Header, Limit, Listen, MethodName, Parsed, Size, Status, Switch, Wait,
+    check_backoff,
+};
+use crate::{
+    Budget, Concurrent, Config, ConfigError, Endpoint, Jitter, KeyScope, KeyTerms, Policy, Safety,
+    Upstream,
+    policy::StatusSet,
+    upstream::{BaseUrl, Network, Protocol},
+};
+
+type Opt<T> = Option<Parsed<T>>;
+type Statuses = Option<Vec<Parsed<Status>>>;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct File {
+    #[serde(default)]
+    policy: PolicyTable,
+    #[serde(default)]
+    upstream: Vec<Spanned<UpstreamTable>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table of policy keys")]
+struct PolicyTable {
+    deadline: Opt<Limit>,
+    attempt_timeout: Opt<Limit>,
+    connect_timeout: Opt<Limit>,
+    idle_timeout: Opt<Limit>,
+    min_attempt_time: Opt<Wait>,
+    max_attempts: Opt<Count>,
+    base: Opt<Wait>,
+    cap: Option<Spanned<Parsed<Wait>>>,
+    jitter: Opt<Jitter>,
+    retry_on: Statuses,
+    replay_limit: Opt<Size>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an [[upstream]] table")]
+struct UpstreamTable {
+    name: Option<String>,
+    url: Opt<BaseUrl>,
+    listen: Option<Spanned<Parsed<Listen>>>,
+    protocol: Opt<Protocol>,
+    ca_file: Option<PathBuf>,
+    client_cert: Option<PathBuf>,
+    client_key: Option<PathBuf>,
+    not_applied: Statuses,
+    #[serde(default)]
+    policy: PolicyTable,
+    budget: Option<Switch<BudgetTable>>,
+    #[serde(default)]
+    credential_headers: Vec<Parsed<Header>>,
+    #[serde(default)]
+    endpoint: Vec<EndpointTable>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct BudgetTable {
+    tokens: Opt<Count>,
+    per_success: Opt<Amount>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an [[upstream.endpoint]] table")]
+#[expect(dead_code, reason = "some keys are there for the people who read the file")]
+struct EndpointTable {
+    method: Parsed<MethodName>,
+    path: Spanned<String>,
+    safety: Opt<Safety>,
+    key: Option<KeyTable>,
+    status_check: Option<StatusCheckTable>,
+    not_applied: Statuses,
+    on_unknown: Option<String>,
+    #[serde(default)]
+    policy: PolicyTable,
+    effect: Option<String>,
+    owner: Option<String>,
+    why: Option<String>,
+    allow: Option<BTreeMap<String, String>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table such as { header = \"Idempotency-Key\" }")]
+struct KeyTable {
+    header: Opt<Header>,
+    retention: Opt<Limit>,
+    scope: Opt<KeyScope>,
+    concurrent: Opt<Concurrent>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table with `path` and `settle`")]
+#[expect(dead_code, reason = "checked, so that a file is valid before status checks are made")]
+struct StatusCheckTable {
+    path: String,
+    settle: Parsed<Wait>,
+    applied: Option<Vec<u16>>,
+    absent: Option<Vec<u16>>,
+}
+
+fn statuses(list: Statuses) -> Option<StatusSet> {
+    list.map(|list| list.into_iter().map(|Parsed(Status(status))| status).collect())
+}
+
+impl File {
+    pub(super) fn into_config(self, folder: &Path) -> Result<Config, ConfigError> {
+        let mut config = Config::new().policy(self.policy.into_policy()?);
+        for table in self.upstream {
+            let span = Some(table.span());
+            let table = table.into_inner();
+            let listen_span = table.listen.as_ref().map(Spanned::span);
+            let upstream = table.into_upstream(folder).map_err(|error| {
+                let span = error.span.clone().or(span.clone());
+                error.at(span)
+            })?;
+            // Port 0 asks for any free port, so it may repeat.
+            let listen = upstream.network.listen.filter(|address| address.port() != 0);
+            if let Some(first) = config
+                .upstreams
+                .iter()
+                .find(|other| listen.is_some() && other.network.listen == listen)
+            {
+                let message = format!("upstream `{}` already listens on this address", first.name);
+                return Err(ConfigError::new(message).at(listen_span));
+            }
+            config = config.upstream(Upstream { span, ..upstream });
+        }
+        Ok(config)
+    }
+}
+
+impl PolicyTable {
+    fn into_policy(self) -> Result<Policy, ConfigError> {
+        let limit = |value: Opt<Limit>| value.map(|Parsed(Limit(limit))| limit);
+        let wait = |value: Opt<Wait>| value.map(|Parsed(Wait(wait))| wait);
+        let cap_span = self.cap.as_ref().map(Spanned::span);
+        let policy = Policy {
+            deadline: limit(self.deadline),
+            attempt_timeout: limit(self.attempt_timeout),
+            connect_timeout: limit(self.connect_timeout),
+            idle_timeout: limit(self.idle_timeout),
+            min_attempt_time: wait(self.min_attempt_time),
+            max_attempts: self.max_attempts.map(|Parsed(Count(count))| count),
+            base: wait(self.base),
+            cap: wait(self.cap.map(Spanned::into_inner)),
+            jitter: self.jitter.map(|Parsed(jitter)| jitter),
+            retry_on: statuses(self.retry_on),
+            replay_limit: self.replay_limit.map(|Parsed(Size(bytes))| bytes),
+        };
+        check_backoff(&policy).map_err(|error| error.at(cap_span))?;
+        Ok(policy)
+    }
+}
+
+impl UpstreamTable {
+    fn into_upstream(self, folder: &Path) -> Result<Upstream, ConfigError> {
+        let url = self.url.map(|Parsed(url)| url);
+        let name = self.name.map(|name| name.trim().to_owned()).filter(|name| !name.is_empty());
+        let name = name
+            .or_else(|| url.as_ref().map(|url| url.authority().to_string()))
+            .ok_or_else(|| ConfigError::new("an upstream needs a `url`"))?;
+        if url.is_none() && self.listen.is_some() {
+            return Err(ConfigError::new("an upstream with `listen` needs a `url` to forward to"));
+        }
+        if self.client_key.is_some() && self.client_cert.is_none() {
+            return Err(ConfigError::new("an upstream with `client_key` needs `client_cert`"));
+        }
+        let beside_file = |path: Option<PathBuf>| path.map(|path| folder.join(path));
+        let mut upstream = Upstream {
+            url: url.map(Ok),
+            not_applied: statuses(self.not_applied).unwrap_or_default(),
+            credential_headers: self
+                .credential_headers
+                .into_iter()
+                .map(|Parsed(Header(name))| name)
+                .collect(),
+            endpoints: self
+                .endpoint
+                .into_iter()
+                .map(EndpointTable::into_endpoint)
+                .collect::<Result<_, _>>()?,
+            network: Network {
+                listen: self.listen.map(|listen| listen.into_inner().0.0),
+                protocol: self.protocol.map(|Parsed(protocol)| protocol),
+                ca_file: beside_file(self.ca_file),
+                client_cert: beside_file(self.client_cert),
+                client_key: beside_file(self.client_key),
+            },
+            ..Upstream::named(name).policy(self.policy.into_policy()?)
+        };
+        if let Some(Switch(table)) = self.budget {
+            upstream = upstream.budget(table.map_or(Budget::unlimited(), BudgetTable::into_budget));
+        }
+        Ok(upstream)
+    }
+}
+
+impl BudgetTable {
+    fn into_budget(self) -> Budget {
+        let budget =
+            self.tokens.map_or(Budget::new(), |Parsed(Count(tokens))| Budget::new().tokens(tokens));
+        self.per_success.map_or(budget, |Parsed(Amount(tokens))| budget.per_success(tokens))
+    }
+}
+
+impl EndpointTable {
+    fn into_endpoint(self) -> Result<Endpoint, ConfigError> {
+        Ok(Endpoint {
+            method: self.method.0.0,
+            span: Some(self.path.span()),
+            path: self.path.into_inner(),
+            safety: self.safety.map(|Parsed(safety)| safety),
+            key: self.key.map(KeyTable::into_terms).unwrap_or_default(),
+            not_applied: statuses(self.not_applied),
+            on_unknown: self.on_unknown,
+            policy: self.policy.into_policy()?,
+        })
+    }
+}
+
+impl KeyTable {
+    fn into_terms(self) -> KeyTerms {
+        KeyTerms {
+            header: self.header.map_or(crate::wire::IDEMPOTENCY_KEY, |Parsed(Header(name))| name),
+            retention: self.retention.map(|Parsed(Limit(retention))| retention),
+            scope: self.scope.map(|Parsed(scope)| scope),
+            concurrent: self.concurrent.map(|Parsed(concurrent)| concurrent),
+        }
+    }
+}

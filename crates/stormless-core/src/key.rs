@@ -1,0 +1,71 @@
+//! Idempotency keys.
+
+use std::{fmt, str::FromStr};
+
+use http::HeaderValue;
+
+/// An idempotency key. It has no `Display`, and `Debug` hides it, so it cannot reach a log by
+/// accident.
+///
+/// ```
+/// # use stormless_core::Key;
+/// let key: Key = "order-1234".parse()?;
+/// assert_eq!(key.expose(), "order-1234");
+/// assert_eq!(format!("{key:?}"), "Key(..)");
+/// # Ok::<(), stormless_core::InvalidKey>(())
+/// ```
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Key(HeaderValue);
+
+impl Key {
+    /// The key itself, to store with the operation that it belongs to.
+    pub fn expose(&self) -> &str {
+        // Every constructor has checked that it is text.
+        self.0.to_str().unwrap_or_default()
+    }
+
+    /// The key in a caller's header, taken as it is. Whether it is too long is the server's call.
+    #[doc(hidden)]
+    pub fn from_header(value: &HeaderValue) -> Option<Self> {
+        let text = value.to_str().ok()?.trim();
+        (!text.is_empty() && text != "\"\"").then(|| {
+            let mut value = value.clone();
+            value.set_sensitive(true);
+            Self(value)
+        })
+    }
+
+    #[doc(hidden)]
+    pub fn header_value(&self) -> &HeaderValue {
+        &self.0
+    }
+}
+
+impl FromStr for Key {
+    type Err = InvalidKey;
+
+    fn from_str(text: &str) -> Result<Self, InvalidKey> {
+        if text.len() > 255 || !text.bytes().all(|byte| byte.is_ascii_graphic()) {
+            return Err(InvalidKey(()));
+        }
+        HeaderValue::from_str(text).ok().as_ref().and_then(Self::from_header).ok_or(InvalidKey(()))
+    }
+}
+
+impl fmt::Debug for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Key(..)")
+    }
+}
+
+/// The text is not 1 to 255 visible ASCII characters.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct InvalidKey(());
+
+impl fmt::Display for InvalidKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a key is 1 to 255 visible ASCII characters, with no spaces")
+    }
+}
+
+impl std::error::Error for InvalidKey {}

@@ -1,0 +1,41 @@
+//! Every decision that stormless makes, with no I/O, clock or global RNG: time and randomness are
+//! arguments.
+//!
+//! **This crate is internal.** Depend on `stormless`, which re-exports the types that are kept
+//! stable. Everything else here may change in any release.
+
+pub mod backoff;
+pub mod call;
+pub mod contract;
+pub mod date;
+#[cfg(feature = "config")]
+pub mod file;
+pub mod hint;
+mod key;
+mod outcome;
+pub mod path;
+pub mod policy;
+pub mod routes;
+pub mod rule;
+pub mod signal;
+pub mod storm;
+pub mod terms;
+pub mod time;
+mod transport;
+pub mod upstream;
+pub mod wire;
+
+mod config;
+mod config_error;
+
+pub use backoff::Jitter;
+pub use config::Config;
+pub use config_error::ConfigError;
+pub use contract::{Concurrent, Endpoint, KeyScope, KeyTerms, Safety};
+pub use key::{InvalidKey, Key};
+pub use outcome::{Outcome, StopReason};
+pub use policy::Policy;
+pub use signal::{Fault, Signal};
+pub use storm::Budget;
+pub use transport::{Probe, TransportError};
+pub use upstream::Upstream;

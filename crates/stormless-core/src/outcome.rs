@@ -1,0 +1,88 @@
+//! How a call ends.
+
+use std::fmt;
+
+/// What is known about a call's effect when it ends.
+///
+/// These four cover every case, so a `match` needs no catch-all arm that could swallow
+/// [`Unknown`](Self::Unknown).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Outcome {
+    /// The server gave a final answer (a 404 is one too), and no doubt remains.
+    Answered,
+    /// The write's answer was lost, and a status check confirmed the write.
+    Applied,
+    /// There was no final answer, and nothing changed: a read, or a write that was provably not
+    /// applied.
+    Failed,
+    /// A write may have happened. Find out before you send it again.
+    Unknown,
+}
+
+impl Outcome {
+    /// The name used in headers, reports, logs and metrics.
+    pub const fn as_str(self) -> &'static str {
+        match self {
+            Self::Answered => "answered",
+            Self::Applied => "applied",
+            Self::Failed => "failed",
+            Self::Unknown => "unknown",
+        }
+    }
+}
+
+/// Why a call gave up without a final answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum StopReason {
+    /// A write may have arrived, and nothing makes it safe to repeat.
+    UnknownResult,
+    /// Another attempt would fail in the same way.
+    NotTransient,
+    /// The policy allows no more attempts.
+    MaxAttempts,
+    /// The deadline has passed, or the next pause would not fit before it.
+    DeadlineExhausted,
+    /// The upstream's retry budget is empty.
+    BudgetExhausted,
+    /// The server said not to retry.
+    ServerRefused,
+    /// The request body was over the replay limit, so it could be sent only once.
+    BodyNotReplayable,
+    /// The server may have forgotten the key by the time of the next attempt.
+    KeyExpired,
+    /// The upstream's circuit breaker is open.
+    CircuitOpen,
+    /// The upstream's in-flight limit left no turn for this call.
+    TooManyInFlight,
+}
+
+impl StopReason {
+    /// The name used in headers, reports, logs and metrics.
+    pub const fn as_str(self) -> &'static str {
+        match self {
+            Self::UnknownResult => "unknown-result",
+            Self::NotTransient => "not-transient",
+            Self::MaxAttempts => "max-attempts",
+            Self::DeadlineExhausted => "deadline-exhausted",
+            Self::BudgetExhausted => "budget-exhausted",
+            Self::ServerRefused => "server-refused",
+            Self::BodyNotReplayable => "body-not-replayable",
+            Self::KeyExpired => "key-expired",
+            Self::CircuitOpen => "circuit-open",
+            Self::TooManyInFlight => "too-many-in-flight",
+        }
+    }
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
+impl fmt::Display for StopReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}

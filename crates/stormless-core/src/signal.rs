@@ -1,0 +1,250 @@
+//! What happened in one attempt. The call decides what follows from it.
+
+use std::{
+    fmt,
+    time::{Duration, SystemTime},
+};
+
+use http::{HeaderMap, HeaderValue, StatusCode};
+
+use crate::{hint, time::FOREVER, wire};
+
+/// How an attempt failed without an answer.
+///
+/// A fault alone does not say whether the request arrived: a client that follows redirects can
+/// fail to connect after its POST has run. See [`Signal::not_applied`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Fault {
+    /// The host's name could not be resolved.
+    Dns,
+    /// No connection could be made.
+    Connect,
+    /// Connecting took too long.
+    ConnectTimeout,
+    /// The TLS handshake failed.
+    Tls,
+    /// The server's certificate is not valid, or the server refused ours. Not transient.
+    Certificate,
+    /// The HTTP/2 server turned the request away.
+    StreamRefused,
+    /// The attempt's time ran out.
+    Timeout,
+    /// The connection broke before the answer came.
+    ConnectionLost,
+    /// The response's body broke off.
+    ResponseCut,
+    /// The attempt's time ran out while it waited for the caller's own request body.
+    RequestStalled,
+    /// The request could not be made, or its own body failed. Not transient.
+    Request,
+    /// Any other failure.
+    Other,
+}
+
+impl Fault {
+    /// The name used in reports, logs and metrics.
+    pub const fn as_str(self) -> &'static str {
+        match self {
+            Self::Dns => "dns",
+            Self::Connect => "connect",
+            Self::ConnectTimeout => "connect-timeout",
+            Self::Tls => "tls",
+            Self::Certificate => "certificate",
+            Self::StreamRefused => "stream-refused",
+            Self::Timeout => "timeout",
+            Self::ConnectionLost => "connection-lost",
+            Self::ResponseCut => "response-cut",
+            Self::RequestStalled => "request-stalled",
+            Self::Request => "request",
+            Self::Other => "other",
+        }
+    }
+
+    pub(crate) const fn is_transient(self) -> bool {
+        !matches!(self, Self::Certificate | Self::Request)
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Dns => "the host name did not resolve",
+            Self::Connect => "could not connect",
+            Self::ConnectTimeout => "connecting timed out",
+            Self::Tls => "the TLS handshake failed",
+            Self::Certificate => "a TLS certificate was not accepted",
+            Self::StreamRefused => "the server refused the stream",
+            Self::Timeout => "timed out",
+            Self::ConnectionLost => "the connection was lost",
+            Self::ResponseCut => "the response was cut short",
+            Self::RequestStalled => "timed out waiting for the request body",
+            Self::Request => "the request could not be sent",
+            Self::Other => "the attempt failed",
+        })
+    }
+}
+
+/// What happened in one attempt: a status or a fault, and what else is known about it.
+///
+/// A signal states facts. Whether to retry is still decided from the call's safety, deadline and
+/// budget. Unless a signal says otherwise, a write that got no final answer is in doubt.
+///
+/// ```
+/// # use stormless_core::{Fault, Signal};
+/// # use std::time::Duration;
+/// let lost = Signal::from_fault(Fault::Timeout);
+/// let refused = Signal::from_fault(Fault::Connect).not_applied();
+/// let throttled = Signal::from_status(http::StatusCode::TOO_MANY_REQUESTS)
+///     .retry_after(Duration::from_secs(2));
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Signal {
+    pub(crate) kind: Kind,
+    pub(crate) delivery: Option<Delivery>,
+    pub(crate) transient: Option<bool>,
+    pub(crate) hint: Option<Duration>,
+    pub(crate) refused: bool,
+    pub(crate) replayed: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Status(StatusCode),
+    Fault(Fault),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Delivery {
+    NotApplied,
+    InDoubt,
+}
+
+impl Signal {
+    const fn new(kind: Kind) -> Self {
+        Self { kind, delivery: None, transient: None, hint: None, refused: false, replayed: false }
+    }
+
+    /// The server answered with `status`, which is judged by the policy and the contract.
+    pub const fn from_status(status: StatusCode) -> Self {
+        Self::new(Kind::Status(status))
+    }
+
+    /// The attempt got no answer.
+    pub const fn from_fault(fault: Fault) -> Self {
+        Self::new(Kind::Fault(fault))
+    }
+
+    /// This attempt **provably changed nothing**, so it may be retried under any safety. Say it
+    /// only with proof: a wrong claim duplicates writes. A success stays a success.
+    pub const fn not_applied(self) -> Self {
+        Self { delivery: Some(Delivery::NotApplied), ..self }
+    }
+
+    /// This attempt may have been applied, whatever its status and the contract say.
+    pub const fn in_doubt(self) -> Self {
+        Self { delivery: Some(Delivery::InDoubt), ..self }
+    }
+
+    /// Whether another attempt could end differently. This never makes a write safe to repeat,
+    /// and a success stays a success.
+    pub const fn transient(self, transient: bool) -> Self {
+        Self { transient: Some(transient), refused: false, ..self }
+    }
+
+    /// The server asked for this wait before the next attempt.
+    pub fn retry_after(self, wait: Duration) -> Self {
+        Self { hint: Some(wait.min(FOREVER)).filter(|wait| !wait.is_zero()), ..self }
+    }
+
+    /// This is the stored answer to an earlier request with the same key.
+    pub const fn replayed(self) -> Self {
+        Self { replayed: true, ..self }
+    }
+
+    /// The status, if the server answered.
+    pub const fn status(&self) -> Option<StatusCode> {
+        match self.kind {
+            Kind::Status(status) => Some(status),
+            Kind::Fault(_) => None,
+        }
+    }
+
+    /// The fault, if there was no whole answer.
+    pub const fn fault(&self) -> Option<Fault> {
+        match self.kind {
+            Kind::Status(_) => None,
+            Kind::Fault(fault) => Some(fault),
+        }
+    }
+
+    /// The wait that the server asked for.
+    pub const fn hint(&self) -> Option<Duration> {
+        self.hint
+    }
+
+    /// A short name with few values: the status's digits, or the fault's name.
+    #[doc(hidden)]
+    pub fn label(&self) -> &str {
+        match &self.kind {
+            Kind::Status(status) => status.as_str(),
+            Kind::Fault(fault) => fault.as_str(),
+        }
+    }
+
+    pub(crate) fn is_success(&self) -> bool {
+        self.status().is_some_and(|status| status.as_u16() < 400)
+            && self.delivery != Some(Delivery::InDoubt)
+    }
+}
+
+impl fmt::Display for Signal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.kind {
+            Kind::Status(status) => match status.canonical_reason() {
+                Some(reason) => write!(f, "{} {reason}", status.as_str()),
+                None => f.write_str(status.as_str()),
+            },
+            Kind::Fault(fault) => fault.fmt(f),
+        }
+    }
+}
+
+/// Reads a response's head. `attempt_id` is what the request carried, and `now` reads the wall
+/// clock, which a success does not need.
+pub fn read_head(
+    status: StatusCode,
+    headers: &HeaderMap,
+    attempt_id: Option<&HeaderValue>,
+    now: impl FnOnce() -> SystemTime,
+) -> Signal {
+    let mut signal = Signal::from_status(status);
+    if wire::has_member(headers, &wire::OUTCOME, "unknown") {
+        signal = signal.in_doubt();
+    }
+    if signal.is_success() {
+        return signal;
+    }
+    let echoed =
+        |id: &HeaderValue| headers.get_all(wire::NOT_APPLIED).iter().any(|echo| echo == id);
+    if signal.delivery.is_none() && attempt_id.is_some_and(echoed) {
+        signal = signal.not_applied();
+    }
+    let advised = |advice| {
+        [wire::SHOULD_RETRY, wire::STRIPE_SHOULD_RETRY]
+            .iter()
+            .any(|name| wire::has_member(headers, name, advice))
+    };
+    signal.refused = advised("false");
+    signal.transient = (!signal.refused && advised("true")).then_some(true);
+    signal.replayed = wire::has_member(headers, &wire::REPLAYED, "true");
+    signal.hint = hint::read(headers, now());
+    signal
+}
+
+/// The signal for a response whose head said `head` and whose body then failed with `fault`.
+/// What the server said about retrying still holds.
+pub fn cut_short(head: Signal, fault: Fault) -> Signal {
+    Signal { hint: head.hint, refused: head.refused, ..Signal::from_fault(fault) }
+}

@@ -1,0 +1,122 @@
+//! The headers that stormless reads and writes.
+
+use std::time::Duration;
+
+use http::{HeaderMap, HeaderName, HeaderValue, header};
+
+/// Request: fresh for each attempt of a write, so that an answer can refer to it.
+pub const ATTEMPT_ID: HeaderName = HeaderName::from_static("stormless-attempt-id");
+/// Request: the milliseconds that the caller will wait.
+pub const TIMEOUT_MS: HeaderName = HeaderName::from_static("stormless-timeout-ms");
+/// Request and response: when a write that is in doubt was first sent.
+pub const FIRST_SENT: HeaderName = HeaderName::from_static("stormless-first-sent");
+/// Response: the id of an attempt that changed nothing.
+pub const NOT_APPLIED: HeaderName = HeaderName::from_static("stormless-not-applied");
+/// Response: the call's outcome.
+pub const OUTCOME: HeaderName = HeaderName::from_static("stormless-outcome");
+/// Response: why the call gave up.
+pub const STOP: HeaderName = HeaderName::from_static("stormless-stop");
+/// Response: how many attempts the call made.
+pub const ATTEMPTS: HeaderName = HeaderName::from_static("stormless-attempts");
+/// Request: the usual place for a key.
+pub const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
+/// Response: this is the stored answer to an earlier request with the same key.
+pub const REPLAYED: HeaderName = HeaderName::from_static("idempotent-replayed");
+/// Response: whether another attempt could help.
+pub const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
+/// Response: Stripe's name for [`SHOULD_RETRY`].
+pub const STRIPE_SHOULD_RETRY: HeaderName = HeaderName::from_static("stripe-should-retry");
+/// Request: the correlation id.
+pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+/// Request: W3C trace context, the other source of a correlation id.
+pub const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
+
+const GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
+const ENVOY_TIMEOUT_MS: HeaderName = HeaderName::from_static("x-envoy-expected-rq-timeout-ms");
+
+/// The members of a header that is a comma-separated list, over all of its lines.
+pub fn members<'a>(
+    headers: &'a HeaderMap,
+    name: &HeaderName,
+) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+    headers
+        .get_all(name)
+        .into_iter()
+        .flat_map(|line| line.as_bytes().split(|byte| *byte == b','))
+        .map(<[u8]>::trim_ascii)
+        .filter(|member| !member.is_empty())
+}
+
+/// Whether the list in header `name` has `member`, in any letter case.
+pub fn has_member(headers: &HeaderMap, name: &HeaderName, member: &str) -> bool {
+    members(headers, name).any(|found| found.eq_ignore_ascii_case(member.as_bytes()))
+}
+
+/// Whether the `Connection` header tells the next hop to drop header `name`.
+pub fn is_hop_by_hop(headers: &HeaderMap, name: &HeaderName) -> bool {
+    has_member(headers, &header::CONNECTION, name.as_str())
+}
+
+/// The shortest time that the request's sender says it will wait. Malformed values are ignored.
+pub fn caller_timeout(headers: &HeaderMap) -> Option<Duration> {
+    let number = |digits: &[u8]| str::from_utf8(digits).ok()?.parse::<u64>().ok();
+    let ours = members(headers, &TIMEOUT_MS).filter_map(number);
+    // To Envoy, zero means no limit.
+    let envoy = members(headers, &ENVOY_TIMEOUT_MS).filter_map(number).filter(|ms| *ms > 0);
+    let grpc = members(headers, &GRPC_TIMEOUT).filter_map(|value| {
+        let (unit, digits) = value.split_last()?;
+        let count = number(digits)?;
+        match unit {
+            b'H' => Some(Duration::from_secs(count.saturating_mul(3600))),
+            b'M' => Some(Duration::from_secs(count.saturating_mul(60))),
+            b'S' => Some(Duration::from_secs(count)),
+            b'm' => Some(Duration::from_millis(count)),
+            b'u' => Some(Duration::from_micros(count)),
+            b'n' => Some(Duration::from_nanos(count)),
+            _ => None,
+        }
+    });
+    ours.chain(envoy).map(Duration::from_millis).chain(grpc).min()
+}
+
+/// Tells the server how long this attempt will wait, and brings the other such headers that the
+/// request already has up to date.
+pub fn set_timeout(headers: &mut HeaderMap, limit: Duration) {
+    let millis = u64::try_from(limit.as_millis()).unwrap_or(u64::MAX).max(1);
+    if let Some(envoy) = headers.get_mut(ENVOY_TIMEOUT_MS) {
+        *envoy = millis.into();
+    }
+    if let Some(grpc) = headers.get_mut(GRPC_TIMEOUT)
+        // gRPC allows eight digits.
+        && let Ok(value) = HeaderValue::try_from(format!("{}m", millis.min(99_999_999)))
+    {
+        *grpc = value;
+    }
+    headers.insert(TIMEOUT_MS, millis.into());
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn headers(lines: &[(&'static str, &'static str)]) -> HeaderMap {
+        lines.iter().map(|(n, v)| (n.parse().unwrap(), v.parse().unwrap())).collect()
+    }
+
+    #[test]
+    fn the_shortest_caller_timeout_wins() {
+        let millis = |lines| caller_timeout(&headers(lines)).map(|limit| limit.as_millis());
+        assert_eq!(millis(&[("stormless-timeout-ms", "900"), ("grpc-timeout", "2S")]), Some(900));
+        assert_eq!(millis(&[("stormless-timeout-ms", "900"), ("grpc-timeout", "5000u")]), Some(5));
+        assert_eq!(millis(&[("x-envoy-expected-rq-timeout-ms", "70")]), Some(70));
+        assert_eq!(millis(&[("x-envoy-expected-rq-timeout-ms", "0")]), None);
+        assert_eq!(millis(&[("stormless-timeout-ms", "-1"), ("grpc-timeout", "S")]), None);
+    }
+
+    #[test]
+    fn an_attempt_updates_the_timeouts_that_it_passes_on() {
+        let mut sent = headers(&[("grpc-timeout", "1M")]);
+        set_timeout(&mut sent, Duration::from_millis(250));
+        assert_eq!(sent, headers(&[("grpc-timeout", "250m"), ("stormless-timeout-ms", "250")]));
+    }
+}

@@ -1,0 +1,129 @@
+//! Drives one call through a list of signals.
+
+use std::time::{Duration, Instant};
+
+use http::StatusCode;
+use stormless_core::{
+    KeyTerms, Policy, Safety, Signal,
+    call::{Call, Driver, Ending, Next, Step},
+    policy::Limits,
+    storm::{Settings, Storm},
+    terms::Terms,
+};
+
+pub const fn ms(millis: u64) -> Duration {
+    Duration::from_millis(millis)
+}
+
+pub fn status(code: u16) -> Signal {
+    Signal::from_status(StatusCode::from_u16(code).unwrap())
+}
+
+#[expect(clippy::disallowed_methods, reason = "a virtual clock needs some origin")]
+pub fn origin() -> Instant {
+    Instant::now()
+}
+
+#[derive(Clone, Debug)]
+pub struct Setup {
+    pub safety: Safety,
+    pub key: KeyTerms,
+    pub not_applied: Vec<u16>,
+    pub policy: Policy,
+    pub taken_up_after: Option<Duration>,
+    pub replayable: bool,
+    pub seed: u64,
+    /// How long each attempt takes, if its limit allows.
+    pub latency: Duration,
+    /// How late each timer fires.
+    pub lateness: Duration,
+}
+
+/// One attempt, in time since the call began.
+#[derive(Clone, Copy, Debug)]
+pub struct Sent {
+    pub start: Duration,
+    pub limit: Duration,
+    pub end: Duration,
+}
+
+#[derive(Debug)]
+pub struct Run {
+    pub sent: Vec<Sent>,
+    pub ending: Ending,
+    pub ended: Duration,
+}
+
+pub struct Dice {
+    pub rng: fastrand::Rng,
+    pub replayable: bool,
+}
+
+impl Driver for Dice {
+    fn random_unit(&mut self) -> f64 {
+        self.rng.f64()
+    }
+
+    fn is_replayable(&self) -> bool {
+        self.replayable
+    }
+}
+
+impl Setup {
+    pub fn new(safety: Safety) -> Self {
+        Self {
+            safety,
+            key: KeyTerms::new(),
+            not_applied: Vec::new(),
+            policy: Policy::new(),
+            taken_up_after: None,
+            replayable: true,
+            seed: 1,
+            latency: ms(1),
+            lateness: ms(0),
+        }
+    }
+
+    pub fn limits(&self) -> Limits {
+        Limits::default().with(&self.policy)
+    }
+
+    pub fn terms<'a>(&'a self, limits: &'a Limits) -> Terms<'a> {
+        let not_applied = self.not_applied.iter().copied().collect();
+        Terms { safety: self.safety, key: &self.key, not_applied, limits }
+    }
+
+    /// Answers each attempt with the next signal, and repeats the last.
+    pub fn run(&self, signals: &[Signal]) -> Run {
+        self.run_in(&Storm::new(&Settings::default()), signals)
+    }
+
+    pub fn run_in(&self, storm: &Storm, signals: &[Signal]) -> Run {
+        let (limits, origin) = (self.limits(), origin());
+        let mut dice =
+            Dice { rng: fastrand::Rng::with_seed(self.seed), replayable: self.replayable };
+        let mut call = Call::new(self.terms(&limits), storm, origin, origin + limits.deadline);
+        if let Some(age) = self.taken_up_after {
+            call.take_up(age);
+        }
+        let (mut now, mut sent) = (origin, Vec::new());
+        let ending = loop {
+            match call.next(now) {
+                // Half of the timers fire early, which must do no harm.
+                Step::Wait(until) if dice.rng.bool() => now += (until - now) / 2,
+                Step::Wait(until) => now = until + self.lateness,
+                Step::End(ending) => break ending,
+                Step::Send(turn) => {
+                    let signal = signals[sent.len().min(signals.len() - 1)];
+                    let start = now - origin;
+                    now = turn.until.min(now + self.latency);
+                    sent.push(Sent { start, limit: turn.until - origin, end: now - origin });
+                    if let Next::End(ending) = call.record(now, &signal, &mut dice) {
+                        break ending;
+                    }
+                }
+            }
+        };
+        Run { sent, ending, ended: now - origin }
+    }
+}
