@@ -7,6 +7,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, AtomicU32, Ordering::SeqCst},
     },
+    time::Duration,
 };
 
 use crate::{Fault, Signal};
@@ -27,6 +28,7 @@ pub struct Probe(Arc<State>);
 struct State {
     write: bool,
     after_fault: bool,
+    idle_timeout: Duration,
     /// Two flags, and above them the number of sends.
     delivery: AtomicU32,
     downloading: AtomicBool,
@@ -38,9 +40,9 @@ const SEND: u32 = 4;
 
 impl Probe {
     #[doc(hidden)]
-    pub fn new(write: bool, after_fault: bool) -> Self {
+    pub fn new(write: bool, after_fault: bool, idle_timeout: Duration) -> Self {
         let (delivery, downloading) = Default::default();
-        Self(Arc::new(State { write, after_fault, delivery, downloading }))
+        Self(Arc::new(State { write, after_fault, idle_timeout, delivery, downloading }))
     }
 
     /// The transport has the request, and promises that nothing leaves without `release`.
@@ -86,11 +88,12 @@ impl Probe {
         self.0.after_fault
     }
 
-    /// The head has arrived, and the transport reads the body inside the attempt, under an idle
-    /// limit of its own. The attempt's time limit no longer applies.
+    /// The head has arrived, and the transport reads the body inside the attempt, under the idle
+    /// limit that this returns. The attempt's time limit no longer applies.
     #[doc(hidden)]
-    pub fn start_download(&self) {
+    pub fn start_download(&self) -> Duration {
         self.0.downloading.store(true, SeqCst);
+        self.0.idle_timeout
     }
 
     #[doc(hidden)]
@@ -180,12 +183,12 @@ mod tests {
 
     #[test]
     fn a_transport_that_says_nothing_proves_nothing() {
-        assert!(!Probe::new(true, false).revoke());
+        assert!(!Probe::new(true, false, Duration::MAX).revoke());
     }
 
     #[test]
     fn a_second_hop_cannot_unsend_the_first() {
-        let probe = Probe::new(true, false);
+        let probe = Probe::new(true, false, Duration::MAX);
         probe.hold();
         probe.release().unwrap();
         probe.hold();
@@ -196,7 +199,7 @@ mod tests {
 
     #[test]
     fn a_request_that_was_counted_as_unsent_cannot_leave() {
-        let probe = Probe::new(true, false);
+        let probe = Probe::new(true, false, Duration::MAX);
         probe.hold();
         assert!(probe.revoke());
         assert!(probe.release().is_err());

@@ -63,6 +63,10 @@ impl Bucket {
         self.budget.capacity.map(|_| self.left.load(Relaxed) as f64 / TOKEN as f64)
     }
 
+    pub(super) fn is_full(&self) -> bool {
+        self.left.load(Relaxed) >= self.budget.capacity.unwrap_or(0)
+    }
+
     /// Takes a token for a retry, if there is one.
     pub(crate) fn withdraw(&self) -> bool {
         self.budget.capacity.is_none()

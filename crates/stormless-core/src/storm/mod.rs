@@ -24,4 +24,9 @@ impl Storm {
     pub fn new(settings: &Settings) -> Self {
         Self { budget: Bucket::new(settings.budget) }
     }
+
+    /// Whether a new state would serve as well as this one.
+    pub fn is_calm(&self) -> bool {
+        self.budget.is_full()
+    }
 }

@@ -1,0 +1,36 @@
+//! A scripted HTTP server that misbehaves on real sockets, for testing retry code.
+//!
+//! It listens on a free loopback port, speaks HTTP/1.1 and HTTP/2, answers each request with the
+//! next [`Step`] of its script, and keeps what it [`Received`]. It runs on a thread of its own, so
+//! it serves blocking and async tests alike, and stops when it is dropped.
+//!
+//! ```
+//! use std::io::{Read, Write};
+//! use stormless_faults::{Server, Step};
+//!
+//! // The first request arrives and its answer is lost. All later ones succeed.
+//! let server = Server::start([Step::close(), Step::status(201).body("created")])?;
+//!
+//! let mut socket = std::net::TcpStream::connect(server.addr())?;
+//! socket.write_all(b"POST /orders HTTP/1.1\r\ncontent-length: 2\r\n\r\n{}")?;
+//! assert_eq!(socket.read(&mut [0; 64])?, 0);
+//! assert_eq!(server.requests()[0].body(), b"{}");
+//! # Ok::<(), std::io::Error>(())
+//! ```
+
+mod connection;
+mod received;
+mod reply;
+mod server;
+mod step;
+
+pub use received::Received;
+pub use server::{Accept, Server, ServerBuilder};
+pub use step::Step;
+
+type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// A test that panics in its script must not hide the log from the test's other assertions.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

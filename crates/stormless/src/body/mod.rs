@@ -1,0 +1,15 @@
+//! The bodies that pass through the engine.
+
+mod request;
+mod response;
+
+pub(crate) use request::Replay;
+pub use request::RequestBody;
+pub use response::ResponseBody;
+
+use bytes::{Buf, Bytes};
+
+/// A body's data as `Bytes`. This copies nothing if it already is.
+fn into_bytes(mut data: impl Buf) -> Bytes {
+    data.copy_to_bytes(data.remaining())
+}

@@ -1,0 +1,288 @@
+//! Request bodies that can be sent again.
+
+use std::{
+    fmt,
+    pin::Pin,
+    sync::{Arc, Mutex},
+    task::{Context, Poll, Waker, ready},
+};
+
+use bytes::{Bytes, BytesMut};
+use http::HeaderMap;
+use http_body::{Body, Frame, SizeHint};
+
+use super::into_bytes;
+use crate::{BoxError, Fault, TransportError, lock};
+
+type Polled<E> = Poll<Option<Result<Frame<Bytes>, E>>>;
+
+/// The body of one attempt, as the transport receives it. Every attempt of a call gets the same
+/// bytes.
+pub struct RequestBody(Reader);
+
+enum Reader {
+    Whole(Bytes),
+    Streamed { recording: Arc<Mutex<Recording>>, generation: u32, left: Option<u64> },
+}
+
+/// A call's request body.
+pub(crate) enum Replay {
+    /// All of it was there from the start, which needs no lock and no copy.
+    Whole(Bytes),
+    Streamed(Arc<Mutex<Recording>>),
+}
+
+/// A body that is kept as it streams. Only the newest attempt may read it, so two attempts never
+/// each get a part of the source.
+pub(crate) struct Recording {
+    /// Gone once it has ended or failed.
+    source: Option<Box<dyn Source>>,
+    /// A frame that was taken from the source before the first attempt.
+    peeked: Option<Frame<Bytes>>,
+    size: Option<u64>,
+    /// What earlier attempts read, and what this one has read beyond that. Data is copied, since
+    /// a small chunk can pin a large buffer.
+    kept: Vec<Bytes>,
+    tail: BytesMut,
+    trailers: Option<HeaderMap>,
+    /// How much more may be kept. `None` once the limit is passed and all is let go.
+    room: Option<u64>,
+    failure: Option<BoxError>,
+    failed: bool,
+    generation: u32,
+    replayed: usize,
+    trailers_due: bool,
+    /// The reader's waker, while it waits for the source.
+    waiting: Option<Waker>,
+}
+
+trait Source: Send {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Polled<BoxError>;
+    fn has_ended(&self) -> bool;
+}
+
+impl<B: Body<Error: Into<BoxError>> + Send + Unpin> Source for B {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Polled<BoxError> {
+        Pin::new(self).poll_frame(cx).map_ok(|frame| frame.map_data(into_bytes)).map_err(Into::into)
+    }
+
+    fn has_ended(&self) -> bool {
+        self.is_end_stream()
+    }
+}
+
+impl Replay {
+    /// Keeps up to `limit` bytes of `body`. It never waits for the body.
+    pub(crate) fn new<B>(mut body: B, limit: u64) -> Self
+    where
+        B: Body<Error: Into<BoxError>> + Send + Unpin + 'static,
+    {
+        if body.is_end_stream() {
+            return Self::Whole(Bytes::new());
+        }
+        let size = body.size_hint().exact();
+        let fits = size.is_none_or(|size| size <= limit);
+        let first =
+            if fits { body.poll(&mut Context::from_waker(Waker::noop())) } else { Poll::Pending };
+        let (peeked, failure) = match first {
+            Poll::Ready(None) => return Self::Whole(Bytes::new()),
+            Poll::Ready(Some(Ok(frame))) => match frame.into_data() {
+                Ok(data) if body.is_end_stream() && data.len() as u64 <= limit => {
+                    return Self::Whole(data);
+                }
+                other => (Some(other.map_or_else(|frame| frame, Frame::data)), None),
+            },
+            Poll::Ready(Some(Err(error))) => (None, Some(error)),
+            Poll::Pending => (None, None),
+        };
+        Self::Streamed(Arc::new(Mutex::new(Recording {
+            source: failure.is_none().then(|| Box::new(body) as Box<dyn Source>),
+            peeked,
+            size,
+            kept: Vec::new(),
+            tail: BytesMut::new(),
+            trailers: None,
+            // One that is known not to fit is still whole until its first byte is read.
+            room: Some(if fits { limit } else { 0 }),
+            failed: failure.is_some(),
+            failure,
+            generation: 0,
+            replayed: 0,
+            trailers_due: false,
+            waiting: None,
+        })))
+    }
+
+    /// The body for the present attempt.
+    pub(crate) fn reader(&self) -> RequestBody {
+        RequestBody(match self {
+            Self::Whole(bytes) => Reader::Whole(bytes.clone()),
+            Self::Streamed(recording) => {
+                let Recording { generation, size, .. } = *lock(recording);
+                Reader::Streamed { recording: recording.clone(), generation, left: size }
+            }
+        })
+    }
+
+    pub(crate) fn is_replayable(&self) -> bool {
+        self.recording(|recording| recording.is_whole()).unwrap_or(true)
+    }
+
+    /// Cuts off the previous attempt's reader and returns to the start, if that is still kept.
+    pub(crate) fn rewind(&self) -> bool {
+        self.recording(Recording::rewind).unwrap_or(true)
+    }
+
+    /// Whether the attempt is waiting for the caller's body, and not for the server.
+    pub(crate) fn is_stalled(&self) -> bool {
+        self.recording(|recording| recording.waiting.is_some()).unwrap_or(false)
+    }
+
+    /// The error with which the caller's body broke off.
+    pub(crate) fn take_failure(&self) -> Option<BoxError> {
+        self.recording(|recording| recording.failure.take()).flatten()
+    }
+
+    fn recording<T>(&self, with: impl FnOnce(&mut Recording) -> T) -> Option<T> {
+        match self {
+            Self::Whole(_) => None,
+            Self::Streamed(recording) => Some(with(&mut lock(recording))),
+        }
+    }
+}
+
+impl Recording {
+    fn is_whole(&self) -> bool {
+        self.room.is_some() && !self.failed
+    }
+
+    fn rewind(&mut self) -> bool {
+        if !self.is_whole() {
+            return false;
+        }
+        if !self.tail.is_empty() {
+            self.kept.push(self.tail.split().freeze());
+        }
+        self.generation = self.generation.wrapping_add(1);
+        self.replayed = 0;
+        self.trailers_due = self.trailers.is_some();
+        // The old reader wakes to an error, which breaks its request off where the server sees it.
+        if let Some(reader) = self.waiting.take() {
+            reader.wake();
+        }
+        true
+    }
+
+    fn poll(&mut self, cx: &mut Context<'_>) -> Polled<TransportError> {
+        if self.failed {
+            return broken_off();
+        }
+        if let Some(data) = self.kept.get(self.replayed) {
+            self.replayed += 1;
+            return Poll::Ready(Some(Ok(Frame::data(data.clone()))));
+        }
+        if std::mem::take(&mut self.trailers_due) {
+            return Poll::Ready(
+                self.trailers.clone().map(|trailers| Ok(Frame::trailers(trailers))),
+            );
+        }
+        let Some(source) = &mut self.source else { return Poll::Ready(None) };
+        let polled = self
+            .peeked
+            .take()
+            .map_or_else(|| source.poll(cx), |frame| Poll::Ready(Some(Ok(frame))));
+        self.waiting = polled.is_pending().then(|| cx.waker().clone());
+        let polled = ready!(polled);
+        if source.has_ended() || !matches!(&polled, Some(Ok(frame)) if frame.is_data()) {
+            self.source = None;
+        }
+        match polled {
+            None => Poll::Ready(None),
+            Some(Ok(frame)) => {
+                self.keep(&frame);
+                Poll::Ready(Some(Ok(frame)))
+            }
+            Some(Err(error)) => {
+                (self.failure, self.failed) = (Some(error), true);
+                broken_off()
+            }
+        }
+    }
+
+    fn keep(&mut self, frame: &Frame<Bytes>) {
+        let Some(data) = frame.data_ref() else {
+            self.trailers = frame.trailers_ref().cloned();
+            return;
+        };
+        self.room = self.room.and_then(|room| room.checked_sub(data.len() as u64));
+        if self.room.is_some() {
+            self.tail.extend_from_slice(data);
+        } else {
+            (self.kept, self.tail) = (Vec::new(), BytesMut::new());
+        }
+    }
+
+    fn is_read_out(&self) -> bool {
+        self.source.is_none()
+            && self.replayed >= self.kept.len()
+            && !self.trailers_due
+            && !self.failed
+    }
+}
+
+fn broken_off() -> Polled<TransportError> {
+    Poll::Ready(Some(Err(TransportError::new(Fault::Request).detail("its body broke off"))))
+}
+
+impl Body for RequestBody {
+    type Data = Bytes;
+    type Error = TransportError;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled<TransportError> {
+        match &mut self.0 {
+            Reader::Whole(bytes) if bytes.is_empty() => Poll::Ready(None),
+            Reader::Whole(bytes) => Poll::Ready(Some(Ok(Frame::data(std::mem::take(bytes))))),
+            Reader::Streamed { recording, generation, left } => {
+                let mut recording = lock(recording);
+                if recording.generation != *generation {
+                    return broken_off();
+                }
+                recording.poll(cx).map_ok(|frame| {
+                    let read = frame.data_ref().map_or(0, |data| data.len() as u64);
+                    *left = left.map(|left| left.saturating_sub(read));
+                    frame
+                })
+            }
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        match &self.0 {
+            Reader::Whole(bytes) => bytes.is_empty(),
+            Reader::Streamed { recording, generation, .. } => {
+                let recording = lock(recording);
+                recording.generation == *generation && recording.is_read_out()
+            }
+        }
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        match &self.0 {
+            Reader::Whole(bytes) => SizeHint::with_exact(bytes.len() as u64),
+            Reader::Streamed { left, .. } => left.map(SizeHint::with_exact).unwrap_or_default(),
+        }
+    }
+}
+
+impl Default for RequestBody {
+    /// An empty body, which layers that follow redirects need.
+    fn default() -> Self {
+        Self(Reader::Whole(Bytes::new()))
+    }
+}
+
+impl fmt::Debug for RequestBody {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RequestBody").finish_non_exhaustive()
+    }
+}

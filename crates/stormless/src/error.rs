@@ -1,0 +1,79 @@
+//! The error of a call.
+
+use std::{
+    fmt,
+    sync::{Mutex, PoisonError},
+};
+
+use crate::{BoxError, Key, Outcome, Report};
+
+/// A call that ended `unknown`, or that `failed` with no response to show.
+///
+/// `unknown` is an error even when there is a response, so that it cannot be mistaken for an
+/// ordinary failure; the response, of type `R`, is inside. `Display` and `Debug` hold no URL,
+/// header, key or body.
+pub struct Error<R>(Box<Inner<R>>);
+
+struct Inner<R> {
+    report: Report,
+    /// Never locked. It makes the error `Sync` though a body may not be.
+    response: Mutex<Option<R>>,
+    cause: Option<BoxError>,
+}
+
+impl<R> Error<R> {
+    pub(crate) fn new(report: Report, response: Option<R>, cause: Option<BoxError>) -> Self {
+        Self(Box::new(Inner { report, response: Mutex::new(response), cause }))
+    }
+
+    /// The account of the call.
+    pub fn report(&self) -> &Report {
+        &self.0.report
+    }
+
+    /// What is known about the call's effect.
+    pub fn outcome(&self) -> Outcome {
+        self.report().outcome()
+    }
+
+    /// Whether a write may have happened.
+    pub fn is_unknown(&self) -> bool {
+        self.outcome() == Outcome::Unknown
+    }
+
+    /// The write's key.
+    pub fn key(&self) -> Option<&Key> {
+        self.report().key()
+    }
+
+    /// The last response, whole and readable.
+    pub fn into_response(self) -> Option<R> {
+        self.into_parts().1
+    }
+
+    /// The report and the last response.
+    pub fn into_parts(self) -> (Report, Option<R>) {
+        let Inner { report, response, .. } = *self.0;
+        (report, response.into_inner().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// The error that the last attempt failed with, to downcast. It is not this error's `source`,
+    /// because its text is not ours and may hold a secret.
+    pub fn inner_error(&self) -> Option<&(dyn std::error::Error + Send + Sync + 'static)> {
+        self.0.cause.as_deref()
+    }
+}
+
+impl<R> fmt::Display for Error<R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.report().fmt(f)
+    }
+}
+
+impl<R> fmt::Debug for Error<R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Error").field("report", self.report()).finish_non_exhaustive()
+    }
+}
+
+impl<R> std::error::Error for Error<R> {}

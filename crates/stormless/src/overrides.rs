@@ -1,0 +1,73 @@
+//! Settings for one call.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use crate::{Key, Policy, Safety};
+
+/// Settings for one call, which win over the configuration. Put them in the request's extensions.
+///
+/// ```
+/// use stormless::{Overrides, Safety};
+///
+/// let mut request = http::Request::post("https://orders.example/orders").body(())?;
+/// request.extensions_mut().insert(Overrides::new().safety(Safety::Key).key("order-17".parse()?));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Overrides {
+    pub(crate) safety: Option<Safety>,
+    pub(crate) key: Option<Key>,
+    pub(crate) key_retention: Option<Duration>,
+    pub(crate) policy: Option<Box<Policy>>,
+    pub(crate) deadline_at: Option<Instant>,
+    pub(crate) no_later_than: Option<Instant>,
+    pub(crate) first_sent: Option<SystemTime>,
+}
+
+impl Overrides {
+    /// Overrides nothing.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Whether this call may be repeated.
+    pub fn safety(self, safety: Safety) -> Self {
+        Self { safety: Some(safety), ..self }
+    }
+
+    /// The key to send, in place of one in the request or a made one. A key permits a repeat only
+    /// under [`Safety::Key`]: sending one does not make a server honour it.
+    pub fn key(self, key: Key) -> Self {
+        Self { key: Some(key), ..self }
+    }
+
+    /// How long the server remembers the key.
+    pub fn key_retention(self, retention: Duration) -> Self {
+        Self { key_retention: Some(retention), ..self }
+    }
+
+    /// A layer over the endpoint's policy.
+    pub fn policy(self, policy: Policy) -> Self {
+        Self { policy: Some(Box::new(policy)), ..self }
+    }
+
+    /// When the call must end, in place of the policy's deadline.
+    pub fn deadline_at(self, deadline: Instant) -> Self {
+        Self { deadline_at: Some(deadline), ..self }
+    }
+
+    /// Shortens the deadline to this, and never lengthens it. Use it to pass on the time that
+    /// your own caller has left.
+    pub fn no_later_than(self, deadline: Instant) -> Self {
+        Self { no_later_than: Some(deadline), ..self }
+    }
+
+    /// Takes up a write that ended `unknown`, given its [`Report::first_sent`](crate::Report::first_sent).
+    ///
+    /// The call starts in doubt, and the key's retention counts from that time. A keyed write must
+    /// bring its first key and the same bytes; without protection, nothing is sent.
+    pub fn first_sent(self, time: SystemTime) -> Self {
+        Self { first_sent: Some(time), ..self }
+    }
+}

@@ -1,0 +1,236 @@
+//! The account of a call that has ended.
+
+use std::{
+    fmt,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use http::{HeaderName, HeaderValue, StatusCode};
+use stormless_core::call::Ending;
+
+use crate::{Key, Outcome, Safety, Signal, StopReason, TransportError};
+
+/// How a call ended, and what each of its attempts brought.
+///
+/// Its `Display` and `Debug` are safe to log.
+#[derive(Clone, Debug)]
+pub struct Report {
+    pub(crate) ending: Ending,
+    pub(crate) history: History,
+    pub(crate) identity: Identity,
+    pub(crate) safety: Safety,
+    pub(crate) first_sent: Option<SystemTime>,
+    pub(crate) elapsed: Duration,
+    pub(crate) may_have_arrived: bool,
+    pub(crate) on_unknown: Option<Arc<str>>,
+}
+
+/// What stays the same on every attempt of a call.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Identity {
+    pub key: Option<Key>,
+    /// The header that carries the key, if the engine made the key.
+    pub made_in: Option<HeaderName>,
+    pub correlation_id: Option<HeaderValue>,
+}
+
+impl Report {
+    /// What is known about the call's effect.
+    pub fn outcome(&self) -> Outcome {
+        self.ending.outcome
+    }
+
+    /// Why the call gave up, unless it got a final answer.
+    pub fn stop_reason(&self) -> Option<StopReason> {
+        self.ending.stop
+    }
+
+    /// The attempts, in order. There is none if the call was refused before the first.
+    pub fn attempts(&self) -> &[AttemptRecord] {
+        self.history.as_slice()
+    }
+
+    /// The write's key, whether the caller gave it or the engine made it.
+    pub fn key(&self) -> Option<&Key> {
+        self.identity.key.as_ref()
+    }
+
+    /// When an `unknown` write was first sent. Keep it with the key, for
+    /// [`Overrides::first_sent`](crate::Overrides::first_sent).
+    pub fn first_sent(&self) -> Option<SystemTime> {
+        self.first_sent
+    }
+
+    /// What was left of the wait that the server asked for, when the call gave up.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.ending.retry_after
+    }
+
+    /// The id under which the call's events were logged.
+    pub fn correlation_id(&self) -> Option<&str> {
+        self.identity.correlation_id()
+    }
+
+    /// The safety that the call ran under.
+    pub fn safety(&self) -> Safety {
+        self.safety
+    }
+
+    /// How long the call took, up to the response's head.
+    pub fn elapsed(&self) -> Duration {
+        self.elapsed
+    }
+
+    /// The endpoint's advice for an `unknown` outcome, if that is the outcome.
+    pub fn on_unknown(&self) -> Option<&str> {
+        self.on_unknown.as_deref()
+    }
+
+    /// Whether some attempt without a final answer may have been applied, even of a read.
+    #[doc(hidden)]
+    pub fn may_have_arrived(&self) -> bool {
+        self.may_have_arrived
+    }
+
+    /// The key and its header, if the engine made the key.
+    #[doc(hidden)]
+    pub fn made_key(&self) -> Option<(&HeaderName, &Key)> {
+        self.identity.made_in.as_ref().zip(self.key())
+    }
+}
+
+impl Identity {
+    pub(crate) fn correlation_id(&self) -> Option<&str> {
+        self.correlation_id.as_ref()?.to_str().ok()
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.outcome())?;
+        match self.attempts().len() {
+            0 => f.write_str(" without an attempt")?,
+            1 => f.write_str(" after 1 attempt")?,
+            count => write!(f, " after {count} attempts")?,
+        }
+        if let Some(stop) = self.stop_reason() {
+            write!(f, " ({stop})")?;
+        }
+        if let Some(last) = self.attempts().last() {
+            write!(f, ": {last}")?;
+        }
+        if self.outcome() == Outcome::Unknown {
+            f.write_str("; the write may have happened")?;
+        }
+        Ok(())
+    }
+}
+
+/// One attempt of a call. It displays as what happened, such as `503 Service Unavailable`.
+#[derive(Clone, Debug)]
+pub struct AttemptRecord {
+    pub(crate) number: u32,
+    pub(crate) signal: Signal,
+    pub(crate) status: Option<StatusCode>,
+    pub(crate) error: Option<TransportError>,
+    pub(crate) may_be_applied: bool,
+    pub(crate) started: Duration,
+    pub(crate) duration: Duration,
+    pub(crate) pause: Option<Duration>,
+}
+
+impl AttemptRecord {
+    /// Its number, from 1.
+    pub fn number(&self) -> u32 {
+        self.number
+    }
+
+    /// What happened, as the engine judged it.
+    pub fn signal(&self) -> Signal {
+        self.signal
+    }
+
+    /// The status of its response, even if the body was then cut.
+    pub fn status(&self) -> Option<StatusCode> {
+        self.status
+    }
+
+    /// Whether it provably changed nothing.
+    pub fn was_not_applied(&self) -> bool {
+        !self.may_be_applied
+    }
+
+    /// When it started, counted from the start of the call.
+    pub fn started(&self) -> Duration {
+        self.started
+    }
+
+    /// How long it took.
+    pub fn duration(&self) -> Duration {
+        self.duration
+    }
+
+    /// The pause that followed it, if a retry was planned.
+    pub fn pause(&self) -> Option<Duration> {
+        self.pause
+    }
+}
+
+impl fmt::Display for AttemptRecord {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.error {
+            Some(error) => error.fmt(f),
+            None => self.signal.fmt(f),
+        }
+    }
+}
+
+/// A list of attempts that allocates only from the second on.
+#[derive(Clone, Debug)]
+pub(crate) enum History {
+    One(AttemptRecord),
+    Other(Vec<AttemptRecord>),
+}
+
+impl History {
+    pub(crate) const EMPTY: Self = Self::Other(Vec::new());
+
+    pub(crate) fn push(&mut self, record: AttemptRecord) {
+        match self {
+            Self::Other(list) if list.is_empty() => *self = Self::One(record),
+            Self::Other(list) => list.push(record),
+            Self::One(first) => *self = Self::Other(vec![first.clone(), record]),
+        }
+    }
+
+    fn as_slice(&self) -> &[AttemptRecord] {
+        match self {
+            Self::One(record) => std::slice::from_ref(record),
+            Self::Other(list) => list,
+        }
+    }
+}
+
+/// Reaches the [`Report`] from a response.
+pub trait ResponseExt: sealed::Sealed {
+    /// The report of the call that brought this response, if that call went through an engine.
+    fn report(&self) -> Option<&Report>;
+
+    /// That call's outcome. A response with an error status may be `answered` or `failed`.
+    fn outcome(&self) -> Option<Outcome> {
+        self.report().map(Report::outcome)
+    }
+}
+
+impl<B> ResponseExt for http::Response<B> {
+    fn report(&self) -> Option<&Report> {
+        self.extensions().get()
+    }
+}
+
+impl<B> sealed::Sealed for http::Response<B> {}
+
+pub(crate) mod sealed {
+    pub trait Sealed {}
+}

@@ -1,0 +1,187 @@
+//! The engine as a tower layer, for any client that speaks `http` types.
+//!
+//! ```
+//! use bytes::Bytes;
+//! use http_body_util::Full;
+//! use stormless::{Engine, Outcome, RequestBody, ResponseExt};
+//! use tower::{ServiceBuilder, ServiceExt};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let client = tower::service_fn(|_: http::Request<RequestBody>| async {
+//! #     Ok::<_, std::io::Error>(http::Response::new(Full::new(Bytes::new())))
+//! # });
+//! let client = ServiceBuilder::new().layer(Engine::default().layer()).service(client);
+//!
+//! let request = http::Request::get("http://orders.example/orders/17").body(Full::new(Bytes::new()))?;
+//! let response = client.oneshot(request).await?;
+//! assert_eq!(response.outcome(), Some(Outcome::Answered));
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! An error from the inner service puts a write in doubt, unless that service proves through the
+//! request's [`Probe`] that nothing was sent.
+
+use std::{
+    future::poll_fn,
+    pin::Pin,
+    task::{Context, Poll},
+};
+
+use http::{HeaderMap, Request, Response, Uri, request::Parts, uri::Scheme};
+use http_body::Body;
+use stormless_core::{
+    routes::{Origin, Target},
+    upstream::default_port,
+};
+use tower_layer::Layer;
+use tower_service::Service;
+
+use crate::{
+    BoxError, Engine, Error, Overrides, Probe, RequestBody, ResponseBody,
+    drive::Plan,
+    exchange::{self, Client, Failure, Message},
+};
+
+impl Engine {
+    /// This engine as a tower layer.
+    pub fn layer(&self) -> RetryLayer {
+        RetryLayer { engine: self.clone(), buffer_limit: 0 }
+    }
+}
+
+/// Wraps a service in [`Retry`]. Made by [`Engine::layer`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct RetryLayer {
+    engine: Engine,
+    buffer_limit: u64,
+}
+
+impl RetryLayer {
+    /// Reads a final response of known length up to `limit` bytes inside the attempt, so that a
+    /// cut in it is retried if safety permits. By default every response streams, and a cut is an
+    /// error from its body.
+    pub fn buffer_responses(self, limit: u64) -> Self {
+        Self { buffer_limit: limit, ..self }
+    }
+}
+
+impl<S> Layer<S> for RetryLayer {
+    type Service = Retry<S>;
+
+    fn layer(&self, inner: S) -> Retry<S> {
+        Retry { layer: self.clone(), inner }
+    }
+}
+
+/// A service that makes each call through the engine.
+///
+/// It is always ready. Each call clones the inner service and waits for that clone inside the
+/// attempt, so that the deadline covers the wait.
+#[derive(Clone, Debug)]
+pub struct Retry<S> {
+    layer: RetryLayer,
+    inner: S,
+}
+
+impl<S, B, R> Service<Request<B>> for Retry<S>
+where
+    S: Service<Request<RequestBody>, Response = Response<R>> + Clone + Send + 'static,
+    S::Future: Send,
+    S::Error: Into<BoxError>,
+    B: Body<Error: Into<BoxError>> + Send + Unpin + 'static,
+    R: Body<Error: Into<BoxError>> + Send + Unpin + 'static,
+{
+    type Response = Response<ResponseBody<R>>;
+    type Error = Error<Self::Response>;
+    type Future = ResponseFuture<R>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<B>) -> Self::Future {
+        let Self { layer: RetryLayer { engine, buffer_limit }, inner } = self.clone();
+        ResponseFuture(Box::pin(async move {
+            let (mut head, body) = request.into_parts();
+            let overrides: Overrides = head.extensions.remove().unwrap_or_default();
+            let message =
+                Message { headers: std::mem::take(&mut head.headers), body, buffer_limit };
+            let target = target(&head.uri);
+            let route = engine.0.routes.route(&head.method, target);
+            let storm = engine.0.storm(route.site, target.origin);
+            let client = Inner { service: inner, head: &head };
+            let ended =
+                exchange::call(Plan::new(&engine.0, route, &overrides), &storm, client, message)
+                    .await;
+            ended.into_result(|mut response, report| {
+                response.extensions_mut().insert(report);
+                response
+            })
+        }))
+    }
+}
+
+type Ending<R> = Result<Response<ResponseBody<R>>, Error<Response<ResponseBody<R>>>>;
+
+/// A call in progress. Dropping it ends the call.
+#[must_use = "a call does nothing until it is awaited"]
+pub struct ResponseFuture<R>(Pin<Box<dyn Future<Output = Ending<R>> + Send>>);
+
+impl<R> Future for ResponseFuture<R> {
+    type Output = Ending<R>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Ending<R>> {
+        self.0.as_mut().poll(cx)
+    }
+}
+
+impl<R> std::fmt::Debug for ResponseFuture<R> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("ResponseFuture").finish_non_exhaustive()
+    }
+}
+
+fn target(uri: &Uri) -> Target<'_> {
+    let tls = uri.scheme() == Some(&Scheme::HTTPS);
+    let origin = uri.host().map(|host| Origin {
+        tls,
+        host,
+        port: uri.port_u16().unwrap_or(default_port(tls)),
+    });
+    Target { origin, path: uri.path() }
+}
+
+struct Inner<'a, S> {
+    service: S,
+    /// Without its headers.
+    head: &'a Parts,
+}
+
+impl<S, R> Client for Inner<'_, S>
+where
+    S: Service<Request<RequestBody>, Response = Response<R>>,
+    S::Error: Into<BoxError>,
+    R: Body<Error: Into<BoxError>> + Unpin,
+{
+    type Body = R;
+
+    async fn ready(&mut self) -> Result<(), BoxError> {
+        poll_fn(|cx| self.service.poll_ready(cx).map_err(Into::into)).await
+    }
+
+    async fn send(
+        &mut self,
+        headers: HeaderMap,
+        body: RequestBody,
+        probe: &Probe,
+    ) -> Result<Response<R>, Failure> {
+        let mut head = self.head.clone();
+        head.headers = headers;
+        head.extensions.insert(probe.clone());
+        let sent = self.service.call(Request::from_parts(head, body));
+        sent.await.map_err(|error| Failure::of_client(error.into()))
+    }
+}
