@@ -1,6 +1,6 @@
 //! Finds the contract that a request falls under.
 
-use std::sync::Arc;
+use std::{cmp::Reverse, sync::Arc};
 
 use http::{HeaderName, Method, header};
 use matchit::{InsertError, Router};
@@ -76,6 +76,9 @@ pub struct Contract {
 pub struct Target<'a> {
     /// Absent where the connection, not the request, decides the host.
     pub origin: Option<Origin<'a>>,
+    /// The place of the upstream that the request was meant for, if that is known. It supplies a
+    /// missing origin, and wins over another upstream with the same URL.
+    pub home: Option<usize>,
     /// The whole path, with the upstream's base path.
     pub path: &'a str,
 }
@@ -140,20 +143,23 @@ impl Routes {
         self.sites.iter().find(|site| *site.name == *name).unwrap_or(&self.unlisted)
     }
 
-    /// What applies to a request. A target with no origin belongs to the only upstream, if there
-    /// is just one.
+    /// What applies to a request. With neither origin nor home, it is taken to be meant for the
+    /// only upstream, if there is just one.
     pub fn route(&self, method: &Method, target: Target<'_>) -> Route<'_> {
+        let home = target.home.or((self.sites.len() == 1).then_some(0));
+        let origin =
+            target.origin.or_else(|| Some(Origin::of(self.sites.get(home?)?.url.as_ref()?)));
         let read = |reading, path: &str| {
-            let reached = |site: &&Site| match target.origin {
+            let reached = self.sites.iter().filter(|site| match origin {
+                _ if target.origin.is_none() && site.index == home => true,
                 Some(origin) => site.has_origin(origin),
-                None => self.sites.len() == 1,
-            };
-            let below = self
-                .sites
-                .iter()
-                .filter(reached)
-                .filter_map(|site| Some((site, path::below(path, site.base(reading))?)));
-            match below.min_by_key(|(site, _)| std::cmp::Reverse(site.base(reading).len())) {
+                None => false,
+            });
+            let below =
+                reached.filter_map(|site| Some((site, path::below(path, site.base(reading))?)));
+            match below
+                .min_by_key(|(site, _)| (Reverse(site.base(reading).len()), site.index != home))
+            {
                 Some((site, rest)) => site.lookup(reading, method, rest),
                 None => self.unlisted.unlisted_route(Safety::of_method(method)),
             }
@@ -163,6 +169,13 @@ impl Routes {
         }
         read(Reading::Exact, target.path)
             .or_stricter(read(Reading::Loose, &path::loosen(target.path)))
+    }
+}
+
+impl<'a> Origin<'a> {
+    /// The origin of `url`.
+    pub fn of(url: &'a BaseUrl) -> Self {
+        Self { tls: url.is_tls(), host: url.authority().host(), port: url.port() }
     }
 }
 
@@ -340,7 +353,10 @@ mod tests {
     }
 
     fn at<'a>(routes: &'a Routes, method: Method, host: &str, path: &str) -> Route<'a> {
-        routes.route(&method, Target { origin: Some(Origin { tls: true, host, port: 443 }), path })
+        routes.route(
+            &method,
+            Target { origin: Some(Origin { tls: true, host, port: 443 }), home: None, path },
+        )
     }
 
     #[test]
@@ -357,6 +373,22 @@ mod tests {
             let found = (&*route.site.name, route.safety, route.contract.limits.deadline.as_secs());
             assert_eq!(found, (site, safety, deadline), "{host}{path}");
         }
+    }
+
+    #[test]
+    fn a_request_without_a_host_has_its_homes_origin() {
+        let twin = |name| Upstream::new(name, "https://shop.example");
+        let deeper = Upstream::new("deeper", "https://shop.example/v1");
+        let config =
+            Config::new().upstream(twin("first")).upstream(twin("second")).upstream(deeper);
+        let routes = Routes::new(&config).unwrap();
+        let site = |home, path| {
+            &*routes.route(&Method::GET, Target { origin: None, home, path }).site.name
+        };
+        assert_eq!(
+            [site(Some(1), "/a"), site(Some(1), "/v1/a"), site(None, "/a")],
+            ["second", "deeper", UNLISTED]
+        );
     }
 
     #[test]

@@ -47,7 +47,7 @@ use crate::{
 impl Engine {
     /// This engine as a tower layer.
     pub fn layer(&self) -> RetryLayer {
-        RetryLayer { engine: self.clone(), buffer_limit: 0 }
+        RetryLayer { engine: self.clone(), buffer_limit: 0, home: None }
     }
 }
 
@@ -57,9 +57,16 @@ impl Engine {
 pub struct RetryLayer {
     engine: Engine,
     buffer_limit: u64,
+    home: Option<usize>,
 }
 
 impl RetryLayer {
+    /// Says which upstream the inner service is connected to, for requests whose URI has no host.
+    /// It is not needed if the configuration has only one.
+    pub fn upstream(self, name: &str) -> Self {
+        Self { home: self.engine.0.routes.site_named(name).index, ..self }
+    }
+
     /// Reads a final response of known length up to `limit` bytes inside the attempt, so that a
     /// cut in it is retried if safety permits. By default every response streams, and a cut is an
     /// error from its body.
@@ -103,13 +110,13 @@ where
     }
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        let Self { layer: RetryLayer { engine, buffer_limit }, inner } = self.clone();
+        let Self { layer: RetryLayer { engine, buffer_limit, home }, inner } = self.clone();
         ResponseFuture(Box::pin(async move {
             let (mut head, body) = request.into_parts();
             let overrides: Overrides = head.extensions.remove().unwrap_or_default();
             let message =
                 Message { headers: std::mem::take(&mut head.headers), body, buffer_limit };
-            let target = target(&head.uri);
+            let target = target(&head.uri, home);
             let route = engine.0.routes.route(&head.method, target);
             let storm = engine.0.storm(route.site, target.origin);
             let client = Inner { service: inner, head: &head };
@@ -144,14 +151,14 @@ impl<R> std::fmt::Debug for ResponseFuture<R> {
     }
 }
 
-fn target(uri: &Uri) -> Target<'_> {
+fn target(uri: &Uri, home: Option<usize>) -> Target<'_> {
     let tls = uri.scheme() == Some(&Scheme::HTTPS);
     let origin = uri.host().map(|host| Origin {
         tls,
         host,
         port: uri.port_u16().unwrap_or(default_port(tls)),
     });
-    Target { origin, path: uri.path() }
+    Target { origin, home, path: uri.path() }
 }
 
 struct Inner<'a, S> {

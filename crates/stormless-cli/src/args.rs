@@ -1,0 +1,156 @@
+//! The flags that several commands share.
+
+use std::{
+    path::{Path, PathBuf},
+    time::{Duration, SystemTime},
+};
+
+use stormless::{Config, Jitter, Policy};
+use stormless_core::{
+    date,
+    file::values::{Count, Limit, Size, Status, Wait, check_backoff},
+    upstream::{Network, Protocol},
+};
+
+use crate::exit::Usage;
+
+const DEFAULT_CONFIG: &str = "stormless.toml";
+
+#[derive(clap::Args)]
+pub struct ConfigArgs {
+    /// The policies and contracts [default: ./stormless.toml, if there is one]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+impl ConfigArgs {
+    /// Reads the file, and says which it was.
+    pub fn load(&self) -> Result<Config, Usage> {
+        // A link that leads nowhere is an error, not the lack of a file.
+        let default =
+            || Some(Path::new(DEFAULT_CONFIG)).filter(|path| path.symlink_metadata().is_ok());
+        let Some(path) = self.config.as_deref().or_else(default) else { return Ok(Config::new()) };
+        let config = stormless::read_config(path)?;
+        tracing::info!("using {}", path.display());
+        Ok(config)
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Policy")]
+pub struct PolicyArgs {
+    /// The time for a whole call: connecting, attempts and pauses [default: 30s]
+    #[arg(long, value_name = "DURATION")]
+    deadline: Option<Limit>,
+    /// The time for one attempt [default: all that remains]
+    #[arg(long, value_name = "DURATION")]
+    attempt_timeout: Option<Limit>,
+    /// The time for DNS, TCP and TLS in one attempt [default: 3s]
+    #[arg(long, value_name = "DURATION")]
+    connect_timeout: Option<Limit>,
+    /// The longest silence within a streamed response [default: 60s]
+    #[arg(long, value_name = "DURATION")]
+    idle_timeout: Option<Limit>,
+    /// Give up if a pause would leave less than this [default: 20ms]
+    #[arg(long, value_name = "DURATION")]
+    min_attempt_time: Option<Wait>,
+    /// The number of requests, the first included [default: 4]
+    #[arg(long, value_name = "N")]
+    max_attempts: Option<Count>,
+    /// The backoff before the first retry [default: 100ms]
+    #[arg(long, value_name = "DURATION")]
+    base: Option<Wait>,
+    /// The longest backoff [default: 2s]
+    #[arg(long, value_name = "DURATION")]
+    cap: Option<Wait>,
+    /// full, equal, additive, decorrelated or none [default: full]
+    #[arg(long, value_name = "KIND")]
+    jitter: Option<Jitter>,
+    /// The transient statuses [default: 408,429,502,503,504]
+    #[arg(long, value_name = "STATUSES", value_delimiter = ',')]
+    retry_on: Option<Vec<Status>>,
+    /// The largest request body that is kept for another attempt [default: 1MiB]
+    #[arg(long, value_name = "SIZE")]
+    replay_limit: Option<Size>,
+}
+
+impl PolicyArgs {
+    /// The layer that these flags state.
+    pub fn layer(&self) -> Result<Policy, Usage> {
+        let mut policy = Policy::new();
+        // Each flag has the name of the policy's setter.
+        macro_rules! state {
+            ($($flag:ident),*) => {$(
+                if let Some(value) = &self.$flag {
+                    policy = policy.$flag(value.0);
+                }
+            )*};
+        }
+        state!(
+            deadline,
+            attempt_timeout,
+            connect_timeout,
+            idle_timeout,
+            min_attempt_time,
+            max_attempts,
+            base,
+            cap,
+            replay_limit
+        );
+        if let Some(jitter) = self.jitter {
+            policy = policy.jitter(jitter);
+        }
+        if let Some(statuses) = &self.retry_on {
+            policy = policy.retry_on(statuses.iter().map(|status| status.0));
+        }
+        check_backoff(&policy)?;
+        Ok(policy)
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Connections to the upstream")]
+pub struct NetworkArgs {
+    /// auto (HTTP/2 if TLS offers it), http1, or http2 (in cleartext too) [default: auto]
+    #[arg(long, value_name = "VERSION")]
+    protocol: Option<Protocol>,
+    /// Trust the certificates in this PEM file, in place of the system's
+    #[arg(long, value_name = "FILE")]
+    ca_file: Option<PathBuf>,
+    /// Present the certificate chain in this PEM file
+    #[arg(long, value_name = "FILE")]
+    client_cert: Option<PathBuf>,
+    /// That certificate's key, if it is in a file of its own
+    #[arg(long, value_name = "FILE", requires = "client_cert")]
+    client_key: Option<PathBuf>,
+}
+
+impl NetworkArgs {
+    /// An upstream's settings, with these flags on top.
+    pub fn over(&self, upstream: Network) -> Network {
+        let (client_cert, client_key) = match &self.client_cert {
+            Some(cert) => (Some(cert.clone()), self.client_key.clone()),
+            None => (upstream.client_cert, upstream.client_key),
+        };
+        Network {
+            listen: upstream.listen,
+            protocol: self.protocol.or(upstream.protocol),
+            ca_file: self.ca_file.clone().or(upstream.ca_file),
+            client_cert,
+            client_key,
+        }
+    }
+}
+
+/// Reads the time at which a write was first sent.
+pub fn parse_first_sent(text: &str) -> Result<SystemTime, &'static str> {
+    let now = SystemTime::now();
+    match date::parse(text, now) {
+        None => Err("expected a time with a zone, such as 2026-03-01T12:00:00Z"),
+        // That would stretch the key's retention. A minute allows for another machine's clock.
+        Some(time) if time > now + Duration::from_secs(60) => {
+            Err("this time is in the future; check its zone")
+        }
+        Some(time) => Ok(time),
+    }
+}

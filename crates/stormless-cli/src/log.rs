@@ -1,0 +1,92 @@
+//! What the command writes to stderr.
+
+use std::{
+    fmt,
+    io::{self, Write},
+};
+
+use clap::ValueEnum;
+use tracing::{Event, Subscriber, field::Field, level_filters::LevelFilter};
+use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
+use tracing_subscriber::{
+    Layer,
+    filter::Targets,
+    fmt::MakeWriter,
+    layer::{Context, SubscriberExt},
+    util::SubscriberInitExt,
+};
+
+/// The lines that may wait for a slow reader of a sidecar's log. Later ones are dropped.
+const BACKLOG: usize = 16_384;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Logging")]
+pub struct LogArgs {
+    /// How much to log: off, error, warn, info, debug or trace
+    #[arg(long, value_name = "LEVEL", default_value = "info")]
+    pub log_level: LevelFilter,
+    /// The form of each line
+    #[arg(long, value_name = "FORMAT", default_value = "text")]
+    log_format: Format,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Format {
+    Text,
+    Json,
+}
+
+impl LogArgs {
+    /// Logs for a person who is watching: sentences, unless more is asked for.
+    pub fn start_for_command(&self) {
+        if self.log_format == Format::Text && self.log_level <= LevelFilter::INFO {
+            tracing_subscriber::registry().with(Sentences).with(self.filter()).init();
+        } else {
+            self.start(io::stderr);
+        }
+    }
+
+    /// Logs from a thread of its own, so that a stalled reader cannot stall calls. Dropping the
+    /// guard writes what is left.
+    pub fn start_for_sidecar(&self) -> WorkerGuard {
+        let (writer, guard) =
+            NonBlockingBuilder::default().buffered_lines_limit(BACKLOG).finish(io::stderr());
+        self.start(writer);
+        guard
+    }
+
+    fn start(&self, writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static) {
+        let lines = tracing_subscriber::fmt::layer()
+            .with_writer(writer)
+            .with_target(false)
+            .log_internal_errors(false);
+        let lines = match self.log_format {
+            Format::Text => lines.boxed(),
+            Format::Json => lines.json().flatten_event(true).with_span_list(false).boxed(),
+        };
+        tracing_subscriber::registry().with(lines).with(self.filter()).init();
+    }
+
+    /// Only our own events, at any level: those of libraries can hold URLs and headers.
+    fn filter(&self) -> Targets {
+        Targets::new().with_target("stormless", self.log_level)
+    }
+}
+
+/// Prints each event's message, and none of its fields.
+struct Sentences;
+
+impl<S: Subscriber> Layer<S> for Sentences {
+    fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
+        event.record(&mut |field: &Field, value: &dyn fmt::Debug| {
+            if field.name() == "message" {
+                say(format_args!("stormless: {value:?}"));
+            }
+        });
+    }
+}
+
+/// Writes a line to stderr, if anyone is still reading it.
+pub fn say(line: fmt::Arguments<'_>) {
+    let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
+}

@@ -1,0 +1,105 @@
+//! The `stormless` command: arguments in, text out, and the wiring of the other crates.
+
+mod args;
+mod exit;
+mod log;
+mod plan;
+mod proxy;
+mod send;
+
+use std::process::ExitCode;
+
+use clap::{
+    CommandFactory, Parser, Subcommand,
+    error::{ContextKind, ErrorKind},
+};
+
+use crate::exit::{Exit, Usage};
+
+/// A final response of known length up to this is read inside its attempt, so that a cut in it can
+/// be retried.
+const BUFFERED_RESPONSE: u64 = 256 << 10;
+
+/// HTTP calls that survive failures, without duplicate writes and without retry storms.
+#[derive(Parser)]
+#[command(name = "stormless", version, max_term_width = 100, after_help = exit::HELP)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Make one call, with safe retries
+    Send(Box<send::Args>),
+    /// Run a sidecar that gives any program's calls safe retries
+    Proxy(Box<proxy::Args>),
+    /// Apply the retry rule to JSON lines
+    Plan(plan::Args),
+    /// Print a shell's completion script
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+}
+
+fn main() -> ExitCode {
+    let ended = parse().and_then(|command| match command {
+        Command::Send(args) => send::run(*args),
+        Command::Proxy(args) => proxy::run(*args),
+        Command::Plan(args) => plan::run(&args),
+        Command::Completions { shell } => Ok(completions(shell)),
+    });
+    let exit = ended.unwrap_or_else(|usage| {
+        log::say(format_args!("error: {usage}"));
+        Exit::Usage
+    });
+    ExitCode::from(exit as u8)
+}
+
+fn parse() -> Result<Command, Usage> {
+    Cli::try_parse().map(|cli| cli.command).map_err(|error| {
+        // clap repeats a stray word, which is often a URL or the rest of an unquoted header.
+        let stray =
+            error.get(ContextKind::InvalidArg).or(error.get(ContextKind::InvalidSubcommand));
+        let stray = stray.map(ToString::to_string).unwrap_or_default();
+        match error.kind() {
+            ErrorKind::UnknownArgument if !stray.starts_with('-') => Usage::new(
+                "there is one argument too many; put quotes around a value that has spaces",
+            ),
+            ErrorKind::InvalidSubcommand if !stray.chars().all(char::is_alphabetic) => {
+                Usage::new("a command must come first, as in `stormless send URL`")
+            }
+            _ => error.exit(),
+        }
+    })
+}
+
+fn completions(shell: clap_complete::Shell) -> Exit {
+    use std::io::Write;
+
+    // The generator panics if it cannot write, so it gets a buffer.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "stormless", &mut script);
+    Exit::after_output(std::io::stdout().write_all(&script))
+}
+
+/// Runs `work` on `threads` workers.
+fn block_on(
+    threads: usize,
+    work: impl Future<Output = Result<Exit, Usage>>,
+) -> Result<Exit, Usage> {
+    let mut builder = match threads {
+        1 => tokio::runtime::Builder::new_current_thread(),
+        _ => tokio::runtime::Builder::new_multi_thread(),
+    };
+    let runtime = builder
+        .worker_threads(threads)
+        .enable_all()
+        .build()
+        .map_err(|error| Usage::new(format!("cannot start: {error}")))?;
+    let ended = runtime.block_on(work);
+    // A DNS lookup cannot be cancelled, and must not hold the exit up.
+    runtime.shutdown_background();
+    ended
+}

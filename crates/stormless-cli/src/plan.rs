@@ -1,0 +1,238 @@
+//! `stormless plan`: the rule, over JSON lines.
+
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    io::{self, BufRead, BufReader, BufWriter, Read, Write},
+    path::PathBuf,
+};
+
+use serde_json::{Value, json, value::RawValue};
+use stormless::{Safety, StopReason};
+use stormless_core::{
+    backoff,
+    file::{nearest, values::MethodName},
+    rule::{Situation, decide},
+};
+
+use crate::{
+    exit::{Exit, Usage},
+    log,
+};
+
+const MAX_LINE: u64 = 1 << 20;
+
+const FIELDS: [&str; 13] = [
+    "method",
+    "status",
+    "transportError",
+    "attempt",
+    "nowMs",
+    "deadlineMs",
+    "baseMs",
+    "capMs",
+    "maxAttempts",
+    "randomUnit",
+    "retryAfterMs",
+    "idempotencyKey",
+    "statusEndpoint",
+];
+
+#[derive(clap::Args)]
+#[command(after_help = r#"Example:
+  echo '{"method":"GET","status":503,"attempt":2,"nowMs":0,"deadlineMs":3000}' | stormless plan
+  {"retry":true,"delayMs":200,"backoffMs":400}"#)]
+pub struct Args {
+    /// One JSON object a line [default: standard input]
+    file: Option<PathBuf>,
+}
+
+pub fn run(args: &Args) -> Result<Exit, Usage> {
+    let file = args.file.as_ref().filter(|path| path.as_os_str() != "-");
+    let name = file.map_or("the input".into(), |path| path.display().to_string());
+    let unreadable = |error: io::Error| Usage::new(format!("cannot read {name}: {error}"));
+    let source: Box<dyn Read> = match file {
+        Some(path) => Box::new(File::open(path).map_err(unreadable)?),
+        None => Box::new(io::stdin()),
+    };
+    let mut input = BufReader::new(source);
+    if matches!(input.fill_buf().map_err(unreadable)?, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) {
+        return Err(Usage::new(format!("{name} is UTF-16; save it as UTF-8")));
+    }
+    let mut output = BufWriter::new(io::stdout());
+    let (mut line, mut exit) = (Vec::new(), Exit::Success);
+    for number in 1u64.. {
+        line.clear();
+        let length =
+            input.by_ref().take(MAX_LINE).read_until(b'\n', &mut line).map_err(unreadable)?;
+        if length == 0 {
+            break;
+        }
+        let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
+        let answer = if length as u64 == MAX_LINE && !line.ends_with(b"\n") {
+            input.skip_until(b'\n').map_err(unreadable)?;
+            Some(Err("longer than 1 MiB".to_owned()))
+        } else {
+            (!text.is_empty()).then(|| Input::parse(text).and_then(|input| input.answer()))
+        };
+        // A bad line gets a line of output too, so that answers stay beside their questions.
+        let answer = answer.map(|answer| {
+            answer.unwrap_or_else(|problem| {
+                log::say(format_args!("error: line {number}: {problem}"));
+                exit = Exit::Usage;
+                json!({ "error": problem, "line": number })
+            })
+        });
+        let mut written = answer.map_or(Ok(()), |answer| writeln!(output, "{answer}"));
+        // Someone may be waiting for this answer before writing the next line.
+        if !input.buffer().contains(&b'\n') {
+            written = written.and_then(|()| output.flush());
+        }
+        if written.is_err() {
+            return Ok(Exit::after_output(written));
+        }
+    }
+    Ok(exit)
+}
+
+/// One line's fields. They stay text until they are needed, since `1e999` is valid JSON that must
+/// read as "not finite", and not as a bad line.
+struct Input<'a>(BTreeMap<String, &'a RawValue>);
+
+impl<'a> Input<'a> {
+    fn parse(line: &'a [u8]) -> Result<Self, String> {
+        let fields: BTreeMap<String, &RawValue> =
+            serde_json::from_slice(line).map_err(|error| {
+                // Its own text can quote the line.
+                if error.is_data() {
+                    "expected one JSON object".to_owned()
+                } else {
+                    format!("not valid JSON, at column {}", error.column())
+                }
+            })?;
+        // A test vector holds its input beside the expected answer.
+        if let (Some(inner), None) = (fields.get("input"), fields.get("method")) {
+            let inner =
+                serde_json::from_str(inner.get()).map_err(|_| "`input` must be an object")?;
+            return Self::checked(inner);
+        }
+        Self::checked(fields)
+    }
+
+    /// Other fields are ignored, except one that looks meant for us: dropping a misspelt
+    /// `retryAfterMs` would give a wrong answer.
+    fn checked(fields: BTreeMap<String, &'a RawValue>) -> Result<Self, String> {
+        let absent: Vec<_> =
+            FIELDS.into_iter().filter(|known| !fields.contains_key(*known)).collect();
+        for name in fields.keys().filter(|name| !FIELDS.contains(&name.as_str())) {
+            if let Some(meant) = nearest(name, &absent) {
+                return Err(format!(
+                    "unknown field `{}`; did you mean `{meant}`?",
+                    name.escape_debug()
+                ));
+            }
+        }
+        Ok(Self(fields))
+    }
+
+    fn text(&self, name: &str) -> Option<&str> {
+        self.0.get(name).map(|value| value.get())
+    }
+
+    /// The field, or `default` where it is left out; nothing if it is not a finite number.
+    fn number(&self, name: &str, default: Option<f64>) -> Option<f64> {
+        self.text(name)
+            .map_or(default, |text| text.parse().ok())
+            .filter(|number| number.is_finite())
+    }
+
+    fn whole(&self, name: &str, default: Option<f64>, least: f64) -> Option<f64> {
+        self.number(name, default).filter(|number| number.fract() == 0.0 && *number >= least)
+    }
+
+    fn is_null(&self, name: &str) -> bool {
+        matches!(self.text(name), None | Some("null"))
+    }
+
+    fn flag(&self, name: &str) -> Result<bool, String> {
+        match self.text(name) {
+            None | Some("null" | "false") => Ok(false),
+            Some("true") => Ok(true),
+            Some(_) => Err(format!("`{name}` must be true or false")),
+        }
+    }
+
+    fn answer(&self) -> Result<Value, String> {
+        let method = self.text("method").and_then(|text| serde_json::from_str::<String>(text).ok());
+        let MethodName(method) = method
+            .and_then(|name| name.parse().ok())
+            .ok_or("`method` must be an HTTP method, such as \"GET\"")?;
+        let status = self.number("status", None);
+        if status.is_none() && !self.is_null("status") {
+            return Err("`status` must be a number or null".into());
+        }
+        let is_protected = self.flag("idempotencyKey")? | self.flag("statusEndpoint")?;
+        let attempts =
+            self.whole("attempt", None, 0.0).zip(self.whole("maxAttempts", Some(3.0), 1.0));
+        let timing = self.timing(attempts.map_or(0.0, |(attempt, _)| attempt));
+        let hint = self.number("retryAfterMs", None).filter(|hint| *hint >= 0.0);
+
+        // What is invalid gets a harmless stand-in, and is named below at its place in the order.
+        let Timing { now, deadline, backoff, jitter } = timing.unwrap_or_default();
+        let decision = decide(Situation {
+            repeatable: is_protected || Safety::of_method(&method) != Safety::Never,
+            transient: self.flag("transportError")? || matches!(status, Some(429.0 | 503.0)),
+            attempts_left: attempts.is_none_or(|(attempt, most)| attempt < most),
+            now,
+            deadline,
+            jitter,
+            hint,
+        });
+        let reason = match decision {
+            Err(
+                stop @ (StopReason::UnknownResult
+                | StopReason::NotTransient
+                | StopReason::MaxAttempts),
+            ) => stop.as_str(),
+            _ if attempts.is_none() => "invalid-attempt",
+            _ if timing.is_none() => "invalid-delay",
+            _ if hint.is_none() && !self.is_null("retryAfterMs") => "invalid-retry-after",
+            Err(stop) => stop.as_str(),
+            Ok(delay) => {
+                return Ok(
+                    json!({ "retry": true, "delayMs": plain(delay), "backoffMs": plain(backoff) }),
+                );
+            }
+        };
+        Ok(json!({ "retry": false, "reason": reason }))
+    }
+
+    fn timing(&self, attempt: f64) -> Option<Timing> {
+        let base = self.number("baseMs", Some(100.0)).filter(|base| *base >= 0.0)?;
+        let cap = self.number("capMs", Some(2000.0)).filter(|cap| *cap >= base)?;
+        let backoff = backoff::ceiling(base, cap, attempt);
+        Some(Timing {
+            now: self.number("nowMs", None)?,
+            deadline: self.number("deadlineMs", None)?,
+            backoff,
+            jitter: (backoff * self.number("randomUnit", Some(0.5))?.clamp(0.0, 1.0)).floor(),
+        })
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Timing {
+    now: f64,
+    deadline: f64,
+    backoff: f64,
+    jitter: f64,
+}
+
+/// A whole number is written as `200`, not `200.0`.
+fn plain(number: f64) -> Value {
+    if number.fract() == 0.0 && number < 2f64.powi(53) {
+        (number as u64).into()
+    } else {
+        number.into()
+    }
+}

@@ -1,0 +1,185 @@
+//! How `send` ended: its exit code, its last words and the file of `--report`.
+
+use std::{
+    fmt,
+    io::{self, Write},
+    time::{Duration, SystemTime},
+};
+
+use http::StatusCode;
+use serde_json::{Value, json};
+use stormless::{AttemptRecord, Key, Outcome, Report, Safety, StopReason};
+use stormless_core::date;
+use stormless_net::BoxError;
+
+use super::{files::Destination, transport::Witness};
+use crate::{exit::Exit, log};
+
+#[derive(Default)]
+pub struct Account {
+    /// One for each call that has ended. There are several only after redirects.
+    reports: Vec<Report>,
+    status: Option<StatusCode>,
+    is_calling: bool,
+    /// The last response was written out whole.
+    is_complete: bool,
+    has_failed: bool,
+}
+
+impl Account {
+    pub fn calling(&mut self) {
+        (self.is_calling, self.status) = (true, None);
+    }
+
+    pub fn called(&mut self, report: Report, status: Option<StatusCode>) {
+        self.reports.push(report);
+        (self.is_calling, self.status) = (false, status);
+    }
+
+    pub fn delivered(&mut self, result: Result<(), BoxError>) {
+        match result {
+            Ok(()) => self.is_complete = true,
+            Err(error) => self.fail(format_args!("{error}")),
+        }
+    }
+
+    pub fn interrupted(&mut self) {
+        self.fail(format_args!("interrupted"));
+    }
+
+    pub fn fail(&mut self, why: fmt::Arguments<'_>) {
+        self.has_failed = true;
+        tracing::warn!("{why}");
+    }
+
+    /// The report of the last call, unless that was interrupted.
+    fn last(&self) -> Option<&Report> {
+        self.reports.last().filter(|_| !self.is_calling)
+    }
+
+    fn outcome(&self, witness: &Witness, is_taken_up: bool) -> Outcome {
+        let Some(report) = self.last() else {
+            let may_be_written =
+                witness.seen().probes.iter().any(|probe| probe.is_write() && !probe.revoke());
+            return if may_be_written || is_taken_up { Outcome::Unknown } else { Outcome::Failed };
+        };
+        // A write whose answer broke off must not exit as one that may simply be run again.
+        let is_lost = !self.is_complete && self.status.is_some_and(|status| status.as_u16() < 400);
+        match report.outcome() {
+            Outcome::Answered if is_lost && report.safety().is_write() => Outcome::Unknown,
+            Outcome::Answered if is_lost => Outcome::Failed,
+            outcome => outcome,
+        }
+    }
+
+    /// `taken_up` is the time given with `--first-sent`.
+    pub fn close(
+        self,
+        witness: &Witness,
+        taken_up: Option<SystemTime>,
+        file: Option<Destination>,
+    ) -> Exit {
+        let outcome = self.outcome(witness, taken_up.is_some());
+        let seen = witness.seen();
+        let key = self.last().map_or(seen.key.as_ref(), Report::key);
+        let first_sent = self.last().and_then(Report::first_sent).or(taken_up).or(seen.first_sent);
+        let first_sent = first_sent.filter(|_| outcome == Outcome::Unknown).map(date::format);
+
+        let report = self.to_json(outcome, key, first_sent.as_deref(), seen.probes.len());
+        let is_reported = file.is_some_and(|file| {
+            // The exit code still tells the outcome, which matters more.
+            write(file, &report)
+                .inspect_err(|error| tracing::error!("cannot write the file of --report: {error}"))
+                .is_ok()
+        });
+        if let Some(first_sent) = first_sent {
+            self.advise(&first_sent, key.filter(|_| witness.is_key_made && !is_reported));
+        }
+        let is_success =
+            |status: StatusCode| status.is_success() || matches!(status.as_u16(), 303 | 304);
+        match (outcome, self.status) {
+            (Outcome::Unknown, _) => Exit::Unknown,
+            (Outcome::Applied, _) => Exit::Success,
+            (Outcome::Answered, Some(status)) if is_success(status) && !self.has_failed => {
+                Exit::Success
+            }
+            (Outcome::Answered, Some(status)) if !is_success(status) => {
+                tracing::warn!("answered with {status}");
+                Exit::Failure
+            }
+            _ => Exit::Failure,
+        }
+    }
+
+    /// Says what to do about an unknown write. `made_key` is a key that the caller has no other
+    /// way to learn, so it is part of the result and goes past the log.
+    fn advise(&self, first_sent: &str, made_key: Option<&Key>) {
+        let report = self.last();
+        if let Some(advice) = report.and_then(Report::on_unknown) {
+            tracing::error!("the contract says: {advice}");
+        }
+        let is_keyed = report.map_or(made_key.is_some(), |report| report.safety() == Safety::Key);
+        match report.and_then(Report::stop_reason) {
+            Some(StopReason::KeyExpired) => tracing::error!(
+                "the server may have forgotten the key, so look the write up there; if it keeps keys for longer, say so with --key-retention"
+            ),
+            Some(StopReason::UnknownResult) => {
+                tracing::error!("find out whether the write happened before you send it again")
+            }
+            _ if is_keyed => tracing::error!(
+                "to take the write up, send it again with the same key and --first-sent {first_sent}"
+            ),
+            _ => tracing::error!("find out whether the write happened before you send it again"),
+        }
+        if let Some(key) = made_key {
+            log::say(format_args!("stormless: the key was {}", key.expose()));
+        }
+    }
+
+    fn to_json(
+        &self,
+        outcome: Outcome,
+        key: Option<&Key>,
+        first_sent: Option<&str>,
+        begun: usize,
+    ) -> Value {
+        let records = self.reports.iter().flat_map(Report::attempts);
+        let mut attempts: Vec<_> =
+            (1..).zip(records).map(|(number, record)| attempt(number, record)).collect();
+        // Of an interrupted call's attempts, only their number is known.
+        attempts.extend((attempts.len() + 1..=begun).map(|number| json!({ "number": number })));
+        let last = self.last();
+        json!({
+            "outcome": outcome.as_str(),
+            "stop": last.and_then(Report::stop_reason).map(StopReason::as_str),
+            "status": self.status.map(|status| status.as_u16()),
+            "complete": self.is_complete,
+            "key": key.map(Key::expose),
+            "first_sent": first_sent,
+            "retry_after_ms": last.and_then(Report::retry_after).map(millis),
+            "correlation_id": last.and_then(Report::correlation_id),
+            "attempts": attempts,
+        })
+    }
+}
+
+fn attempt(number: usize, record: &AttemptRecord) -> Value {
+    json!({
+        "number": number,
+        "status": record.status().map(|status| status.as_u16()),
+        "fault": record.signal().fault().map(|fault| fault.as_str()),
+        "not_applied": record.was_not_applied(),
+        "started_ms": millis(record.started()),
+        "duration_ms": millis(record.duration()),
+        "pause_ms": record.pause().map(millis),
+    })
+}
+
+fn millis(time: Duration) -> u64 {
+    u64::try_from(time.as_millis()).unwrap_or(u64::MAX)
+}
+
+fn write(file: Destination, report: &Value) -> io::Result<()> {
+    file.restart()?.write_all(format!("{report:#}\n").as_bytes())?;
+    file.commit()
+}

@@ -1,0 +1,85 @@
+//! Files that are written whole or not at all.
+
+use std::{
+    fs::{self, File},
+    io::{self, Seek, Write},
+    path::{Path, PathBuf},
+};
+
+use tempfile::NamedTempFile;
+
+use crate::exit::Usage;
+
+/// A file that appears under its name only when it is complete. Dropped sooner, it leaves the old
+/// one as it was.
+pub struct Destination {
+    draft: NamedTempFile,
+    target: Target,
+}
+
+enum Target {
+    File(PathBuf),
+    /// A device or a pipe, which a rename would replace. It gets a copy of the draft.
+    Stream(Box<dyn Write + Send>),
+}
+
+impl Destination {
+    /// Makes sure that `path`, which `flag` named, can be written. `-` is standard output.
+    pub fn open(flag: &str, path: &Path) -> Result<Self, Usage> {
+        Self::try_open(path).map_err(|error| {
+            Usage::of(flag, format_args!("cannot write {}: {}", path.display(), error.kind()))
+        })
+    }
+
+    fn try_open(path: &Path) -> io::Result<Self> {
+        let stream =
+            |stream| Ok(Self { draft: NamedTempFile::new()?, target: Target::Stream(stream) });
+        let existing = fs::metadata(path).ok();
+        if path.as_os_str() == "-" {
+            return stream(Box::new(io::stdout()));
+        }
+        let is_descriptor = ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"]
+            .iter()
+            .any(|special| path.starts_with(special));
+        if is_descriptor || existing.as_ref().is_some_and(|about| !about.is_file()) {
+            return stream(Box::new(File::options().append(true).open(path)?));
+        }
+        if path.file_name().is_none() || path.as_os_str().as_encoded_bytes().ends_with(b"/") {
+            return Err(io::ErrorKind::IsADirectory.into());
+        }
+        // A link is written through, not replaced.
+        let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+        let draft = tempfile::Builder::new()
+            .prefix(".stormless-")
+            .make_in(path.parent().unwrap_or(&path), |name| {
+                File::options().read(true).write(true).create_new(true).open(name)
+            })?;
+        if let Some(about) = existing {
+            draft.as_file().set_permissions(about.permissions())?;
+        }
+        Ok(Self { draft, target: Target::File(path) })
+    }
+
+    /// Empties the draft, and returns a handle to write it with.
+    pub fn restart(&self) -> io::Result<File> {
+        let mut file = self.draft.as_file().try_clone()?;
+        file.set_len(0)?;
+        file.rewind()?;
+        Ok(file)
+    }
+
+    pub fn commit(mut self) -> io::Result<()> {
+        match self.target {
+            Target::File(path) => {
+                self.draft.as_file().sync_all()?;
+                self.draft.persist(path)?;
+                Ok(())
+            }
+            Target::Stream(mut stream) => {
+                self.draft.rewind()?;
+                io::copy(&mut self.draft, &mut stream)?;
+                stream.flush()
+            }
+        }
+    }
+}

@@ -1,0 +1,291 @@
+//! `stormless send`: one call.
+
+mod account;
+mod files;
+mod output;
+mod payload;
+mod request;
+mod transport;
+
+use std::{
+    ffi::OsString,
+    path::PathBuf,
+    sync::Arc,
+    time::{Instant, SystemTime},
+};
+
+use http::{Response, StatusCode};
+use stormless::{Config, Engine, Outcome, Overrides, Policy, Report, ResponseExt, Safety};
+use stormless_core::{
+    file::values::{Limit, MethodName},
+    routes::Routes,
+    time::later,
+    upstream::Network,
+};
+use stormless_net::{client::Client, signals::Stop};
+use tower::{Layer, ServiceExt};
+use tracing::level_filters::LevelFilter;
+
+use self::{
+    account::Account,
+    files::Destination,
+    output::Output,
+    payload::Payload,
+    request::Hop,
+    transport::{Transport, Witness},
+};
+use crate::{
+    args::{ConfigArgs, NetworkArgs, PolicyArgs, parse_first_sent},
+    exit::{self, Exit, Usage},
+    log::LogArgs,
+};
+
+const MAX_REDIRECTS: usize = 10;
+
+const EXAMPLES: &str = r#"Examples:
+  stormless send https://orders.example/v1/orders/17
+  stormless send --json '{"sku":"A1"}' --idempotency-key auto https://orders.example/v1/orders
+  stormless send -L -o export.csv --deadline 2m https://orders.example/v1/export"#;
+
+#[derive(clap::Args)]
+#[command(after_help = format!("{EXAMPLES}\n\n{}", exit::HELP))]
+pub struct Args {
+    /// Where to send it
+    url: String,
+    /// The method [default: GET, or POST with a body]
+    #[arg(short = 'X', long = "request", value_name = "METHOD")]
+    method: Option<MethodName>,
+    /// A header as 'Name: value', or @FILE with one on each line
+    #[arg(short = 'H', long = "header", value_name = "HEADER")]
+    headers: Vec<String>,
+    /// The body, sent as a form: DATA, @FILE, or @- for standard input
+    #[arg(short, long, alias = "data-binary", value_name = "DATA", allow_hyphen_values = true)]
+    data: Option<OsString>,
+    /// The body, sent as JSON: DATA, @FILE, or @- for standard input
+    #[arg(long, value_name = "DATA", conflicts_with = "data", allow_hyphen_values = true)]
+    json: Option<OsString>,
+    /// Follow the redirects of a read, without taking credentials to another origin
+    #[arg(short = 'L', long)]
+    location: bool,
+    /// Write a 2xx body to this file, whole or not at all
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Print the response's status and headers before its body
+    #[arg(short, long)]
+    include: bool,
+    /// Say nothing on stderr unless a write is unknown
+    #[arg(short, long, conflicts_with = "log_level")]
+    silent: bool,
+    /// Write the outcome and the attempts to this file, as JSON
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+    #[command(flatten)]
+    config: ConfigArgs,
+    #[command(flatten)]
+    contract: ContractArgs,
+    #[command(flatten)]
+    policy: PolicyArgs,
+    #[command(flatten)]
+    network: NetworkArgs,
+    #[command(flatten)]
+    log: LogArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Contract")]
+struct ContractArgs {
+    /// Declare that the endpoint honours keys, and send this one; `auto` makes one
+    #[arg(long, value_name = "KEY|auto", conflicts_with = "safety", allow_hyphen_values = true)]
+    idempotency_key: Option<String>,
+    /// How long the endpoint remembers a key [default: the contract's, or 5m]
+    #[arg(long, value_name = "DURATION")]
+    key_retention: Option<Limit>,
+    /// Take up a write that ended `unknown`, which was first sent at this time
+    #[arg(long, value_name = "TIME", value_parser = parse_first_sent)]
+    first_sent: Option<SystemTime>,
+    /// Whether the call may be repeated: read, idempotent, key or never [default: the
+    /// contract's, or the method's]
+    #[arg(long, value_name = "SAFETY")]
+    safety: Option<Safety>,
+}
+
+impl ContractArgs {
+    fn safety(&self) -> Option<Safety> {
+        self.idempotency_key.as_ref().map(|_| Safety::Key).or(self.safety)
+    }
+
+    /// Puts the key in `hop`, and returns what else the flags declare.
+    fn apply(
+        &self,
+        hop: &mut Hop,
+        key_header: &http::HeaderName,
+        safety: Safety,
+    ) -> Result<Overrides, Usage> {
+        if let Some(text) = self.idempotency_key.as_deref().filter(|text| *text != "auto") {
+            let key: stormless::Key =
+                text.parse().map_err(|error| Usage::of("--idempotency-key", error))?;
+            hop.headers.append(key_header, key.header_value().clone());
+        }
+        let mut keys = hop.headers.get_all(key_header).iter();
+        let first = keys.next();
+        if keys.any(|key| Some(key) != first) {
+            return Err(Usage::new("the request has two different keys; give one"));
+        }
+        let mut overrides = Overrides::new().safety(safety);
+        if let Some(Limit(retention)) = self.key_retention {
+            overrides = overrides.key_retention(retention);
+        }
+        match self.first_sent {
+            Some(_) if safety == Safety::Key && first.is_none() => Err(Usage::of(
+                "--first-sent",
+                "give the key that the write was first sent with, as --idempotency-key KEY",
+            )),
+            Some(time) => Ok(overrides.first_sent(time)),
+            None => Ok(overrides),
+        }
+    }
+}
+
+pub fn run(mut args: Args) -> Result<Exit, Usage> {
+    if args.silent {
+        args.log.log_level = LevelFilter::ERROR;
+    }
+    args.log.start_for_command();
+    let policy = args.policy.layer()?;
+    let mut hop = Hop::from_args(&args)?;
+    let config = args.config.load()?;
+    let routes = Routes::new(&config)?;
+    let route = hop.route(&routes);
+    let limits = route.contract.limits.with(&policy);
+    let key_header = route.contract.key.header_name().clone();
+    let safety = args.contract.safety().unwrap_or(route.safety);
+    let overrides = args.contract.apply(&mut hop, &key_header, safety)?;
+    let witness = Witness::new(key_header.clone(), !hop.headers.contains_key(key_header));
+    if let Some(data) = args.data.as_ref().or(args.json.as_ref()) {
+        hop.payload = Payload::open(data, limits.replay_limit)?;
+    }
+    // Whatever could keep the result from being stored is found out before the call.
+    let output = Output::open(args.output.as_deref(), args.include)?;
+    let report =
+        args.report.as_deref().map(|path| Destination::open("--report", path)).transpose()?;
+
+    crate::block_on(1, async {
+        let caller = Caller {
+            args: &args,
+            engine: Engine::new(config.clone())?,
+            config: &config,
+            routes: &routes,
+            policy,
+            deadline: later(Instant::now(), limits.deadline),
+            output,
+            witness: Arc::new(witness),
+        };
+        let client = caller.client(&hop)?;
+        let mut stop = Stop::listen()?;
+        let mut account = Account::default();
+        tokio::select! {
+            () = caller.follow(hop, client, overrides, &mut account) => {}
+            () = stop.asked() => account.interrupted(),
+        }
+        Ok(account.close(&caller.witness, args.contract.first_sent, report))
+    })
+}
+
+struct Caller<'a> {
+    args: &'a Args,
+    engine: Engine,
+    config: &'a Config,
+    routes: &'a Routes,
+    policy: Policy,
+    /// For all hops together.
+    deadline: Instant,
+    output: Output,
+    witness: Arc<Witness>,
+}
+
+impl Caller<'_> {
+    fn client(&self, hop: &Hop) -> Result<Transport, Usage> {
+        let listed =
+            hop.route(self.routes).site.index.and_then(|index| self.config.upstreams().get(index));
+        let listed = listed.map(|upstream| upstream.network().clone()).unwrap_or_default();
+        let mut network = self.args.network.over(listed.clone());
+        if hop.has_left_origin {
+            // A client certificate is a credential too.
+            network = Network { ca_file: network.ca_file, ..listed };
+        }
+        let client = Client::new(&hop.origin, &network)?;
+        Ok(Transport::new(client, self.output.download(), self.witness.clone()))
+    }
+
+    /// Makes the call, follows its redirects, and writes the last response out.
+    async fn follow(
+        &self,
+        mut hop: Hop,
+        mut client: Transport,
+        mut overrides: Overrides,
+        account: &mut Account,
+    ) {
+        for redirects in 0.. {
+            let Some((report, response)) = self.call(&mut hop, client, overrides, account).await
+            else {
+                return;
+            };
+            let is_redirect = matches!(response.status().as_u16(), 301..=303 | 307 | 308)
+                && report.outcome() == Outcome::Answered;
+            if self.args.location && is_redirect {
+                let next = match redirects {
+                    _ if report.safety().is_write() => {
+                        Err(Usage::new("only a read's redirects are followed"))
+                    }
+                    MAX_REDIRECTS => {
+                        Err(Usage::new(format!("there were more than {MAX_REDIRECTS}")))
+                    }
+                    _ => hop.redirected(&response).and_then(|next| Ok((self.client(&next)?, next))),
+                };
+                match next {
+                    Ok(next) => {
+                        (client, hop) = next;
+                        overrides = Overrides::new();
+                        tracing::info!(
+                            "following a {} to {}",
+                            response.status().as_u16(),
+                            hop.origin
+                        );
+                        continue;
+                    }
+                    Err(why)
+                        if response.status() == StatusCode::SEE_OTHER
+                            && report.safety().is_write() =>
+                    {
+                        tracing::info!("the redirect is not followed: {why}");
+                    }
+                    Err(why) => account.fail(format_args!("the redirect is not followed: {why}")),
+                }
+            }
+            let is_answered = report.outcome() == Outcome::Answered;
+            account.delivered(self.output.deliver(response, is_answered).await);
+            return;
+        }
+    }
+
+    async fn call(
+        &self,
+        hop: &mut Hop,
+        client: Transport,
+        overrides: Overrides,
+        account: &mut Account,
+    ) -> Option<(Report, Response<transport::Body>)> {
+        let mut request = hop.request();
+        request
+            .extensions_mut()
+            .insert(overrides.policy(self.policy.clone()).no_later_than(self.deadline));
+        let retry = self.engine.layer().buffer_responses(crate::BUFFERED_RESPONSE).layer(client);
+        account.calling();
+        let (report, response) = match retry.oneshot(request).await {
+            Ok(response) => (response.report()?.clone(), Some(response)),
+            Err(error) => error.into_parts(),
+        };
+        account.called(report.clone(), response.as_ref().map(Response::status));
+        Some((report, response?))
+    }
+}

@@ -1,0 +1,110 @@
+//! Writes the last response out.
+
+use std::{
+    io,
+    path::Path,
+    sync::{Arc, Mutex, PoisonError},
+};
+
+use http::Response;
+use http_body_util::BodyExt;
+use stormless_net::BoxError;
+use tokio::io::AsyncWriteExt;
+
+use super::{
+    files::Destination,
+    transport::{Body, Downloaded},
+};
+use crate::exit::Usage;
+
+/// The file of `-o`, which each attempt writes afresh.
+#[derive(Clone)]
+pub struct Download(Arc<Mutex<Option<Destination>>>);
+
+impl Download {
+    pub fn restart(&self) -> io::Result<std::fs::File> {
+        self.0
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .as_ref()
+            .ok_or(io::ErrorKind::NotFound)?
+            .restart()
+    }
+
+    fn commit(&self) -> io::Result<()> {
+        self.0
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .take()
+            .ok_or(io::ErrorKind::NotFound)?
+            .commit()
+    }
+}
+
+pub struct Output {
+    download: Option<Download>,
+    include_head: bool,
+}
+
+impl Output {
+    pub fn open(file: Option<&Path>, include_head: bool) -> Result<Self, Usage> {
+        let file = file.map(|path| Destination::open("-o", path)).transpose()?;
+        Ok(Self {
+            download: file.map(|file| Download(Arc::new(Mutex::new(Some(file))))),
+            include_head,
+        })
+    }
+
+    pub fn download(&self) -> Option<Download> {
+        self.download.clone()
+    }
+
+    /// Prints the response as it streams, or puts its download in place if the call `is_answered`.
+    pub async fn deliver(
+        &self,
+        response: Response<Body>,
+        is_answered: bool,
+    ) -> Result<(), BoxError> {
+        if let (Some(download), Some(Downloaded), true) =
+            (&self.download, response.extensions().get(), is_answered)
+        {
+            download
+                .commit()
+                .or_else(unless_unread)
+                .map_err(|error| format!("cannot write the file of -o: {error}"))?;
+        }
+        match self.print(response).await.map_err(|error| error.downcast::<io::Error>()) {
+            Ok(()) => Ok(()),
+            Err(Ok(error)) => unless_unread(*error)
+                .map_err(|error| format!("cannot write the output: {error}").into()),
+            Err(Err(cut)) => Err(cut),
+        }
+    }
+
+    async fn print(&self, response: Response<Body>) -> Result<(), BoxError> {
+        let mut stdout = tokio::io::stdout();
+        let (head, mut body) = response.into_parts();
+        if self.include_head {
+            let mut text = format!("{:?} {}\r\n", head.version, head.status).into_bytes();
+            for (name, value) in &head.headers {
+                text.extend([name.as_str().as_bytes(), b": ", value.as_bytes(), b"\r\n"].concat());
+            }
+            text.extend(b"\r\n");
+            stdout.write_all(&text).await?;
+            stdout.flush().await?;
+        }
+        while let Some(frame) = body.frame().await {
+            if let Ok(data) = frame?.into_data() {
+                stdout.write_all(&data).await?;
+                // An event stream must be seen as it comes.
+                stdout.flush().await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A reader that has had enough is no failure.
+fn unless_unread(error: io::Error) -> io::Result<()> {
+    if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) }
+}

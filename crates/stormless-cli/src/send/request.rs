@@ -1,0 +1,194 @@
+//! The request that the flags describe, and the ones that its redirects lead to.
+
+use http::{
+    HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, Uri, header,
+};
+use stormless_core::{
+    routes::{Origin, Route, Routes, Target},
+    upstream::BaseUrl,
+};
+use stormless_net::client::basic_auth;
+use url::{Position, Url};
+
+use super::{Args, payload::Payload};
+use crate::exit::Usage;
+
+/// The headers that may follow a redirect to another origin. Any other could be a credential.
+const PORTABLE: [HeaderName; 9] = [
+    header::ACCEPT,
+    header::ACCEPT_ENCODING,
+    header::ACCEPT_LANGUAGE,
+    header::CACHE_CONTROL,
+    header::CONTENT_TYPE,
+    header::IF_MODIFIED_SINCE,
+    header::IF_NONE_MATCH,
+    header::RANGE,
+    header::USER_AGENT,
+];
+
+/// A head can hold no more, and `HeaderMap` panics far beyond it.
+const MAX_HEADERS: usize = 1000;
+
+/// One request in a chain of redirects.
+pub struct Hop {
+    url: Url,
+    /// Without the user and password.
+    uri: Uri,
+    pub origin: BaseUrl,
+    method: Method,
+    pub headers: HeaderMap,
+    pub payload: Payload,
+    pub has_left_origin: bool,
+}
+
+impl Hop {
+    /// The first request, still without its body.
+    pub fn from_args(args: &Args) -> Result<Self, Usage> {
+        let text = args.url.trim();
+        if !["http://", "https://"]
+            .iter()
+            .any(|scheme| text.to_ascii_lowercase().starts_with(scheme))
+        {
+            return Err(Usage::new("the URL must start with http:// or https://"));
+        }
+        let url = Url::parse(text)
+            .map_err(|error| Usage::new(format!("the URL is not valid: {error}")))?;
+        let media_type = match (&args.data, &args.json) {
+            (None, None) => None,
+            (Some(_), _) => Some("application/x-www-form-urlencoded"),
+            (None, Some(_)) => Some("application/json"),
+        };
+        let implied = if media_type.is_some() { Method::POST } else { Method::GET };
+        let method = args.method.as_ref().map_or(implied, |method| method.0.clone());
+        if method == Method::CONNECT {
+            return Err(Usage::of("-X", "CONNECT opens a tunnel, which is not a call"));
+        }
+
+        let mut headers = HeaderMap::new();
+        headers.insert(
+            header::USER_AGENT,
+            HeaderValue::from_static(concat!("stormless/", env!("CARGO_PKG_VERSION"))),
+        );
+        headers.insert(
+            header::ACCEPT,
+            HeaderValue::from_static(args.json.as_ref().and(media_type).unwrap_or("*/*")),
+        );
+        headers
+            .extend(media_type.map(|name| (header::CONTENT_TYPE, HeaderValue::from_static(name))));
+        apply_headers(&mut headers, &args.headers)?;
+        Self::new(url, method, headers, Payload::default(), false)
+    }
+
+    fn new(
+        url: Url,
+        method: Method,
+        mut headers: HeaderMap,
+        payload: Payload,
+        has_left_origin: bool,
+    ) -> Result<Self, Usage> {
+        let origin: BaseUrl = url[..Position::BeforePath].parse()?;
+        let uri = format!("{origin}{}", &url[Position::BeforePath..Position::AfterQuery]);
+        let uri =
+            uri.parse().map_err(|error| Usage::new(format!("the URL is not valid: {error}")))?;
+        if let Some(credentials) = basic_auth(&origin) {
+            headers.entry(header::AUTHORIZATION).or_insert(credentials);
+        }
+        Ok(Self { url, uri, origin, method, headers, payload, has_left_origin })
+    }
+
+    pub fn route<'a>(&self, routes: &'a Routes) -> Route<'a> {
+        routes.route(
+            &self.method,
+            Target { origin: Some(Origin::of(&self.origin)), home: None, path: self.uri.path() },
+        )
+    }
+
+    pub fn request(&mut self) -> Request<Payload> {
+        let mut request = Request::new(self.payload.hand_over());
+        (*request.method_mut(), *request.uri_mut()) = (self.method.clone(), self.uri.clone());
+        *request.headers_mut() = self.headers.clone();
+        // Some servers refuse an empty write that does not say that it is empty.
+        if request.body().is_empty()
+            && matches!(self.method, Method::POST | Method::PUT | Method::PATCH)
+        {
+            request.headers_mut().insert(header::CONTENT_LENGTH, 0.into());
+        }
+        request
+    }
+
+    /// The request that `response` redirects this one to.
+    pub fn redirected<B>(&mut self, response: &Response<B>) -> Result<Self, Usage> {
+        let location = response
+            .headers()
+            .get(header::LOCATION)
+            .and_then(|value| str::from_utf8(value.as_bytes()).ok());
+        let url = location
+            .and_then(|location| self.url.join(location).ok())
+            .ok_or_else(|| Usage::new("it has no valid Location"))?;
+        let is_foreign = url.origin() != self.url.origin();
+        let kept = self.headers.iter().filter(|(name, _)| !is_foreign || PORTABLE.contains(name));
+        let mut headers: HeaderMap =
+            kept.map(|(name, value)| (name.clone(), value.clone())).collect();
+        let becomes_get = match response.status() {
+            StatusCode::SEE_OTHER => self.method != Method::HEAD,
+            StatusCode::MOVED_PERMANENTLY | StatusCode::FOUND => self.method == Method::POST,
+            _ => false,
+        };
+        let (method, payload) = if becomes_get {
+            headers.remove(header::CONTENT_TYPE);
+            (Method::GET, Payload::default())
+        } else if self.payload.is_spent() {
+            return Err(Usage::new("the body is over --replay-limit, and has been sent"));
+        } else {
+            (self.method.clone(), self.payload.hand_over())
+        };
+        Self::new(url, method, headers, payload, self.has_left_origin || is_foreign)
+    }
+}
+
+/// Lays the `-H` flags over the default headers. As in curl, `Name:` sends no such header, and
+/// `Name;` an empty one. An error names a header by its place, since its text may be a secret.
+fn apply_headers(headers: &mut HeaderMap, flags: &[String]) -> Result<(), Usage> {
+    let mut lines = Vec::new();
+    for (number, flag) in (1..).zip(flags) {
+        let Some(path) = flag.strip_prefix('@') else {
+            lines.push((format!("-H number {number}"), flag.clone()));
+            continue;
+        };
+        let text = std::fs::read_to_string(path)
+            .map_err(|error| Usage::of("-H", format_args!("cannot read {path}: {error}")))?;
+        let filled = (1..)
+            .zip(text.trim_start_matches('\u{feff}').lines())
+            .filter(|(_, line)| !line.trim().is_empty());
+        lines.extend(
+            filled.map(|(number, line)| (format!("{path}, line {number}"), line.to_owned())),
+        );
+    }
+    if lines.len() > MAX_HEADERS {
+        return Err(Usage::of("-H", format_args!("there are more than {MAX_HEADERS} headers")));
+    }
+    let mut given = HeaderMap::new();
+    for (place, line) in lines {
+        let refuse = |problem| Usage::of(&place, problem);
+        let (name, value) = match (line.split_once(':'), line.trim_end().strip_suffix(';')) {
+            (Some((name, value)), _) => {
+                (name, Some(value.trim()).filter(|value| !value.is_empty()))
+            }
+            (None, Some(name)) => (name, Some("")),
+            (None, None) => return Err(refuse("expected 'Name: value'")),
+        };
+        let name: HeaderName =
+            name.trim().parse().map_err(|_| refuse("that is not a valid header name"))?;
+        if name == header::CONTENT_LENGTH || name == header::TRANSFER_ENCODING {
+            return Err(refuse("leave this header out; it is set from the body"));
+        }
+        headers.remove(&name);
+        if let Some(value) = value {
+            let value = HeaderValue::from_bytes(value.as_bytes())
+                .map_err(|_| refuse("a header cannot hold a line break or a control character"))?;
+            given.append(name, value);
+        }
+    }
+    headers.extend(given);
+    Ok(())
+}

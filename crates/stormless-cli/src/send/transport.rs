@@ -1,0 +1,135 @@
+//! What `send` puts below the engine: the client, with a download inside each attempt.
+
+use std::{
+    pin::Pin,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    task::{Context, Poll},
+    time::{Duration, SystemTime},
+};
+
+use bytes::Bytes;
+use http::{HeaderName, Request, Response};
+use http_body_util::{BodyExt, Either, Empty};
+use stormless::{Fault, Key, Probe, RequestBody, ResponseBody, TransportError};
+use stormless_core::wire;
+use stormless_net::client::{Client, ClientBody};
+use tokio::io::AsyncWriteExt;
+use tower::{Service, ServiceExt};
+
+use super::output::Download;
+
+type Received = Either<ClientBody<RequestBody>, Empty<Bytes>>;
+pub type Body = ResponseBody<Received>;
+
+/// Marks a response whose body is in the draft of `-o`.
+#[derive(Clone)]
+pub struct Downloaded;
+
+/// What has gone out so far. An interrupt drops the engine's call, and its report with it.
+pub struct Witness {
+    key_header: HeaderName,
+    pub is_key_made: bool,
+    seen: Mutex<Seen>,
+}
+
+#[derive(Default)]
+pub struct Seen {
+    pub key: Option<Key>,
+    pub first_sent: Option<SystemTime>,
+    /// One for each attempt.
+    pub probes: Vec<Probe>,
+}
+
+impl Witness {
+    pub fn new(key_header: HeaderName, is_key_made: bool) -> Self {
+        Self { key_header, is_key_made, seen: Mutex::default() }
+    }
+
+    pub fn seen(&self) -> MutexGuard<'_, Seen> {
+        self.seen.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[derive(Clone)]
+pub struct Transport {
+    client: Client<RequestBody>,
+    download: Option<Download>,
+    witness: Arc<Witness>,
+}
+
+impl Transport {
+    pub fn new(
+        client: Client<RequestBody>,
+        download: Option<Download>,
+        witness: Arc<Witness>,
+    ) -> Self {
+        Self { client, download, witness }
+    }
+
+    async fn send(
+        self,
+        request: Request<RequestBody>,
+    ) -> Result<Response<Received>, TransportError> {
+        let probe = request.extensions().get::<Probe>().cloned();
+        {
+            let mut seen = self.witness.seen();
+            seen.key = request.headers().get(&self.witness.key_header).and_then(Key::from_header);
+            seen.first_sent.get_or_insert_with(SystemTime::now);
+            seen.probes.extend(probe.clone());
+        }
+        let response = self.client.oneshot(request).await?;
+        let is_success = response.status().is_success()
+            && !wire::has_member(response.headers(), &wire::OUTCOME, "unknown");
+        let Some((download, probe)) = self.download.zip(probe).filter(|_| is_success) else {
+            return Ok(response.map(Either::Left));
+        };
+        let (mut head, body) = response.into_parts();
+        save(body, &download, probe.start_download()).await?;
+        head.extensions.insert(Downloaded);
+        Ok(Response::from_parts(head, Either::Right(Empty::new())))
+    }
+}
+
+/// A cut here fails the attempt, so it is retried if safety permits, whatever the body's size.
+async fn save(
+    mut body: ClientBody<RequestBody>,
+    download: &Download,
+    idle_timeout: Duration,
+) -> Result<(), TransportError> {
+    let unwritable = |error| {
+        TransportError::new(Fault::Other)
+            .detail(format_args!("cannot write the file of -o: {error}"))
+            .permanent()
+    };
+    let silent = |_| {
+        TransportError::new(Fault::ResponseCut).detail("it was silent for longer than idle_timeout")
+    };
+    let mut file = tokio::fs::File::from_std(download.restart().map_err(unwritable)?);
+    while let Some(frame) =
+        tokio::time::timeout(idle_timeout, body.frame()).await.map_err(silent)?
+    {
+        if let Ok(data) = frame
+            .map_err(|error| TransportError::caused_by(Fault::ResponseCut, &error))?
+            .into_data()
+        {
+            file.write_all(&data).await.map_err(unwritable)?;
+            // A write that is still under way after a cut would land in the next attempt's draft.
+            file.flush().await.map_err(unwritable)?;
+        }
+    }
+    Ok(())
+}
+
+impl Service<Request<RequestBody>> for Transport {
+    type Response = Response<Received>;
+    type Error = TransportError;
+    type Future = Pin<Box<dyn Future<Output = Result<Self::Response, TransportError>> + Send>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), TransportError>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<RequestBody>) -> Self::Future {
+        Box::pin(self.clone().send(request))
+    }
+}

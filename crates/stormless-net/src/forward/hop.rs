@@ -1,0 +1,103 @@
+//! What belongs to one hop, and is not passed on (RFC 9110 section 7.6).
+
+use std::{
+    fmt,
+    pin::Pin,
+    task::{Context, Poll},
+};
+
+use http::{HeaderMap, HeaderName, HeaderValue, Version, header};
+use http_body::{Body, Frame, SizeHint};
+use stormless_core::wire;
+
+const NAME: &[u8] = b" stormless";
+
+fn is_always_hop_by_hop(name: &HeaderName) -> bool {
+    matches!(
+        name.as_str(),
+        "connection"
+            | "keep-alive"
+            | "proxy-authenticate"
+            | "proxy-authorization"
+            | "proxy-connection"
+            | "te"
+            | "transfer-encoding"
+            | "upgrade"
+    )
+}
+
+fn remove_hop_by_hop(fields: &mut HeaderMap, named: &[HeaderName]) {
+    for name in named {
+        fields.remove(name);
+    }
+    while let Some(name) = fields.keys().find(|name| is_always_hop_by_hop(name)).cloned() {
+        fields.remove(name);
+    }
+}
+
+/// How many stormless sidecars a message has passed.
+pub(super) fn count(headers: &HeaderMap) -> usize {
+    wire::members(headers, &header::VIA).filter(|hop| hop.ends_with(NAME)).count()
+}
+
+/// Readies a message that came over `version` for its next hop.
+pub(super) fn relay<B: Body>(headers: &mut HeaderMap, version: Version, body: B) -> Relayed<B> {
+    let is_option = |member: &[u8]| {
+        member.eq_ignore_ascii_case(b"keep-alive") || member.eq_ignore_ascii_case(b"close")
+    };
+    let named: Vec<_> = wire::members(headers, &header::CONNECTION)
+        .filter(|member| !is_option(member))
+        .filter_map(|name| HeaderName::from_bytes(name).ok())
+        .collect();
+    // HTTP/1.1 has room for trailers only in a body of no stated length.
+    let hides_size = !body.is_end_stream() && headers.contains_key(header::TRAILER);
+    if hides_size || headers.contains_key(header::TRANSFER_ENCODING) {
+        headers.remove(header::CONTENT_LENGTH);
+    }
+    remove_hop_by_hop(headers, &named);
+    let via = match version {
+        Version::HTTP_10 => const { HeaderValue::from_static("1.0 stormless") },
+        Version::HTTP_2 => const { HeaderValue::from_static("2 stormless") },
+        _ => const { HeaderValue::from_static("1.1 stormless") },
+    };
+    headers.append(header::VIA, via);
+    Relayed { body, named, hides_size }
+}
+
+/// A body on its way to the next hop, without the trailers that were meant for this one.
+pub struct Relayed<B> {
+    body: B,
+    named: Vec<HeaderName>,
+    hides_size: bool,
+}
+
+impl<B: Body + Unpin> Body for Relayed<B> {
+    type Data = B::Data;
+    type Error = B::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
+        Pin::new(&mut self.body).poll_frame(cx).map_ok(|mut frame| {
+            if let Some(trailers) = frame.trailers_mut() {
+                remove_hop_by_hop(trailers, &self.named);
+            }
+            frame
+        })
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        if self.hides_size { SizeHint::default() } else { self.body.size_hint() }
+    }
+}
+
+impl<B> fmt::Debug for Relayed<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Relayed").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,147 @@
+//! Rewrites messages as a gateway must, on their way to one upstream and back.
+
+mod hop;
+mod tunnel;
+
+use std::fmt;
+
+use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Uri, Version, header};
+use http_body::Body;
+use stormless_core::{path, upstream::BaseUrl, wire};
+
+pub use self::{hop::Relayed, tunnel::Tunnel};
+use crate::{
+    Problem,
+    client::{SetupError, basic_auth, host_header},
+};
+
+/// A request that has passed this many sidecars is going round in a circle.
+const MAX_HOPS: usize = 8;
+
+/// Rewrites requests for one upstream.
+pub struct Gateway {
+    url: BaseUrl,
+    host: HeaderValue,
+    credentials: Option<HeaderValue>,
+}
+
+impl Gateway {
+    /// A gateway to `url`.
+    ///
+    /// # Errors
+    ///
+    /// If the URL's host cannot stand in a header.
+    pub fn new(url: &BaseUrl) -> Result<Self, SetupError> {
+        Ok(Self { url: url.clone(), host: host_header(url)?, credentials: basic_auth(url) })
+    }
+
+    /// The request that the upstream is to get. Its URI has only a path and a query: no host that
+    /// the caller named survives.
+    ///
+    /// # Errors
+    ///
+    /// The answer to a request that cannot be forwarded.
+    pub fn request<B: Body>(
+        &self,
+        mut request: Request<B>,
+    ) -> Result<(Request<Relayed<B>>, Option<Tunnel>), Problem> {
+        check(&request)?;
+        let tunnel = Tunnel::asked_for(&mut request);
+        let (mut head, body) = request.into_parts();
+        head.uri = self.target(head.uri)?;
+        head.extensions.clear();
+        let headers = &mut head.headers;
+        let takes_trailers = wire::has_member(headers, &header::TE, "trailers");
+        let body = hop::relay(headers, head.version, body);
+        // The server answers `100 Continue` itself, when the body is first read.
+        headers.remove(header::EXPECT);
+        headers.insert(header::HOST, self.host.clone());
+        if takes_trailers {
+            headers.insert(header::TE, HeaderValue::from_static("trailers"));
+        }
+        if tunnel.is_some() {
+            tunnel::announce(headers);
+        }
+        if head.version == Version::HTTP_2 {
+            join_cookies(headers);
+        }
+        if let Some(credentials) = &self.credentials {
+            headers.entry(header::AUTHORIZATION).or_insert_with(|| credentials.clone());
+        }
+        Ok((Request::from_parts(head, body), tunnel))
+    }
+
+    fn target(&self, uri: Uri) -> Result<Uri, Problem> {
+        let refuse = |detail| Problem::bad_request(StatusCode::BAD_REQUEST, detail);
+        let (base, path) = (self.url.path(), uri.path());
+        if !path.starts_with('/') {
+            return Err(refuse("the request's target must be a path"));
+        }
+        if base.is_empty() && uri.authority().is_none() {
+            return Ok(uri);
+        }
+        if !base.is_empty() && path::climbs_out(path) {
+            return Err(refuse("the path leads out of the upstream's base path"));
+        }
+        let joined = match uri.query() {
+            Some(query) => [base, path, "?", query].concat(),
+            None => [base, path].concat(),
+        };
+        let joined = http::uri::PathAndQuery::try_from(joined);
+        joined
+            .map(Uri::from)
+            .map_err(|_| Problem::bad_request(StatusCode::URI_TOO_LONG, "the path is too long"))
+    }
+}
+
+impl fmt::Debug for Gateway {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Gateway").field(&self.url).finish()
+    }
+}
+
+fn check<B>(request: &Request<B>) -> Result<(), Problem> {
+    let headers = request.headers();
+    if request.method() == Method::CONNECT {
+        let detail = "this is no forward proxy; use its address as your base URL";
+        Err(Problem::bad_request(StatusCode::METHOD_NOT_ALLOWED, detail))
+    } else if wire::members(headers, &header::TRANSFER_ENCODING)
+        .any(|coding| !coding.eq_ignore_ascii_case(b"chunked"))
+    {
+        Err(Problem::bad_request(
+            StatusCode::BAD_REQUEST,
+            "the only transfer coding that is taken is chunked",
+        ))
+    } else if hop::count(headers) >= MAX_HOPS {
+        Err(Problem::new(
+            StatusCode::LOOP_DETECTED,
+            "loop",
+            "The upstream leads back to this sidecar",
+        ))
+    } else {
+        Ok(())
+    }
+}
+
+/// HTTP/2 may split `Cookie`, and HTTP/1.1 may not (RFC 9113 section 8.2.3).
+fn join_cookies(headers: &mut HeaderMap) {
+    let crumbs: Vec<_> =
+        headers.get_all(header::COOKIE).iter().map(HeaderValue::as_bytes).collect();
+    if crumbs.len() > 1
+        && let Ok(joined) = HeaderValue::from_bytes(&crumbs.join(&b"; "[..]))
+    {
+        headers.insert(header::COOKIE, joined);
+    }
+}
+
+/// The response that the caller is to get. If it grants the upgrade, the tunnel opens.
+pub fn response<B: Body>(response: Response<B>, tunnel: Option<Tunnel>) -> Response<Relayed<B>> {
+    let (mut head, body) = response.into_parts();
+    let version = std::mem::replace(&mut head.version, Version::HTTP_11);
+    let body = hop::relay(&mut head.headers, version, body);
+    let mut response = Response::from_parts(head, body);
+    if let Some(tunnel) = tunnel.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS) {
+        tunnel.open(&mut response);
+    }
+    response
+}

@@ -1,0 +1,44 @@
+//! Answers that a sidecar gives by itself.
+
+use bytes::Bytes;
+use http::{HeaderValue, Response, StatusCode, header};
+use serde_json::{Map, Value};
+
+/// An RFC 9457 problem document. It never repeats anything from the request.
+#[derive(Debug)]
+#[must_use]
+pub struct Problem {
+    status: StatusCode,
+    members: Map<String, Value>,
+}
+
+impl Problem {
+    /// A problem of type `urn:stormless:<code>`. One code always has one `title`.
+    pub fn new(status: StatusCode, code: &str, title: &str) -> Self {
+        Self { status, members: Map::new() }
+            .with("type", format!("urn:stormless:{code}"))
+            .with("title", title)
+            .with("status", status.as_u16())
+    }
+
+    /// A request that is refused before anything is sent.
+    pub fn bad_request(status: StatusCode, detail: impl Into<String>) -> Self {
+        Self::new(status, "bad-request", "The request cannot be forwarded")
+            .with("detail", detail.into())
+    }
+
+    /// Adds a member.
+    pub fn with(mut self, name: &str, value: impl Into<Value>) -> Self {
+        self.members.insert(name.to_owned(), value.into());
+        self
+    }
+
+    /// The document as a response.
+    pub fn into_response(self) -> Response<Bytes> {
+        let mut response = Response::new(format!("{}\n", Value::Object(self.members)).into());
+        *response.status_mut() = self.status;
+        let media_type = HeaderValue::from_static("application/problem+json");
+        response.headers_mut().insert(header::CONTENT_TYPE, media_type);
+        response
+    }
+}

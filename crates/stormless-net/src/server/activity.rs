@@ -1,0 +1,202 @@
+//! Notices a caller that is too slow, without reading the clock for each request.
+
+use std::{
+    io,
+    pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    },
+    task::{Context, Poll, ready},
+};
+
+use http::Version;
+use http_body::{Body, Frame, SizeHint};
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    net::TcpStream,
+};
+
+/// What one connection is doing.
+#[derive(Debug, Default)]
+pub(super) struct Activity {
+    requests: AtomicUsize,
+    /// The responses whose last piece the caller has not made room after.
+    unread: AtomicUsize,
+    progress: AtomicUsize,
+    /// False from a request's first byte, and on a new connection.
+    between_requests: AtomicBool,
+    /// HTTP/2 has traffic that starts no request.
+    is_http2: AtomicBool,
+    must_reset: AtomicBool,
+}
+
+/// What a connection is waiting for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Awaiting {
+    Head,
+    Request,
+    Reader,
+    Service,
+}
+
+impl Activity {
+    /// The same value twice means that nothing has happened in between.
+    pub(super) fn snapshot(&self) -> (Awaiting, usize) {
+        let awaiting = match self.requests.load(Relaxed) {
+            0 if self.between_requests.load(Relaxed) => Awaiting::Request,
+            0 => Awaiting::Head,
+            requests if self.unread.load(Relaxed) >= requests => Awaiting::Reader,
+            _ => Awaiting::Service,
+        };
+        (awaiting, self.progress.load(Relaxed))
+    }
+
+    pub(super) fn begin(self: &Arc<Self>, version: Version) -> InProgress {
+        self.requests.fetch_add(1, Relaxed);
+        self.between_requests.store(true, Relaxed);
+        self.is_http2.store(version == Version::HTTP_2, Relaxed);
+        InProgress {
+            activity: self.clone(),
+            is_unread: false,
+            ends_by_closing: version < Version::HTTP_11,
+        }
+    }
+}
+
+/// A request, until its response has been handed over.
+#[derive(Debug)]
+pub(super) struct InProgress {
+    activity: Arc<Activity>,
+    is_unread: bool,
+    /// HTTP/1.0 ends a body by closing, so only a reset shows that one was cut.
+    ends_by_closing: bool,
+}
+
+impl InProgress {
+    fn set_unread(&mut self, is_unread: bool) {
+        match (std::mem::replace(&mut self.is_unread, is_unread), is_unread) {
+            (false, true) => self.activity.unread.fetch_add(1, Relaxed),
+            (true, false) => self.activity.unread.fetch_sub(1, Relaxed),
+            _ => 0,
+        };
+        self.activity.progress.fetch_add(1, Relaxed);
+    }
+}
+
+impl Drop for InProgress {
+    fn drop(&mut self) {
+        self.set_unread(false);
+        self.activity.requests.fetch_sub(1, Relaxed);
+    }
+}
+
+/// A response body that reports how it is being read.
+pub(super) struct WatchedBody<B> {
+    body: B,
+    request: InProgress,
+}
+
+impl<B: Body> WatchedBody<B> {
+    pub(super) fn new(body: B, mut request: InProgress) -> Self {
+        // Until the body ends, any close would pass for its end.
+        request.ends_by_closing &= body.size_hint().exact().is_none();
+        if request.ends_by_closing {
+            request.activity.must_reset.store(true, Relaxed);
+        }
+        request.set_unread(true);
+        Self { body, request }
+    }
+}
+
+impl<B: Body + Unpin> Body for WatchedBody<B> {
+    type Data = B::Data;
+    type Error = B::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
+        let polled = Pin::new(&mut self.body).poll_frame(cx);
+        self.request.set_unread(polled.is_ready());
+        if self.request.ends_by_closing {
+            let has_ended = match &polled {
+                Poll::Ready(None) => true,
+                Poll::Ready(Some(Ok(frame))) => frame.is_trailers() || self.body.is_end_stream(),
+                _ => false,
+            };
+            self.request.activity.must_reset.store(!has_ended, Relaxed);
+        }
+        polled
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
+
+/// A socket that reports when a request begins to arrive.
+pub(super) struct WatchedSocket {
+    pub stream: TcpStream,
+    pub activity: Arc<Activity>,
+}
+
+impl Drop for WatchedSocket {
+    fn drop(&mut self) {
+        if self.activity.must_reset.load(Relaxed) {
+            let _ = self.stream.set_zero_linger();
+        }
+    }
+}
+
+impl AsyncRead for WatchedSocket {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        ready!(Pin::new(&mut self.stream).poll_read(cx, buf))?;
+        let activity = &self.activity;
+        if activity.requests.load(Relaxed) == 0 && !activity.is_http2.load(Relaxed) {
+            activity.between_requests.store(false, Relaxed);
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for WatchedSocket {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(cx, buf)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[io::IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write_vectored(cx, bufs)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if self.activity.must_reset.load(Relaxed) {
+            return Poll::Ready(Ok(()));
+        }
+        Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}
