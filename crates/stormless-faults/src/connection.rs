@@ -24,7 +24,7 @@ pub(crate) async fn serve(
     match shared.options.accepts.get(number) {
         None | Some(Accept::Serve) => {}
         Some(Accept::Reset) => {
-            stream.readable().await?;
+            stream.peek(&mut [0]).await?;
             return Ok(stream.set_zero_linger()?);
         }
         Some(Accept::Stall) => return discard(&mut stream).await,

@@ -27,7 +27,12 @@ impl Destination {
     /// Makes sure that `path`, which `flag` named, can be written. `-` is standard output.
     pub fn open(flag: &str, path: &Path) -> Result<Self, Usage> {
         Self::try_open(path).map_err(|error| {
-            Usage::of(flag, format_args!("cannot write {}: {}", path.display(), error.kind()))
+            // The error's own text names the draft, which the user has never heard of.
+            let why = match error.kind() {
+                io::ErrorKind::NotFound => "its folder does not exist".to_owned(),
+                kind => kind.to_string(),
+            };
+            Usage::of(flag, format_args!("cannot write {}: {why}", path.display()))
         })
     }
 

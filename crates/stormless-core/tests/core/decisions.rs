@@ -181,7 +181,7 @@ fn a_body_that_is_gone_stops_a_retry_without_spending_a_token() {
 
 #[test]
 fn an_empty_budget_stops_retries_but_not_first_attempts() {
-    let storm = Storm::new(&Settings { budget: Budget::new().tokens(1), ..Settings::default() });
+    let storm = Storm::new(&Settings { budget: Budget::new().tokens(1) });
     let setup = Setup::new(Read);
     assert_eq!(summary(&setup.run_in(&storm, &[status(503)])), "2 failed budget-exhausted");
     assert_eq!(summary(&setup.run_in(&storm, &[status(503)])), "1 failed budget-exhausted");

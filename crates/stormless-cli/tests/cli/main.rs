@@ -1,0 +1,20 @@
+//! The real binary, against scripted servers on real sockets.
+//!
+//! These tests count requests and allow generous time. Exact timing is tested on a virtual clock,
+//! in the library and the core.
+
+#![cfg(unix)]
+#![allow(clippy::unwrap_used, reason = "a failed test panics")]
+
+mod bodies;
+mod callers;
+mod forwarding;
+mod hints;
+mod plan;
+mod secrets;
+mod send;
+mod storms;
+mod support;
+mod tls;
+mod usage;
+mod writes;
