@@ -24,12 +24,14 @@ pub struct ConfigArgs {
 }
 
 impl ConfigArgs {
-    /// Reads the file, and says which it was.
-    pub fn load(&self) -> Result<Config, Usage> {
+    /// Reads the file, and says which it was. A default file that was found once is required from
+    /// then on, so that a reload cannot silently drop its contracts.
+    pub fn load(&mut self) -> Result<Config, Usage> {
         // A link that leads nowhere is an error, not the lack of a file.
-        let default =
-            || Some(Path::new(DEFAULT_CONFIG)).filter(|path| path.symlink_metadata().is_ok());
-        let Some(path) = self.config.as_deref().or_else(default) else { return Ok(Config::new()) };
+        if self.config.is_none() && Path::new(DEFAULT_CONFIG).symlink_metadata().is_ok() {
+            self.config = Some(DEFAULT_CONFIG.into());
+        }
+        let Some(path) = &self.config else { return Ok(Config::new()) };
         let config = stormless::read_config(path)?;
         tracing::info!("using {}", path.display());
         Ok(config)

@@ -2,6 +2,8 @@
 
 use std::{fmt, io};
 
+use stormless_core::file::mask_url;
+
 pub const HELP: &str = "\
 Exit codes:
   0  success
@@ -54,6 +56,15 @@ impl<E: std::error::Error> From<E> for Usage {
 
 impl fmt::Display for Usage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
+        // A URL that was given in place of a file's name comes back in that file's error.
+        let mut words = self.0.split_inclusive([' ', '\n']);
+        words.try_for_each(|word| {
+            let (text, space) = word.split_at(word.trim_end().len());
+            if text.contains("://") {
+                write!(f, "{}{space}", mask_url(text))
+            } else {
+                f.write_str(word)
+            }
+        })
     }
 }

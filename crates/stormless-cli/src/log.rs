@@ -11,7 +11,7 @@ use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::{
     Layer,
     filter::Targets,
-    fmt::MakeWriter,
+    fmt::{MakeWriter, format::FmtSpan},
     layer::{Context, SubscriberExt},
     util::SubscriberInitExt,
 };
@@ -59,6 +59,7 @@ impl LogArgs {
         let lines = tracing_subscriber::fmt::layer()
             .with_writer(writer)
             .with_target(false)
+            .with_span_events(FmtSpan::CLOSE)
             .log_internal_errors(false);
         let lines = match self.log_format {
             Format::Text => lines.boxed(),
@@ -69,7 +70,12 @@ impl LogArgs {
 
     /// Only our own events, at any level: those of libraries can hold URLs and headers.
     fn filter(&self) -> Targets {
-        Targets::new().with_target("stormless", self.log_level)
+        // A span for each attempt costs time, and has the request's path.
+        let spans =
+            if self.log_level >= LevelFilter::DEBUG { self.log_level } else { LevelFilter::OFF };
+        Targets::new()
+            .with_target("stormless", self.log_level)
+            .with_target("stormless::http", spans)
     }
 }
 

@@ -3,6 +3,7 @@
 mod args;
 mod exit;
 mod log;
+mod metrics;
 mod plan;
 mod proxy;
 mod send;
@@ -11,12 +12,12 @@ use std::process::ExitCode;
 
 use clap::{
     CommandFactory, Parser, Subcommand,
-    error::{ContextKind, ErrorKind},
+    error::{ContextKind, ContextValue, ErrorKind},
 };
 
 use crate::exit::{Exit, Usage};
 
-/// A final response of known length up to this is read inside its attempt, so that a cut in it can
+/// A call's last response, if its length is known and up to this, is read inside its attempt, so that a cut in it can
 /// be retried.
 const BUFFERED_RESPONSE: u64 = 256 << 10;
 
@@ -58,7 +59,15 @@ fn main() -> ExitCode {
 }
 
 fn parse() -> Result<Command, Usage> {
-    Cli::try_parse().map(|cli| cli.command).map_err(|error| {
+    Cli::try_parse().map(|cli| cli.command).map_err(|mut error| {
+        // A flag whose value was forgotten takes the next word for it, which is often the URL.
+        let is_harmless = |value: String| {
+            value.len() <= 40 && !value.contains(['?', '@', '=']) && !value.contains(": ")
+        };
+        if error.get(ContextKind::InvalidValue).is_some_and(|value| !is_harmless(value.to_string()))
+        {
+            error.insert(ContextKind::InvalidValue, ContextValue::String("...".into()));
+        }
         // clap repeats a stray word, which is often a URL or the rest of an unquoted header.
         let stray =
             error.get(ContextKind::InvalidArg).or(error.get(ContextKind::InvalidSubcommand));

@@ -2,12 +2,17 @@
 //!
 //! A driver asks [`Call::next`] what to do, and tells [`Call::record`] what each attempt brought.
 
-use std::time::{Duration, Instant};
+use std::{
+    task::Waker,
+    time::{Duration, Instant},
+};
+
+use http::StatusCode;
 
 use crate::{
     Outcome, Signal, StopReason, backoff,
     rule::{self, Situation},
-    storm::Storm,
+    storm::{Place, Storm},
     terms::{Terms, Verdict},
     time::later,
 };
@@ -18,6 +23,9 @@ pub trait Driver {
     fn random_unit(&mut self) -> f64;
     /// Whether the request can still be sent whole.
     fn is_replayable(&self) -> bool;
+    /// A hash of the caller's credentials and, if asked for, of the endpoint. Calls with the same
+    /// hash share their pauses.
+    fn scope(&self, with_endpoint: bool) -> u64;
 }
 
 /// What the driver must do next.
@@ -27,6 +35,10 @@ pub enum Step {
     Send(Turn),
     /// Ask again at this time.
     Wait(Instant),
+    /// The same, but a shared pause has only now made the call wait.
+    Hold(Instant),
+    /// Ask again when [`Call::has_turn`], or at this time.
+    Queue(Instant),
     /// Stop.
     End(Ending),
 }
@@ -58,11 +70,12 @@ pub struct Ending {
     pub outcome: Outcome,
     /// Why it gave up, unless it was answered.
     pub stop: Option<StopReason>,
-    /// What is left of the wait that the server asked for.
+    /// What is left of the hint, the shared pause or the open circuit that stood in its way.
     pub retry_after: Option<Duration>,
 }
 
-/// One call, from before its first attempt to its ending.
+/// One call, from before its first attempt to its ending. Dropping it frees its place under the
+/// in-flight limit.
 #[derive(Debug)]
 pub struct Call<'a> {
     terms: Terms<'a>,
@@ -72,11 +85,14 @@ pub struct Call<'a> {
     /// How long before `started` the write was first sent.
     age: Duration,
     attempts: u32,
-    /// Some attempt may have been applied. Only a settling answer clears this.
+    /// Some attempt without a final answer may have been applied. This is never cleared.
     arrived: bool,
+    is_write: bool,
     wake: Instant,
-    hint_ends: Option<Instant>,
+    barred_until: Option<Instant>,
     previous_jitter: Duration,
+    place: Option<Place>,
+    is_trial: bool,
     ending: Option<Ending>,
 }
 
@@ -91,9 +107,12 @@ impl<'a> Call<'a> {
             age: Duration::ZERO,
             attempts: 0,
             arrived: false,
+            is_write: terms.safety.is_write(),
             wake: now,
-            hint_ends: None,
+            barred_until: None,
             previous_jitter: Duration::ZERO,
+            place: None,
+            is_trial: false,
             ending: None,
         }
     }
@@ -111,7 +130,7 @@ impl<'a> Call<'a> {
 
     /// Whether a write may have happened.
     pub fn in_doubt(&self) -> bool {
-        self.arrived && self.terms.safety.is_write()
+        self.arrived && self.is_write
     }
 
     /// When the call must end.
@@ -120,23 +139,58 @@ impl<'a> Call<'a> {
     }
 
     /// Says what to do at `now`. Asking early is harmless.
-    pub fn next(&mut self, now: Instant) -> Step {
+    pub fn next(&mut self, now: Instant, driver: &mut impl Driver) -> Step {
         if let Some(ending) = self.ending {
             return Step::End(ending);
         }
-        self.admit(now).unwrap_or_else(|reason| Step::End(self.give_up(now, reason)))
+        self.admit(now, driver).unwrap_or_else(|reason| Step::End(self.give_up(now, reason)))
     }
 
-    fn admit(&mut self, now: Instant) -> Result<Step, StopReason> {
+    /// Whether a queued call's turn has come. If not, `waker` is woken when it does.
+    pub fn has_turn(&self, waker: &Waker) -> bool {
+        let queued = self.storm.gate.as_ref().zip(self.place.as_ref());
+        queued.is_none_or(|(gate, place)| gate.has_turn(place, Some(waker)))
+    }
+
+    /// Everything is checked afresh after each wait, as any of it may have changed.
+    fn admit(&mut self, now: Instant, driver: &mut impl Driver) -> Result<Step, StopReason> {
         if !self.is_repeatable() {
             return Err(StopReason::UnknownResult);
         }
-        let (last_moment, reason) = self.last_moment();
+        let (last_moment, too_late) = self.last_moment();
+        // A turn that comes with no time to use it would only put a write in doubt.
+        if self.place.is_some() && self.room(now).is_zero() {
+            return Err(StopReason::TooManyInFlight);
+        }
         if now >= last_moment {
-            return Err(reason);
+            return Err(too_late);
         }
         if now < self.wake {
             return Ok(Step::Wait(self.wake));
+        }
+        if let Some(pause) = self.storm.pauses.holding(now, |scope| driver.scope(scope)) {
+            self.leave_gate();
+            self.barred_until = Some(pause.until);
+            let spare = self.room(pause.until);
+            if spare.is_zero() {
+                return Err(too_late);
+            }
+            let backoff = self.terms.limits.backoff.ceiling(0);
+            self.wake =
+                pause.until + backoff::spread(pause.length, backoff, spare, driver.random_unit());
+            return Ok(Step::Hold(self.wake));
+        }
+        // The circuit is asked twice: no call queues in vain, and no queued call holds the trial.
+        self.check_circuit(now)?;
+        if let Some(gate) = &self.storm.gate {
+            let place =
+                self.place.take().or_else(|| gate.enter()).ok_or(StopReason::TooManyInFlight)?;
+            if !gate.has_turn(self.place.insert(place), None) {
+                return Ok(Step::Queue(now + self.room(now)));
+            }
+        }
+        if let Some(circuit) = &self.storm.circuit {
+            self.is_trial = circuit.admit(now).map_err(|until| self.circuit_open(until))?;
         }
         self.attempts += 1;
         let limit = self.terms.limits.attempt_timeout;
@@ -146,6 +200,7 @@ impl<'a> Call<'a> {
 
     /// Takes in what the attempt that ended at `now` brought.
     pub fn record(&mut self, now: Instant, signal: &Signal, driver: &mut impl Driver) -> Next {
+        self.tell_the_others(now, signal, driver);
         let transient = match self.terms.judge(signal, self.in_doubt()) {
             Verdict::Rejected if self.in_doubt() => false,
             Verdict::Settled | Verdict::Rejected => {
@@ -155,17 +210,36 @@ impl<'a> Call<'a> {
             }
             Verdict::Failed { may_have_arrived, transient } => {
                 self.arrived |= may_have_arrived;
+                self.is_write |= signal.says_unknown;
                 transient
             }
         };
-        self.hint_ends = signal.hint.map(|hint| later(now, hint));
-        match self.plan_retry(now, signal, transient, driver) {
+        let shared = self.storm.pauses.holding(now, |scope| driver.scope(scope));
+        let hint = signal.hint.max(shared.map(|pause| pause.until - now));
+        self.barred_until = hint.map(|hint| later(now, hint));
+        match self.plan_retry(now, &Signal { hint, ..*signal }, transient, driver) {
             Ok(pause) => {
                 self.wake = now + pause;
                 Next::Retry(pause)
             }
             Err(reason) => Next::End(self.give_up(now, reason)),
         }
+    }
+
+    /// The turn is freed last, so that the call which gets it already meets the pause or the open
+    /// circuit.
+    fn tell_the_others(&mut self, now: Instant, signal: &Signal, driver: &impl Driver) {
+        if let (Some(StatusCode::TOO_MANY_REQUESTS), Some(hint), false) =
+            (signal.status(), signal.hint, signal.replayed)
+        {
+            self.storm.pauses.start(now, hint, |scope| driver.scope(scope));
+        }
+        if let Some((circuit, has_failed)) =
+            self.storm.circuit.as_ref().zip(signal.shows_ill_health())
+        {
+            circuit.record(now, self.is_trial, has_failed);
+        }
+        self.leave_gate();
     }
 
     fn plan_retry(
@@ -176,10 +250,7 @@ impl<'a> Call<'a> {
         driver: &mut impl Driver,
     ) -> Result<Duration, StopReason> {
         let limits = self.terms.limits;
-        let retry = self.attempts.saturating_sub(1);
-        let (last_moment, too_late) = self.last_moment();
-        let room =
-            last_moment.saturating_duration_since(now).saturating_sub(limits.min_attempt_time);
+        let (retry, room) = (self.attempts.saturating_sub(1), self.room(now));
         let jitter = limits.backoff.draw(retry, self.previous_jitter, driver.random_unit());
         self.previous_jitter = jitter;
 
@@ -195,28 +266,28 @@ impl<'a> Call<'a> {
         })
         .map_err(|reason| match reason {
             StopReason::NotTransient if signal.refused => StopReason::ServerRefused,
-            StopReason::DeadlineExhausted => too_late,
+            StopReason::DeadlineExhausted => self.last_moment().1,
             other => other,
         })?;
+        let pause = signal.hint.map_or(delay, |hint| {
+            let backoff = limits.backoff.ceiling(retry);
+            delay.max(hint + backoff::spread(hint, backoff, room - hint, driver.random_unit()))
+        });
         if !driver.is_replayable() {
             return Err(StopReason::BodyNotReplayable);
         }
+        self.check_circuit(now + pause)?;
         // Last, so that a token is spent only on a retry that everything else allows.
-        if !self.storm.budget.withdraw() {
-            return Err(StopReason::BudgetExhausted);
-        }
-        Ok(signal.hint.map_or(delay, |hint| {
-            let backoff = limits.backoff.ceiling(retry);
-            delay.max(hint + backoff::spread(hint, backoff, room - hint, driver.random_unit()))
-        }))
+        if self.storm.budget.withdraw() { Ok(pause) } else { Err(StopReason::BudgetExhausted) }
     }
 
     /// Ends the call, for a reason that the driver may have found by itself.
     pub fn give_up(&mut self, now: Instant, reason: StopReason) -> Ending {
+        self.leave_gate();
         *self.ending.insert(Ending {
             outcome: if self.in_doubt() { Outcome::Unknown } else { Outcome::Failed },
             stop: Some(reason),
-            retry_after: self.hint_ends.filter(|end| *end > now).map(|end| end - now),
+            retry_after: self.barred_until.filter(|end| *end > now).map(|end| end - now),
         })
     }
 
@@ -245,5 +316,37 @@ impl<'a> Call<'a> {
             Some(expiry) if expiry < self.deadline => (expiry, StopReason::KeyExpired),
             _ => (self.deadline, StopReason::DeadlineExhausted),
         }
+    }
+
+    /// How long the call could wait from `from` and still have time for an attempt.
+    fn room(&self, from: Instant) -> Duration {
+        self.last_moment()
+            .0
+            .saturating_duration_since(from)
+            .saturating_sub(self.terms.limits.min_attempt_time)
+    }
+
+    fn check_circuit(&mut self, at: Instant) -> Result<(), StopReason> {
+        match self.storm.circuit.as_ref().and_then(|circuit| circuit.refuses_until(at)) {
+            Some(until) => Err(self.circuit_open(until)),
+            None => Ok(()),
+        }
+    }
+
+    fn circuit_open(&mut self, until: Instant) -> StopReason {
+        self.barred_until = Some(until);
+        StopReason::CircuitOpen
+    }
+
+    fn leave_gate(&mut self) {
+        if let Some((gate, place)) = self.storm.gate.as_ref().zip(self.place.take()) {
+            gate.leave(place);
+        }
+    }
+}
+
+impl Drop for Call<'_> {
+    fn drop(&mut self) {
+        self.leave_gate();
     }
 }

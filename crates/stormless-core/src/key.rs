@@ -27,8 +27,7 @@ impl Key {
     /// The key in a caller's header, taken as it is. Whether it is too long is the server's call.
     #[doc(hidden)]
     pub fn from_header(value: &HeaderValue) -> Option<Self> {
-        let text = value.to_str().ok()?.trim();
-        (!text.is_empty() && text != "\"\"").then(|| {
+        (value.to_str().is_ok() && !crate::wire::is_blank(value)).then(|| {
             let mut value = value.clone();
             value.set_sensitive(true);
             Self(value)

@@ -36,6 +36,6 @@ pub use key::{InvalidKey, Key};
 pub use outcome::{Outcome, StopReason};
 pub use policy::Policy;
 pub use signal::{Fault, Signal};
-pub use storm::Budget;
+pub use storm::{Breaker, Budget, InFlightLimit, SharedPause};
 pub use transport::{Probe, TransportError};
 pub use upstream::Upstream;

@@ -11,6 +11,7 @@ use crate::{
     policy::{Limits, StatusSet},
     storm,
     upstream::BaseUrl,
+    wire,
 };
 
 const CREDENTIAL_HEADERS: [HeaderName; 5] = [
@@ -42,7 +43,8 @@ pub struct Site {
     pub storm: storm::Settings,
     /// The request headers that tell its callers apart.
     pub credential_headers: Vec<HeaderName>,
-    url: Option<BaseUrl>,
+    /// Its URL, if it has one.
+    pub url: Option<BaseUrl>,
     loose_base: String,
     methods: Vec<MethodRoutes>,
     contracts: Vec<Contract>,
@@ -143,6 +145,17 @@ impl Routes {
         self.sites.iter().find(|site| *site.name == *name).unwrap_or(&self.unlisted)
     }
 
+    /// The upstream called `name`.
+    ///
+    /// # Errors
+    ///
+    /// If there is none.
+    pub fn listed_site(&self, name: &str) -> Result<&Site, ConfigError> {
+        Some(self.site_named(name)).filter(|site| site.index.is_some()).ok_or_else(|| {
+            ConfigError::new(format!("the configuration has no upstream named `{name}`"))
+        })
+    }
+
     /// What applies to a request. With neither origin nor home, it is taken to be meant for the
     /// only upstream, if there is just one.
     pub fn route(&self, method: &Method, target: Target<'_>) -> Route<'_> {
@@ -208,6 +221,13 @@ impl Site {
         let url = upstream.url.clone().transpose().map_err(|error| {
             ConfigError::new(format!("upstream `{}`: {}", upstream.name, error.message))
         })?;
+        if upstream.storm.breaker.is_some_and(|breaker| !breaker.is_valid()) {
+            let message = format!(
+                "upstream `{}`: a breaker's failure_rate must be above 0 and at most 1",
+                upstream.name
+            );
+            return Err(ConfigError::new(message).at(upstream.span.clone()));
+        }
         let base = url.as_ref().map_or("", BaseUrl::path);
         let mut site = Self {
             index,
@@ -248,6 +268,12 @@ impl Site {
             return Err(
                 "must write a parameter as {name}, and the rest of a path as {*rest}".into()
             );
+        }
+        if !wire::can_carry_key(&endpoint.key.header) {
+            return Err(format!(
+                "cannot take its key in `{}`, which is changed or dropped on the way",
+                endpoint.key.header
+            ));
         }
         let path = format!("/{}", path.trim_start_matches('/'));
         let found = self.methods.iter().position(|routes| routes.method == endpoint.method);
@@ -408,6 +434,18 @@ mod tests {
             let route = at(&routes, method, "shop.example", path);
             assert_eq!(route.safety, Safety::Never, "{path}");
             assert!(!route.not_applied.contains(StatusCode::TOO_MANY_REQUESTS), "{path}");
+        }
+    }
+
+    #[test]
+    fn a_key_cannot_travel_in_a_header_that_changes_on_the_way() {
+        for header in ["stormless-attempt-id", "connection", "grpc-timeout", "host"] {
+            let endpoint = Endpoint::new(Method::POST, "/")
+                .key(KeyTerms::new().header(header.parse().unwrap()));
+            assert!(
+                Routes::new(&Config::new().upstream(Upstream::named("a").endpoint(endpoint)))
+                    .is_err()
+            );
         }
     }
 

@@ -80,7 +80,7 @@ impl fmt::Display for Fault {
             Self::ResponseCut => "the response was cut short",
             Self::RequestStalled => "timed out waiting for the request body",
             Self::Request => "the request could not be sent",
-            Self::Other => "the attempt failed",
+            Self::Other => "the transport failed",
         })
     }
 }
@@ -107,10 +107,14 @@ pub struct Signal {
     pub(crate) hint: Option<Duration>,
     pub(crate) refused: bool,
     pub(crate) replayed: bool,
+    /// A layer below holds the operation to be a write, and does not know whether it happened.
+    pub(crate) says_unknown: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
+    Success,
+    Rejection,
     Status(StatusCode),
     Fault(Fault),
 }
@@ -123,7 +127,26 @@ pub(crate) enum Delivery {
 
 impl Signal {
     const fn new(kind: Kind) -> Self {
-        Self { kind, delivery: None, transient: None, hint: None, refused: false, replayed: false }
+        Self {
+            kind,
+            delivery: None,
+            transient: None,
+            hint: None,
+            refused: false,
+            replayed: false,
+            says_unknown: false,
+        }
+    }
+
+    /// The operation succeeded. This is for transports that have no HTTP status.
+    pub const fn success() -> Self {
+        Self::new(Kind::Success)
+    }
+
+    /// The server turned the operation down for good, as a 4xx does. This is for transports that
+    /// have no HTTP status.
+    pub const fn rejection() -> Self {
+        Self::new(Kind::Rejection)
     }
 
     /// The server answered with `status`, which is judged by the policy and the contract.
@@ -153,7 +176,8 @@ impl Signal {
         Self { transient: Some(transient), refused: false, ..self }
     }
 
-    /// The server asked for this wait before the next attempt.
+    /// The server asked for this wait before the next attempt. With a 429, it also holds back other
+    /// calls under the same limit.
     pub fn retry_after(self, wait: Duration) -> Self {
         Self { hint: Some(wait.min(FOREVER)).filter(|wait| !wait.is_zero()), ..self }
     }
@@ -167,15 +191,15 @@ impl Signal {
     pub const fn status(&self) -> Option<StatusCode> {
         match self.kind {
             Kind::Status(status) => Some(status),
-            Kind::Fault(_) => None,
+            _ => None,
         }
     }
 
     /// The fault, if there was no whole answer.
     pub const fn fault(&self) -> Option<Fault> {
         match self.kind {
-            Kind::Status(_) => None,
             Kind::Fault(fault) => Some(fault),
+            _ => None,
         }
     }
 
@@ -188,14 +212,29 @@ impl Signal {
     #[doc(hidden)]
     pub fn label(&self) -> &str {
         match &self.kind {
+            Kind::Success => "success",
+            Kind::Rejection => "rejection",
             Kind::Status(status) => status.as_str(),
             Kind::Fault(fault) => fault.as_str(),
         }
     }
 
     pub(crate) fn is_success(&self) -> bool {
-        self.status().is_some_and(|status| status.as_u16() < 400)
+        (self.kind == Kind::Success || self.status().is_some_and(|status| status.as_u16() < 400))
             && self.delivery != Some(Delivery::InDoubt)
+    }
+
+    /// Whether the upstream looks unwell, unless the attempt says nothing about it. A 429 comes
+    /// from one that is well, and may concern a single tenant.
+    pub(crate) fn shows_ill_health(&self) -> Option<bool> {
+        match self.kind {
+            Kind::Fault(Fault::Request | Fault::RequestStalled) => None,
+            Kind::Fault(_) => Some(true),
+            Kind::Status(status) => {
+                Some(status.as_u16() >= 500 || status == StatusCode::REQUEST_TIMEOUT)
+            }
+            Kind::Success | Kind::Rejection => Some(false),
+        }
     }
 }
 
@@ -207,6 +246,7 @@ impl fmt::Display for Signal {
                 None => f.write_str(status.as_str()),
             },
             Kind::Fault(fault) => fault.fmt(f),
+            Kind::Success | Kind::Rejection => f.write_str(self.label()),
         }
     }
 }
@@ -221,7 +261,7 @@ pub fn read_head(
 ) -> Signal {
     let mut signal = Signal::from_status(status);
     if wire::has_member(headers, &wire::OUTCOME, "unknown") {
-        signal = signal.in_doubt();
+        signal = Signal { says_unknown: true, ..signal.in_doubt() };
     }
     if signal.is_success() {
         return signal;
@@ -246,5 +286,20 @@ pub fn read_head(
 /// The signal for a response whose head said `head` and whose body then failed with `fault`.
 /// What the server said about retrying still holds.
 pub fn cut_short(head: Signal, fault: Fault) -> Signal {
-    Signal { hint: head.hint, refused: head.refused, ..Signal::from_fault(fault) }
+    Signal {
+        hint: head.hint,
+        refused: head.refused,
+        says_unknown: head.says_unknown,
+        ..Signal::from_fault(fault)
+    }
+}
+
+/// The signal for an answer to a write that may, or is known to (`is_redirected`), come from where
+/// the write was redirected to. It then proves nothing about the write.
+pub fn second_hand(signal: Signal, is_redirected: bool) -> Signal {
+    match signal.delivery {
+        _ if is_redirected && !signal.is_success() => signal.in_doubt(),
+        Some(Delivery::NotApplied) => Signal { delivery: None, ..signal },
+        _ => signal,
+    }
 }

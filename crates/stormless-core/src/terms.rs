@@ -65,23 +65,23 @@ impl Terms<'_> {
                 .map_or(!not_applied, |told| told == Delivery::InDoubt),
             transient,
         };
-        let status = match signal.kind {
-            Kind::Fault(fault) => {
-                return failed(false, signal.transient.unwrap_or(fault.is_transient()));
-            }
-            Kind::Status(status) => status,
-        };
+        if let Kind::Fault(fault) = signal.kind {
+            return failed(false, signal.transient.unwrap_or(fault.is_transient()));
+        }
+        let status = signal.status();
+        let is_in = |set: &StatusSet| status.is_some_and(|status| set.contains(status));
         let keyed = self.safety == Safety::Key;
-        let rejection = status.is_client_error() && signal.delivery != Some(Delivery::InDoubt);
+        let rejection = (signal.kind == Kind::Rejection
+            || status.is_some_and(|status| status.is_client_error()))
+            && signal.delivery != Some(Delivery::InDoubt);
         if keyed && signal.replayed && rejection {
             return Verdict::Settled;
         }
         // A stored answer belongs to a request that ran, whatever its status usually means.
-        let not_applied = self.not_applied.contains(status) && !signal.replayed;
+        let not_applied = is_in(&self.not_applied) && !signal.replayed;
         let meets_itself =
-            keyed && status == StatusCode::CONFLICT && (signal.hint.is_some() || in_doubt);
-        let usually_transient =
-            not_applied || meets_itself || self.limits.retry_on.contains(status);
+            keyed && status == Some(StatusCode::CONFLICT) && (signal.hint.is_some() || in_doubt);
+        let usually_transient = not_applied || meets_itself || is_in(&self.limits.retry_on);
         let transient = signal.transient.unwrap_or(usually_transient);
         if rejection && !transient {
             Verdict::Rejected

@@ -32,6 +32,7 @@ struct State {
     /// Two flags, and above them the number of sends.
     delivery: AtomicU32,
     downloading: AtomicBool,
+    redirected: AtomicBool,
 }
 
 const HELD: u32 = 1;
@@ -41,8 +42,21 @@ const SEND: u32 = 4;
 impl Probe {
     #[doc(hidden)]
     pub fn new(write: bool, after_fault: bool, idle_timeout: Duration) -> Self {
-        let (delivery, downloading) = Default::default();
-        Self(Arc::new(State { write, after_fault, idle_timeout, delivery, downloading }))
+        let (delivery, downloading, redirected) = Default::default();
+        Self(Arc::new(State {
+            write,
+            after_fault,
+            idle_timeout,
+            delivery,
+            downloading,
+            redirected,
+        }))
+    }
+
+    /// For a request that did not come through an engine.
+    #[doc(hidden)]
+    pub fn unwatched() -> Self {
+        Self::new(true, false, Duration::ZERO)
     }
 
     /// The transport has the request, and promises that nothing leaves without `release`.
@@ -67,6 +81,17 @@ impl Probe {
     /// its stream.
     pub fn take_back(&self) {
         let _ = self.0.delivery.fetch_update(SeqCst, SeqCst, |state| state.checked_sub(SEND));
+    }
+
+    /// The request got a redirect. If some layer follows it, the answer that reaches the engine is
+    /// then known not to be the request's own.
+    pub fn note_redirect(&self) {
+        self.0.redirected.store(true, SeqCst);
+    }
+
+    #[doc(hidden)]
+    pub fn was_redirected(&self) -> bool {
+        self.0.redirected.load(SeqCst)
     }
 
     /// Whether the request is provably unsent. If so, it stays that way: `release` now fails.
@@ -183,12 +208,12 @@ mod tests {
 
     #[test]
     fn a_transport_that_says_nothing_proves_nothing() {
-        assert!(!Probe::new(true, false, Duration::MAX).revoke());
+        assert!(!Probe::unwatched().revoke());
     }
 
     #[test]
     fn a_second_hop_cannot_unsend_the_first() {
-        let probe = Probe::new(true, false, Duration::MAX);
+        let probe = Probe::unwatched();
         probe.hold();
         probe.release().unwrap();
         probe.hold();
@@ -199,7 +224,7 @@ mod tests {
 
     #[test]
     fn a_request_that_was_counted_as_unsent_cannot_leave() {
-        let probe = Probe::new(true, false, Duration::MAX);
+        let probe = Probe::unwatched();
         probe.hold();
         assert!(probe.revoke());
         assert!(probe.release().is_err());

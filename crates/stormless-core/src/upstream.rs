@@ -8,10 +8,8 @@ use http::{
 };
 
 use crate::{
-    Budget, ConfigError, Endpoint, Policy,
-    config_error::one_of,
-    policy::StatusSet,
-    storm::{self},
+    Breaker, Budget, ConfigError, Endpoint, InFlightLimit, Policy, SharedPause,
+    config_error::one_of, policy::StatusSet, storm,
 };
 
 /// A service that calls go to: its endpoints' contracts, and the storm control that they share.
@@ -73,6 +71,24 @@ impl Upstream {
     /// Replaces the default retry budget.
     pub fn budget(mut self, budget: Budget) -> Self {
         self.storm.budget = budget;
+        self
+    }
+
+    /// Says which other calls the hint on a 429 holds back. Default: [`SharedPause::Endpoint`].
+    pub fn shared_pause(mut self, sharing: SharedPause) -> Self {
+        self.storm.shared_pause = sharing;
+        self
+    }
+
+    /// Turns a circuit breaker on.
+    pub fn breaker(mut self, breaker: Breaker) -> Self {
+        self.storm.breaker = Some(breaker);
+        self
+    }
+
+    /// Turns a limit on the attempts in flight on.
+    pub fn in_flight_limit(mut self, limit: InFlightLimit) -> Self {
+        self.storm.in_flight = Some(limit);
         self
     }
 

@@ -34,6 +34,42 @@ pub const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
 const GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 const ENVOY_TIMEOUT_MS: HeaderName = HeaderName::from_static("x-envoy-expected-rq-timeout-ms");
 
+/// Whether a header always belongs to one hop (RFC 9110 section 7.6).
+pub fn is_always_hop_by_hop(name: &HeaderName) -> bool {
+    matches!(
+        name.as_str(),
+        "connection"
+            | "keep-alive"
+            | "proxy-authenticate"
+            | "proxy-authorization"
+            | "proxy-connection"
+            | "te"
+            | "transfer-encoding"
+            | "upgrade"
+    )
+}
+
+/// Whether a key header holds no key, quoted or bare.
+pub fn is_blank(line: &HeaderValue) -> bool {
+    matches!(line.as_bytes().trim_ascii(), b"" | b"\"\"")
+}
+
+/// Whether a request header reaches the server as it is, on every attempt.
+pub fn can_carry_key(name: &HeaderName) -> bool {
+    let rewritten = [
+        GRPC_TIMEOUT,
+        ENVOY_TIMEOUT_MS,
+        header::CONTENT_LENGTH,
+        header::EXPECT,
+        header::HOST,
+        header::TRAILER,
+        header::VIA,
+    ];
+    !(is_always_hop_by_hop(name)
+        || name.as_str().starts_with("stormless-")
+        || rewritten.contains(name))
+}
+
 /// The members of a header that is a comma-separated list, over all of its lines.
 pub fn members<'a>(
     headers: &'a HeaderMap,

@@ -2,6 +2,7 @@
 //!
 //! **This crate is internal** to the `stormless` command, and may change in any release.
 
+pub mod admin;
 pub mod client;
 pub mod forward;
 mod problem;

@@ -1,17 +1,25 @@
-//! The signals with which an operator stops a process.
+//! The signals with which an operator steers a process.
 
 use std::io;
 
-/// SIGTERM and SIGINT, or Ctrl-C where there are none. From its creation on, they no longer kill
-/// the process.
+/// What a signal asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Asked {
+    /// SIGTERM or SIGINT.
+    Stop,
+    /// SIGHUP.
+    HangUp,
+}
+
+/// From its creation on, these signals no longer kill the process.
 #[derive(Debug)]
-pub struct Stop {
+pub struct Signals {
     #[cfg(unix)]
-    signals: [tokio::signal::unix::Signal; 2],
+    handlers: [tokio::signal::unix::Signal; 3],
 }
 
 #[cfg(unix)]
-impl Stop {
+impl Signals {
     /// Starts listening.
     ///
     /// # Errors
@@ -19,22 +27,29 @@ impl Stop {
     /// If the system refuses the handlers.
     pub fn listen() -> io::Result<Self> {
         use tokio::signal::unix::{SignalKind, signal};
-        Ok(Self { signals: [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?] })
+        Ok(Self {
+            handlers: [
+                signal(SignalKind::terminate())?,
+                signal(SignalKind::interrupt())?,
+                signal(SignalKind::hangup())?,
+            ],
+        })
     }
 
     /// Waits for the next one.
-    pub async fn asked(&mut self) {
-        let [terminate, interrupt] = &mut self.signals;
+    pub async fn next(&mut self) -> Asked {
+        let [terminate, interrupt, hang_up] = &mut self.handlers;
         tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
+            _ = terminate.recv() => Asked::Stop,
+            _ = interrupt.recv() => Asked::Stop,
+            _ = hang_up.recv() => Asked::HangUp,
         }
     }
 }
 
 #[cfg(not(unix))]
-impl Stop {
-    /// Starts listening.
+impl Signals {
+    /// Starts listening for Ctrl-C.
     ///
     /// # Errors
     ///
@@ -44,9 +59,31 @@ impl Stop {
     }
 
     /// Waits for the next one.
-    pub async fn asked(&mut self) {
-        if tokio::signal::ctrl_c().await.is_err() {
-            std::future::pending().await
+    pub async fn next(&mut self) -> Asked {
+        match tokio::signal::ctrl_c().await {
+            Ok(()) => Asked::Stop,
+            Err(_) => std::future::pending().await,
         }
     }
+}
+
+impl Signals {
+    /// Waits for a signal to stop, and passes over the others.
+    pub async fn stop(&mut self) {
+        while self.next().await != Asked::Stop {}
+    }
+}
+
+/// Whether the process was started with SIGHUP ignored, as by `nohup`. Ask before listening. Where
+/// the system does not tell, the answer is yes.
+pub fn ignores_hang_up() -> bool {
+    let mask = || {
+        let status = std::fs::read_to_string("/proc/self/status").ok()?;
+        u64::from_str_radix(
+            status.lines().find_map(|line| line.strip_prefix("SigIgn:"))?.trim(),
+            16,
+        )
+        .ok()
+    };
+    mask().is_none_or(|mask| mask & 1 != 0)
 }

@@ -1,27 +1,19 @@
 //! The one retry loop. Every face runs it; the core makes each of its decisions.
 
-use std::{
-    borrow::Cow,
-    time::{Duration, Instant, SystemTime},
-};
+use std::time::{Duration, Instant, SystemTime};
 
 use http::StatusCode;
 use stormless_core::{
-    KeyTerms,
     call::{Call, Driver, Next, Step, Turn},
-    policy::Limits,
-    routes::Route,
     storm::Storm,
-    terms::Terms,
-    time::later,
 };
 
 use crate::{
-    AttemptRecord, BoxError, Error, Outcome, Overrides, Report, Safety, Signal, StopReason,
-    TransportError,
+    AttemptRecord, BoxError, Error, Outcome, Report, Signal, StopReason, TransportError,
     clock::Clock,
     engine::Shared,
-    events::{self, Names},
+    observe::Observer,
+    plan::Plan,
     report::{History, Identity},
 };
 
@@ -33,19 +25,36 @@ pub(crate) trait Face {
     type Clock: Clock;
     type Reply;
 
-    /// Makes one attempt, and gives it up by `turn.until`.
-    async fn attempt(&mut self, turn: Turn, now: Instant, call: &Call<'_>) -> Tried<Self::Reply>;
+    /// Makes one attempt and gives it up by `turn.until`, or says why it must not be made.
+    async fn attempt(
+        &mut self,
+        turn: Turn,
+        now: Instant,
+        call: &Call<'_>,
+    ) -> Result<Tried<Self::Reply>, StopReason>;
 
-    /// Frees what `reply` holds on to, by `until`. It comes back if it is still whole.
-    async fn set_aside(reply: Self::Reply, until: Instant) -> Option<Self::Reply>;
+    /// As [`Driver::scope`].
+    fn scope(&self, with_endpoint: bool) -> u64;
+
+    /// Frees what a discarded reply holds on to, by `until`. It comes back if it is still whole.
+    async fn set_aside(&mut self, reply: Self::Reply, _until: Instant) -> Option<Self::Reply> {
+        Some(reply)
+    }
+
+    /// Readies the reply that the call gives up on, by `until`. It comes back unless it is broken.
+    async fn hand_back(&mut self, reply: Self::Reply, _until: Instant) -> Option<Self::Reply> {
+        Some(reply)
+    }
 
     /// Whether the request can still be sent whole.
-    fn is_replayable(&self) -> bool;
+    fn is_replayable(&self) -> bool {
+        true
+    }
 
     /// Takes the request back from the previous attempt, unless it has since become unreplayable.
-    fn rewind(&mut self) -> bool;
-
-    fn identity(&mut self) -> &mut Identity;
+    fn rewind(&mut self) -> bool {
+        true
+    }
 }
 
 /// What one attempt brought.
@@ -58,70 +67,24 @@ pub(crate) struct Tried<R> {
     pub cause: Option<BoxError>,
 }
 
-/// What applies to a call once its overrides are laid over its route.
-pub(crate) struct Plan<'a> {
-    pub engine: &'a Shared,
-    pub route: Route<'a>,
-    pub overrides: &'a Overrides,
-    pub limits: Cow<'a, Limits>,
-    pub key: Cow<'a, KeyTerms>,
-}
-
-impl<'a> Plan<'a> {
-    pub(crate) fn new(engine: &'a Shared, mut route: Route<'a>, overrides: &'a Overrides) -> Self {
-        let contract = route.contract;
-        route.safety = overrides.safety.unwrap_or(route.safety);
-        let limits = overrides.policy.as_ref().map(|layer| contract.limits.with(layer));
-        let key =
-            overrides.key_retention.map(|retention| contract.key.clone().retention(retention));
-        Self {
-            engine,
-            route,
-            overrides,
-            limits: limits.map_or(Cow::Borrowed(&contract.limits), Cow::Owned),
-            key: key.map_or(Cow::Borrowed(&contract.key), Cow::Owned),
-        }
-    }
-
-    /// Gives up the protection of a key that will not reach the server as it should.
-    pub(crate) fn distrust_key(&mut self) {
-        if self.route.safety == Safety::Key {
-            self.route.safety = Safety::Never;
-        }
-    }
-
-    fn start<'c>(&'c self, storm: &'c Storm, now: Instant) -> Call<'c> {
-        let Overrides { deadline_at, no_later_than, first_sent, .. } = *self.overrides;
-        let deadline = deadline_at.unwrap_or_else(|| later(now, self.limits.deadline));
-        let terms = Terms {
-            safety: self.route.safety,
-            key: &self.key,
-            not_applied: self.route.not_applied,
-            limits: &self.limits,
-        };
-        let mut call =
-            Call::new(terms, storm, now, no_later_than.map_or(deadline, |at| at.min(deadline)));
-        if let Some(first_sent) = first_sent {
-            call.take_up(first_sent.elapsed().unwrap_or_default());
-        }
-        call
-    }
-}
-
 /// A call that has ended.
 pub(crate) struct Ended<R> {
-    report: Report,
-    reply: Option<R>,
-    cause: Option<BoxError>,
+    pub report: Report,
+    pub reply: Option<R>,
+    pub cause: Option<BoxError>,
 }
 
-impl<R> Ended<R> {
-    /// `unknown` is always an error. So is having no reply.
+impl<B> Ended<http::Response<B>> {
+    /// `unknown` is always an error. So is having no response.
     pub(crate) fn into_result<T>(
         self,
-        present: impl FnOnce(R, Report) -> T,
+        present: impl FnOnce(http::Response<B>) -> T,
     ) -> Result<T, Error<T>> {
         let Self { report, reply, cause } = self;
+        let present = |mut response: http::Response<B>, report| {
+            response.extensions_mut().insert::<Report>(report);
+            present(response)
+        };
         match reply {
             Some(reply) if report.outcome() != Outcome::Unknown => Ok(present(reply, report)),
             reply => {
@@ -142,47 +105,61 @@ impl<F: Face> Driver for Asked<'_, F> {
     fn is_replayable(&self) -> bool {
         self.1.is_replayable()
     }
+
+    fn scope(&self, with_endpoint: bool) -> u64 {
+        self.1.scope(with_endpoint)
+    }
 }
 
 /// Runs one call to its end. Dropping the future ends the call, and nothing more is sent.
 pub(crate) async fn drive<F: Face>(
     plan: &Plan<'_>,
     storm: &Storm,
+    identity: Identity,
     face: &mut F,
 ) -> Ended<F::Reply> {
-    let names = Names::of(&plan.route);
+    // Declared first and so dropped last, when the call has left the in-flight limit.
+    let mut observer;
     let started = F::Clock::now();
-    let mut now = started;
-    let mut call = plan.start(storm, now);
-    let mut history = History::EMPTY;
-    let (mut reply, mut cause) = (None, None);
+    let mut call = plan.start(storm, started);
+    observer = Observer::new(plan, storm, identity, call.in_doubt());
+    let deadline = call.deadline();
+    let left = |now| deadline.saturating_duration_since(now);
+    let (mut now, mut history, mut reply, mut cause) = (started, History::EMPTY, None, None);
 
     let ending = loop {
-        let turn = match call.next(now) {
+        let step = call.next(now, &mut Asked(plan.engine, face));
+        let turn = match step {
             Step::Send(turn) => turn,
             Step::End(ending) => break ending,
-            Step::Wait(until) => {
-                F::Clock::sleep_until(until).await;
+            Step::Wait(until) | Step::Hold(until) | Step::Queue(until) => {
+                match step {
+                    Step::Hold(_) => observer.held(until - now, left(now)),
+                    Step::Queue(_) => observer.queued(),
+                    _ => {}
+                }
+                F::Clock::wait(until, |waker| {
+                    matches!(step, Step::Queue(_)) && call.has_turn(waker)
+                })
+                .await;
                 now = F::Clock::now();
                 continue;
             }
         };
+
+        observer.sending();
         let tried = face.attempt(turn, now, &call).await;
         let began = std::mem::replace(&mut now, F::Clock::now());
+        let tried = match tried {
+            Ok(tried) => tried,
+            Err(reason) => break call.give_up(now, reason),
+        };
         let may_be_applied = call.may_be_applied(&tried.signal);
-        let next = call.record(now, &tried.signal, &mut Asked(plan.engine, face));
-
-        // An earlier response stands in for a missing one, but not across a new doubt: a 429 from
-        // before it would tell the caller that nothing happened.
-        let is_fresh = tried.reply.is_some();
-        if is_fresh || call.in_doubt() != turn.in_doubt {
-            reply = tried.reply;
-        }
-        cause = tried.cause;
-        let (pause, ending) = match next {
+        let (pause, ending) = match call.record(now, &tried.signal, &mut Asked(plan.engine, face)) {
             Next::Retry(pause) => (Some(pause), None),
             Next::End(ending) => (None, Some(ending)),
         };
+        let is_answered = ending.is_some_and(|ending| ending.stop.is_none());
         let record = AttemptRecord {
             number: turn.number,
             signal: tried.signal,
@@ -193,30 +170,35 @@ pub(crate) async fn drive<F: Face>(
             duration: now - began,
             pause,
         };
-        if ending.is_none_or(|ending| ending.stop.is_some()) {
-            let left = call.deadline().saturating_duration_since(now);
-            events::attempt_failed(names, face.identity().correlation_id(), &record, left);
-        }
+        observer.attempted(&record, call.in_doubt(), (!is_answered).then(|| left(now)));
         history.push(record);
-        if let Some(ending) = ending {
-            break ending;
+        cause = tried.cause;
+        if is_answered {
+            reply = tried.reply;
+        } else {
+            reply = match tried.reply {
+                Some(last) if ending.is_some() => face.hand_back(last, turn.until).await,
+                Some(discarded) => {
+                    face.set_aside(discarded, now + DRAIN_TIME.min(left(now) / 2)).await
+                }
+                // An earlier response stands in for a missing one, but not across a new doubt: a
+                // 429 from before it would tell the caller that nothing happened.
+                None => reply.filter(|_| call.in_doubt() == turn.in_doubt),
+            };
+            now = F::Clock::now();
         }
-
-        if let Some(discarded) = reply.take_if(|_| is_fresh) {
-            let room = call.deadline().saturating_duration_since(now) / 2;
-            reply = F::set_aside(discarded, now + DRAIN_TIME.min(room)).await;
-        }
-        now = F::Clock::now();
-        if !face.rewind() {
-            break call.give_up(now, StopReason::BodyNotReplayable);
+        match ending {
+            Some(ending) => break ending,
+            None if face.rewind() => {}
+            None => break call.give_up(now, StopReason::BodyNotReplayable),
         }
     };
 
     let is_unknown = ending.outcome == Outcome::Unknown;
-    let report = Report {
+    let mut report = Report {
         ending,
         history,
-        identity: std::mem::take(face.identity()),
+        identity: Identity::default(),
         safety: plan.route.safety,
         first_sent: is_unknown
             .then(|| {
@@ -227,8 +209,6 @@ pub(crate) async fn drive<F: Face>(
         may_have_arrived: call.may_have_arrived(),
         on_unknown: plan.route.contract.on_unknown.as_ref().filter(|_| is_unknown).cloned(),
     };
-    if ending.stop.is_some() {
-        events::stopped(names, &report, call.deadline().saturating_duration_since(now));
-    }
+    observer.ended(&mut report, || left(now));
     Ended { report, reply, cause }
 }

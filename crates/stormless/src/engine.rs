@@ -13,7 +13,12 @@ use stormless_core::{
     storm::Storm,
 };
 
-use crate::{Config, ConfigError, ids, lock};
+use crate::{
+    BoxError, Config, ConfigError, Outgoing, ResponseHead, Signal,
+    clock::{Clock, Tokio},
+    hooks::Hooks,
+    ids, lock,
+};
 
 /// Upstreams that the configuration does not list each get storm control of their own, up to this
 /// many at a time. Beyond that, new ones share one.
@@ -38,11 +43,17 @@ pub struct Engine(pub(crate) Arc<Shared>);
 pub(crate) struct Shared {
     pub routes: Routes,
     /// One for each of `routes.sites()`.
-    storms: Vec<Arc<Storm>>,
-    unlisted: RwLock<HashMap<u64, Arc<Storm>>>,
-    overflow: Arc<Storm>,
+    storms: Vec<Storm>,
+    unlisted: Arc<Unlisted>,
+    pub hooks: Hooks,
+    pub records_metrics: bool,
     pub hasher: RandomState,
     rng: Mutex<fastrand::Rng>,
+}
+
+struct Unlisted {
+    by_origin: RwLock<HashMap<u64, Arc<Storm>>>,
+    overflow: Storm,
 }
 
 /// Builds an [`Engine`] with more than a configuration.
@@ -51,6 +62,8 @@ pub(crate) struct Shared {
 pub struct EngineBuilder {
     config: Config,
     seed: Option<u64>,
+    hooks: Hooks,
+    records_metrics: bool,
 }
 
 impl Engine {
@@ -65,7 +78,63 @@ impl Engine {
 
     /// Starts an engine that enforces `config`.
     pub fn builder(config: Config) -> EngineBuilder {
-        EngineBuilder { config, seed: None }
+        EngineBuilder { config, seed: None, hooks: Hooks::default(), records_metrics: true }
+    }
+
+    /// An engine that enforces `config`, and has this one's hooks.
+    ///
+    /// An upstream whose name and URL are unchanged keeps each part of its storm control whose
+    /// settings are, so a reload in an outage does not hand out a full budget. This engine stays
+    /// as it is, and its calls run on.
+    ///
+    /// # Errors
+    ///
+    /// As [`Engine::new`].
+    pub fn reconfigured(&self, config: Config) -> Result<Self, ConfigError> {
+        let (old, routes) = (&*self.0, Routes::new(&config)?);
+        let storm = |site: &Site| {
+            let before = old.routes.site_named(&site.name);
+            let kept = before
+                .index
+                .filter(|_| before.url == site.url)
+                .and_then(|index| old.storms.get(index));
+            kept.map_or_else(|| Storm::new(&site.storm), |storm| storm.under(&site.storm))
+        };
+        Ok(Self::of(Shared {
+            storms: routes.sites().iter().map(storm).collect(),
+            routes,
+            unlisted: old.unlisted.clone(),
+            hooks: old.hooks.clone(),
+            records_metrics: old.records_metrics,
+            hasher: old.hasher.clone(),
+            rng: Mutex::new(lock(&old.rng).fork()),
+        }))
+    }
+
+    /// Describes the metrics to the recorder, and brings each listed upstream's gauges up to date.
+    ///
+    /// Building the engine does that, and calls keep the gauges close. Call this after installing
+    /// a recorder later than the engine, or before a scrape for exact values.
+    #[cfg(feature = "metrics")]
+    pub fn record_state(&self) {
+        use crate::observe::meter;
+
+        if self.0.records_metrics {
+            meter::describe();
+            self.0
+                .routes
+                .sites()
+                .iter()
+                .zip(&self.0.storms)
+                .for_each(|(site, storm)| meter::state(site, storm));
+        }
+    }
+
+    fn of(shared: Shared) -> Self {
+        let engine = Self(Arc::new(shared));
+        #[cfg(feature = "metrics")]
+        engine.record_state();
+        engine
     }
 }
 
@@ -90,6 +159,38 @@ impl EngineBuilder {
         Self { seed: Some(seed), ..self }
     }
 
+    /// Runs `hook` before each attempt over HTTP, to sign it or give it a fresh token. The key and
+    /// the body stay the same. An [`Operation`](crate::Operation)'s own closure is its hook.
+    ///
+    /// The hook's time counts against the attempt. If it fails, the call ends and nothing more is
+    /// sent. If it changes the credentials of a write that is in doubt, and the key's scope is
+    /// [`Credential`](crate::KeyScope::Credential), the call ends `unknown`.
+    pub fn before_attempt<F>(mut self, hook: impl Fn(Outgoing) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<Outgoing, BoxError>> + Send + 'static,
+    {
+        self.hooks.before_attempt = Some(Arc::new(move |request| Box::pin(hook(request))));
+        self
+    }
+
+    /// Lets `classify` correct what the engine read from each response's head. It gets that
+    /// signal, and returns the one to act on.
+    ///
+    /// To make a 200 count as a failure, return a new signal, such as that of a 503.
+    pub fn classifier(
+        mut self,
+        classify: impl Fn(&ResponseHead<'_>, Signal) -> Signal + Send + Sync + 'static,
+    ) -> Self {
+        self.hooks.classifier = Some(Arc::new(classify));
+        self
+    }
+
+    /// Whether this engine records metrics. Default: it does.
+    #[cfg(feature = "metrics")]
+    pub fn metrics(self, is_on: bool) -> Self {
+        Self { records_metrics: is_on, ..self }
+    }
+
     /// Checks the configuration and makes the engine.
     ///
     /// # Errors
@@ -97,14 +198,18 @@ impl EngineBuilder {
     /// As [`Engine::new`].
     pub fn build(self) -> Result<Engine, ConfigError> {
         let routes = Routes::new(&self.config)?;
-        Ok(Engine(Arc::new(Shared {
-            storms: routes.sites().iter().map(|site| Arc::new(Storm::new(&site.storm))).collect(),
+        Ok(Engine::of(Shared {
+            storms: routes.sites().iter().map(|site| Storm::new(&site.storm)).collect(),
             routes,
-            unlisted: RwLock::default(),
-            overflow: Arc::new(Storm::new(&Default::default())),
+            unlisted: Arc::new(Unlisted {
+                by_origin: RwLock::default(),
+                overflow: Storm::new(&Default::default()),
+            }),
+            hooks: self.hooks,
+            records_metrics: self.records_metrics,
             hasher: RandomState::new(),
             rng: Mutex::new(fastrand::Rng::with_seed(self.seed.unwrap_or_else(ids::entropy))),
-        })))
+        }))
     }
 }
 
@@ -133,17 +238,18 @@ impl Shared {
         }
         let origin = self.hasher.hash_one(origin);
         if let Some(storm) =
-            self.unlisted.read().unwrap_or_else(PoisonError::into_inner).get(&origin)
+            self.unlisted.by_origin.read().unwrap_or_else(PoisonError::into_inner).get(&origin)
         {
             return StormRef::Unlisted(storm.clone());
         }
-        let mut table = self.unlisted.write().unwrap_or_else(PoisonError::into_inner);
+        let mut table = self.unlisted.by_origin.write().unwrap_or_else(PoisonError::into_inner);
         if table.len() >= MAX_UNLISTED {
+            let now = Tokio::now();
             // Forgetting an upstream that is in trouble would hand it a full budget.
-            table.retain(|_, storm| Arc::strong_count(storm) > 1 || !storm.is_calm());
+            table.retain(|_, storm| Arc::strong_count(storm) > 1 || !storm.is_calm(now));
         }
         if table.len() >= MAX_UNLISTED && !table.contains_key(&origin) {
-            return StormRef::Listed(&self.overflow);
+            return StormRef::Listed(&self.unlisted.overflow);
         }
         StormRef::Unlisted(
             table.entry(origin).or_insert_with(|| Arc::new(Storm::new(&site.storm))).clone(),

@@ -7,7 +7,8 @@ use std::{
 
 use crate::{BoxError, Key, Outcome, Report};
 
-/// A call that ended `unknown`, or that `failed` with no response to show.
+/// A call that ended `unknown`, or that `failed` with no response to show. For an
+/// [`Operation`](crate::Operation), also one whose last result is an `Err`.
 ///
 /// `unknown` is an error even when there is a response, so that it cannot be mistaken for an
 /// ordinary failure; the response, of type `R`, is inside. `Display` and `Debug` hold no URL,
@@ -46,7 +47,7 @@ impl<R> Error<R> {
         self.report().key()
     }
 
-    /// The last response, whole and readable.
+    /// The last response, whole and readable; or an operation's last result.
     pub fn into_response(self) -> Option<R> {
         self.into_parts().1
     }

@@ -5,22 +5,46 @@
 //! last attempt. When it cannot know whether a write happened, the call ends as
 //! [`Outcome::Unknown`], and never with a second POST.
 //!
-//! An [`Engine`] holds the contracts and each upstream's retry budget. Make one and share it.
+//! An [`Engine`] holds the contracts and each upstream's storm control. Make one and share it. It
+//! has three faces, which all run the same loop:
+//!
+//! | For | Start at | Feature |
+//! |---|---|---|
+//! | reqwest | `Engine::reqwest` | `reqwest` |
+//! | Any client that speaks `http` types | `Engine::layer` | `tower` (default), and `hyper` for hyper-util's client |
+//! | SDKs and other transports, async or blocking | [`Engine::operation`] | none |
+//!
+//! The feature `config` reads `stormless.toml`, and `metrics` records through the `metrics` facade.
+//! With `reqwest` on, the `recipes` module shows how to move from reqwest-retry, and what to do
+//! with `unknown`.
+//!
+//! Async calls need a tokio runtime with its timer on. Their futures are `Send`, and dropping one
+//! ends its call.
 
-#![cfg_attr(not(feature = "tower"), allow(dead_code))]
+// What the HTTP faces share is built in any case, and each of them uses most of it.
+#![cfg_attr(not(all(feature = "tower", feature = "reqwest")), allow(dead_code))]
 
 mod body;
 mod clock;
 mod drive;
 mod engine;
 mod error;
-mod events;
 mod exchange;
 #[cfg(feature = "config")]
 mod file;
+mod hooks;
+#[cfg(feature = "hyper")]
+pub mod hyper;
 mod ids;
+mod observe;
+mod operation;
 mod overrides;
+mod plan;
+#[cfg(feature = "reqwest")]
+pub mod recipes;
 mod report;
+#[cfg(feature = "reqwest")]
+pub mod reqwest;
 #[cfg(feature = "tower")]
 pub mod tower;
 
@@ -29,12 +53,15 @@ pub use engine::{Engine, EngineBuilder};
 pub use error::Error;
 #[cfg(feature = "config")]
 pub use file::read_config;
+pub use hooks::{Outgoing, ResponseHead};
+pub use operation::{Attempt, Operation, Reported};
 pub use overrides::Overrides;
 pub use report::{AttemptRecord, Report, ResponseExt};
 #[doc(inline)]
 pub use stormless_core::{
-    Budget, Concurrent, Config, ConfigError, Endpoint, Fault, InvalidKey, Jitter, Key, KeyScope,
-    KeyTerms, Outcome, Policy, Probe, Safety, Signal, StopReason, TransportError, Upstream,
+    Breaker, Budget, Concurrent, Config, ConfigError, Endpoint, Fault, InFlightLimit, InvalidKey,
+    Jitter, Key, KeyScope, KeyTerms, Outcome, Policy, Probe, Safety, SharedPause, Signal,
+    StopReason, TransportError, Upstream,
 };
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;

@@ -1,10 +1,15 @@
 //! Settings for one call.
 
-use std::time::{Duration, Instant, SystemTime};
+use std::{
+    hash::{BuildHasher, Hash, RandomState},
+    sync::LazyLock,
+    time::{Duration, Instant, SystemTime},
+};
 
 use crate::{Key, Policy, Safety};
 
-/// Settings for one call, which win over the configuration. Put them in the request's extensions.
+/// Settings for one call, which win over the configuration. Put them in the request's extensions, or
+/// give them to an [`Operation`](crate::Operation).
 ///
 /// ```
 /// use stormless::{Overrides, Safety};
@@ -23,6 +28,7 @@ pub struct Overrides {
     pub(crate) deadline_at: Option<Instant>,
     pub(crate) no_later_than: Option<Instant>,
     pub(crate) first_sent: Option<SystemTime>,
+    pub(crate) tenant: Option<u64>,
 }
 
 impl Overrides {
@@ -61,6 +67,14 @@ impl Overrides {
     /// your own caller has left.
     pub fn no_later_than(self, deadline: Instant) -> Self {
         Self { no_later_than: Some(deadline), ..self }
+    }
+
+    /// Says whose rate limit the call falls under, where the request's own credentials do not:
+    /// in a closure, or if a hook adds them. Calls of different tenants never share a pause.
+    pub fn tenant(self, tenant: impl Hash) -> Self {
+        // Only a keyed hash is kept, so the tenant may be a secret.
+        static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+        Self { tenant: Some(HASHER.hash_one(tenant)), ..self }
     }
 
     /// Takes up a write that ended `unknown`, given its [`Report::first_sent`](crate::Report::first_sent).

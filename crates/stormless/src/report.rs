@@ -62,14 +62,16 @@ impl Report {
         self.first_sent
     }
 
-    /// What was left of the wait that the server asked for, when the call gave up.
+    /// When the call gave up, what was left of the wait that stood in its way: the server's hint, a
+    /// shared pause or an open circuit.
     pub fn retry_after(&self) -> Option<Duration> {
         self.ending.retry_after
     }
 
-    /// The id under which the call's events were logged.
+    /// The id under which the call's events were logged. A closure's call has one only if there
+    /// was an event.
     pub fn correlation_id(&self) -> Option<&str> {
-        self.identity.correlation_id()
+        self.identity.correlation_id.as_ref()?.to_str().ok()
     }
 
     /// The safety that the call ran under.
@@ -97,12 +99,6 @@ impl Report {
     #[doc(hidden)]
     pub fn made_key(&self) -> Option<(&HeaderName, &Key)> {
         self.identity.made_in.as_ref().zip(self.key())
-    }
-}
-
-impl Identity {
-    pub(crate) fn correlation_id(&self) -> Option<&str> {
-        self.correlation_id.as_ref()?.to_str().ok()
     }
 }
 

@@ -21,7 +21,12 @@
 //! ```
 //!
 //! An error from the inner service puts a write in doubt, unless that service proves through the
-//! request's [`Probe`] that nothing was sent.
+//! request's [`Probe`](crate::Probe) that nothing was sent. The `hyper` feature has an adapter with
+//! which hyper-util's client does.
+//!
+//! Put a layer that follows redirects *outside* this one, unless that adapter is below it.
+//! Otherwise the answer from a POST's new location is taken for the POST's own, and checked against
+//! its `not_applied`.
 
 use std::{
     future::poll_fn,
@@ -29,7 +34,7 @@ use std::{
     task::{Context, Poll},
 };
 
-use http::{HeaderMap, Request, Response, Uri, request::Parts, uri::Scheme};
+use http::{Extensions, Request, Response, Uri, request::Parts, uri::Scheme};
 use http_body::Body;
 use stormless_core::{
     routes::{Origin, Target},
@@ -39,9 +44,8 @@ use tower_layer::Layer;
 use tower_service::Service;
 
 use crate::{
-    BoxError, Engine, Error, Overrides, Probe, RequestBody, ResponseBody,
-    drive::Plan,
-    exchange::{self, Client, Failure, Message},
+    BoxError, ConfigError, Engine, Error, Overrides, RequestBody, ResponseBody,
+    exchange::{self, Client, Failure, Message, Sendable},
 };
 
 impl Engine {
@@ -63,11 +67,15 @@ pub struct RetryLayer {
 impl RetryLayer {
     /// Says which upstream the inner service is connected to, for requests whose URI has no host.
     /// It is not needed if the configuration has only one.
-    pub fn upstream(self, name: &str) -> Self {
-        Self { home: self.engine.0.routes.site_named(name).index, ..self }
+    ///
+    /// # Errors
+    ///
+    /// If the configuration has no upstream of that name.
+    pub fn upstream(self, name: &str) -> Result<Self, ConfigError> {
+        Ok(Self { home: self.engine.0.routes.listed_site(name)?.index, ..self })
     }
 
-    /// Reads a final response of known length up to `limit` bytes inside the attempt, so that a
+    /// Reads the last response, if its length is known and up to `limit` bytes, inside the attempt, so that a
     /// cut in it is retried if safety permits. By default every response streams, and a cut is an
     /// error from its body.
     pub fn buffer_responses(self, limit: u64) -> Self {
@@ -114,19 +122,18 @@ where
         ResponseFuture(Box::pin(async move {
             let (mut head, body) = request.into_parts();
             let overrides: Overrides = head.extensions.remove().unwrap_or_default();
-            let message =
-                Message { headers: std::mem::take(&mut head.headers), body, buffer_limit };
-            let target = target(&head.uri, home);
-            let route = engine.0.routes.route(&head.method, target);
-            let storm = engine.0.storm(route.site, target.origin);
-            let client = Inner { service: inner, head: &head };
-            let ended =
-                exchange::call(Plan::new(&engine.0, route, &overrides), &storm, client, message)
-                    .await;
-            ended.into_result(|mut response, report| {
-                response.extensions_mut().insert(report);
-                response
-            })
+            let headers = std::mem::take(&mut head.headers);
+            let message = Message {
+                method: &head.method,
+                target: target(&head.uri, home),
+                headers,
+                body,
+                overrides: &overrides,
+                buffer_limit,
+            };
+            exchange::call(&engine, Inner { service: inner, head: &head }, message)
+                .await
+                .into_result(|response| response)
         }))
     }
 }
@@ -179,12 +186,17 @@ where
         poll_fn(|cx| self.service.poll_ready(cx).map_err(Into::into)).await
     }
 
-    async fn send(
-        &mut self,
-        headers: HeaderMap,
-        body: RequestBody,
-        probe: &Probe,
-    ) -> Result<Response<R>, Failure> {
+    fn show(&self) -> Result<(Uri, Extensions), BoxError> {
+        Ok((self.head.uri.clone(), self.head.extensions.clone()))
+    }
+
+    /// A tower client follows no redirect by itself.
+    fn may_redirect_writes(&self) -> bool {
+        false
+    }
+
+    async fn send(&mut self, sendable: Sendable<'_>) -> Result<Response<R>, Failure> {
+        let Sendable { headers, body, probe, .. } = sendable;
         let mut head = self.head.clone();
         head.headers = headers;
         head.extensions.insert(probe.clone());

@@ -34,13 +34,8 @@ pub fn problem(report: &Report) -> Problem {
 }
 
 /// Sets the headers that describe this call, in place of any that describe one further upstream.
-/// `attempt_id` is the caller's, and `is_own` says that the response is not the upstream's.
-pub fn explain(
-    headers: &mut HeaderMap,
-    report: &Report,
-    attempt_id: Option<HeaderValue>,
-    is_own: bool,
-) {
+/// `attempt_id` is the caller's.
+pub fn explain(headers: &mut HeaderMap, report: &Report, attempt_id: Option<HeaderValue>) {
     if headers.keys().any(|name| name.as_str().starts_with("stormless-")) {
         for name in [wire::ATTEMPTS, wire::OUTCOME, wire::STOP, wire::NOT_APPLIED, wire::FIRST_SENT]
         {
@@ -66,8 +61,8 @@ pub fn explain(
     if let Some(id) = attempt_id.filter(|_| !report.may_have_arrived()) {
         headers.insert(wire::NOT_APPLIED, id);
     }
-    if let Some(wait) = report.retry_after().filter(|_| is_own) {
-        headers.insert(header::RETRY_AFTER, (wait.as_secs_f64().ceil() as u64).into());
+    if let Some(wait) = report.retry_after() {
+        headers.entry(header::RETRY_AFTER).or_insert((wait.as_secs_f64().ceil() as u64).into());
     }
     // A layer above that retried too would multiply the attempts. One that waits out a hint does
     // no harm, as long as nothing is in doubt.

@@ -22,6 +22,13 @@ pub struct Door {
     pub network: Network,
 }
 
+impl Door {
+    /// Whether both stand for one port. Port 0 is a new one for each upstream.
+    pub fn has_port_of(&self, other: &Self) -> bool {
+        self.listen == other.listen && (self.listen.port() != 0 || self.upstream == other.upstream)
+    }
+}
+
 pub struct Layout {
     /// With the flags' policy laid over each upstream's.
     pub config: Config,
@@ -29,7 +36,7 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub fn new(args: &Args) -> Result<Self, Usage> {
+    pub fn new(args: &mut Args) -> Result<Self, Usage> {
         let flags = args.policy.layer()?;
         let url = args.upstream.as_deref().map(|text| Ok((text, text.parse::<BaseUrl>()?)));
         let url = url

@@ -1,18 +1,22 @@
 //! `stormless proxy`: the engine as a sidecar.
 
 mod answer;
+mod doors;
 mod layout;
 mod service;
 
-use std::num::NonZero;
+use std::{num::NonZero, sync::Arc};
 
+use arc_swap::ArcSwap;
+use stormless::Engine;
 use stormless_core::file::values::{Count, Limit, Listen, Wait};
 use stormless_net::{
-    server::{Limits, Port, Server},
-    signals::Stop,
+    admin::Admin,
+    server::Limits,
+    signals::{Asked, Signals},
 };
 
-use self::layout::Layout;
+use self::{doors::Doors, layout::Layout};
 use crate::{
     args::{ConfigArgs, NetworkArgs, PolicyArgs},
     exit::{Exit, Usage},
@@ -21,6 +25,7 @@ use crate::{
 
 /// More workers than this seldom help a sidecar, and each costs memory.
 const DEFAULT_MAX_THREADS: usize = 4;
+const RELOADS: &str = "stormless_config_reloads_total";
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -28,7 +33,9 @@ Examples:
   stormless proxy --upstream https://orders.example/v1
   curl http://127.0.0.1:7400/orders/17
 
-  stormless proxy --config stormless.toml    # every upstream that has `listen`")]
+  stormless proxy --config stormless.toml    # every upstream that has `listen`
+
+SIGHUP reloads the configuration and the certificates. SIGTERM drains.")]
 pub struct Args {
     /// The one service to forward to. Without it, every upstream in the configuration that has
     /// `listen` is served
@@ -52,6 +59,9 @@ pub struct Args {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Serving")]
 struct ServingArgs {
+    /// Serve /healthz and /metrics here
+    #[arg(long, value_name = "ADDR")]
+    admin: Option<Listen>,
     /// Worker threads [default: one for each core, up to 4]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
@@ -84,50 +94,58 @@ impl ServingArgs {
     }
 }
 
-pub fn run(args: Args) -> Result<Exit, Usage> {
+pub fn run(mut args: Args) -> Result<Exit, Usage> {
     let _log = args.log.start_for_sidecar();
     crate::block_on(args.serving.threads(), async {
-        let mut stop = Stop::listen()?;
-        let servers = start(&args)?;
-        stop.asked().await;
+        let mut signals = Signals::listen()?;
+        let layout = Layout::new(&mut args)?;
+        let admin_port =
+            args.serving.admin.as_ref().map(|listen| doors::bind(listen.0)).transpose()?;
+        let recorder = admin_port.as_ref().map(|_| crate::metrics::install()).transpose()?;
+        let engine = Engine::builder(layout.config).metrics(recorder.is_some()).build()?;
+        let mut doors = Doors::new(args.serving.limits());
+        doors.set(&engine, layout.doors)?;
 
-        tracing::info!("draining");
-        servers.iter().for_each(Server::start_drain);
-        let drained = async {
-            for server in &servers {
-                server.drained().await;
+        let engine = Arc::new(ArcSwap::from_pointee(engine));
+        let admin = admin_port.zip(recorder).map(|(port, recorder)| {
+            metrics::describe_counter!(RELOADS, "Reloads of the configuration");
+            metrics::counter!(RELOADS, "result" => "refused").increment(0);
+            let engine = engine.clone();
+            let admin = Admin::new(move || {
+                engine.load().record_state();
+                recorder.render()
+            });
+            tracing::info!(admin = %port.addr(), "serving /healthz and /metrics on http://{}", port.addr());
+            (port.serve(admin.clone(), args.serving.limits()), admin)
+        });
+
+        while signals.next().await == Asked::HangUp {
+            let result = reload(&mut args, &engine, &mut doors);
+            metrics::counter!(RELOADS, "result" => if result.is_ok() { "applied" } else { "refused" }).increment(1);
+            match result {
+                Ok(()) => tracing::info!("reloaded"),
+                Err(why) => tracing::error!("the old configuration stays in force: {why}"),
             }
-        };
+        }
+
+        admin.as_ref().inspect(|(_, admin)| admin.set_draining());
+        tracing::info!("draining");
         tokio::select! {
             biased;
-            () = drained => tracing::info!("drained"),
-            () = tokio::time::sleep(args.serving.drain_timeout.0) => tracing::warn!("--drain-timeout has passed; closing the remaining connections"),
-            () = stop.asked() => tracing::warn!("told again to stop; closing the remaining connections"),
+            () = doors.drain() => tracing::info!("drained"),
+            () = tokio::time::sleep(args.serving.drain_timeout.0) => {
+                tracing::warn!("--drain-timeout has passed; closing the remaining connections");
+            }
+            () = signals.stop() => tracing::warn!("told again to stop; closing the remaining connections"),
         }
         Ok(Exit::Success)
     })
 }
 
-/// Serves nothing unless all of it can be served.
-fn start(args: &Args) -> Result<Vec<Server>, Usage> {
-    let Layout { config, doors } = Layout::new(args)?;
-    let engine = stormless::Engine::new(config)?;
-    let mut ready = Vec::new();
-    for door in doors {
-        let service = service::Proxy::new(&engine, &door)?;
-        let port = Port::bind(door.listen)
-            .map_err(|error| Usage::new(format!("cannot listen on {}: {error}", door.listen)))?;
-        ready.push((door, port, service));
-    }
-    let serve = |(door, port, service): (layout::Door, Port, _)| {
-        tracing::info!(listen = %port.addr(), upstream = door.upstream, "forwarding http://{} to {}", port.addr(), door.url);
-        if !port.addr().ip().is_loopback() {
-            tracing::warn!(
-                "{} is not loopback: whoever can reach it can call the upstream",
-                port.addr()
-            );
-        }
-        port.serve(service, args.serving.limits())
-    };
-    Ok(ready.into_iter().map(serve).collect())
+fn reload(args: &mut Args, engine: &ArcSwap<Engine>, doors: &mut Doors) -> Result<(), Usage> {
+    let layout = Layout::new(args)?;
+    let renewed = engine.load().reconfigured(layout.config)?;
+    doors.set(&renewed, layout.doors)?;
+    engine.store(Arc::new(renewed));
+    Ok(())
 }

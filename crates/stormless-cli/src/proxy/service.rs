@@ -8,6 +8,7 @@ use std::{
     time::Instant,
 };
 
+use arc_swap::ArcSwap;
 use bytes::Bytes;
 use http::{HeaderMap, Request, Response, StatusCode};
 use http_body_util::{Either, Full};
@@ -28,19 +29,22 @@ type Answer = Response<Either<Relayed<ResponseBody<ClientBody<RequestBody>>>, Fu
 
 /// The service behind one port.
 #[derive(Clone)]
-pub struct Proxy(Arc<Forwarder>);
+pub struct Proxy(Arc<ArcSwap<Forwarder>>);
 
-struct Forwarder {
+/// Forwards to one upstream, under one configuration.
+pub struct Forwarder {
     gateway: Gateway,
     retry: Retry<Client<RequestBody>>,
 }
 
 impl Proxy {
-    pub fn new(engine: &Engine, door: &Door) -> Result<Self, Usage> {
-        let layer =
-            engine.layer().upstream(&door.upstream).buffer_responses(crate::BUFFERED_RESPONSE);
-        let retry = layer.layer(Client::new(&door.url, &door.network)?);
-        Ok(Self(Arc::new(Forwarder { gateway: Gateway::new(&door.url)?, retry })))
+    pub fn new(forwarder: Arc<Forwarder>) -> Self {
+        Self(Arc::new(ArcSwap::new(forwarder)))
+    }
+
+    /// Takes effect from each connection's next request.
+    pub fn replace(&self, forwarder: Arc<Forwarder>) {
+        self.0.store(forwarder);
     }
 }
 
@@ -54,12 +58,21 @@ impl Service<Request<Incoming>> for Proxy {
     }
 
     fn call(&mut self, request: Request<Incoming>) -> Self::Future {
-        let forwarder = self.0.clone();
+        let forwarder = self.0.load_full();
         Box::pin(async move { Ok(forwarder.forward(request).await.unwrap_or_else(own_answer)) })
     }
 }
 
 impl Forwarder {
+    pub fn new(engine: &Engine, door: &Door) -> Result<Self, Usage> {
+        let layer =
+            engine.layer().upstream(&door.upstream)?.buffer_responses(crate::BUFFERED_RESPONSE);
+        Ok(Self {
+            gateway: Gateway::new(&door.url)?,
+            retry: layer.layer(Client::new(&door.url, &door.network)?),
+        })
+    }
+
     async fn forward(&self, mut request: Request<Incoming>) -> Result<Answer, Problem> {
         // These speak to this hop, so they count even if `Connection` names them.
         let overrides = overrides(request.headers_mut())?;
@@ -82,8 +95,8 @@ impl Forwarder {
             Some(response) => forward::response(response, tunnel).map(Either::Left),
             None => own_answer(answer::problem(&report)),
         };
-        let is_own = matches!(response.body(), Either::Right(_));
-        answer::explain(response.headers_mut(), &report, attempt_id, is_own);
+
+        answer::explain(response.headers_mut(), &report, attempt_id);
         Ok(response)
     }
 }

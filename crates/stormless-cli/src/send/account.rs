@@ -21,8 +21,8 @@ pub struct Account {
     reports: Vec<Report>,
     status: Option<StatusCode>,
     is_calling: bool,
-    /// The last response was written out whole.
-    is_complete: bool,
+    /// Whether the last response was taken whole, unless it broke off or could not be written.
+    delivery: Option<bool>,
     has_failed: bool,
 }
 
@@ -36,9 +36,9 @@ impl Account {
         (self.is_calling, self.status) = (false, status);
     }
 
-    pub fn delivered(&mut self, result: Result<(), BoxError>) {
+    pub fn delivered(&mut self, result: Result<bool, BoxError>) {
         match result {
-            Ok(()) => self.is_complete = true,
+            Ok(is_whole) => self.delivery = Some(is_whole),
             Err(error) => self.fail(format_args!("{error}")),
         }
     }
@@ -64,7 +64,8 @@ impl Account {
             return if may_be_written || is_taken_up { Outcome::Unknown } else { Outcome::Failed };
         };
         // A write whose answer broke off must not exit as one that may simply be run again.
-        let is_lost = !self.is_complete && self.status.is_some_and(|status| status.as_u16() < 400);
+        let is_lost =
+            self.delivery.is_none() && self.status.is_some_and(|status| status.as_u16() < 400);
         match report.outcome() {
             Outcome::Answered if is_lost && report.safety().is_write() => Outcome::Unknown,
             Outcome::Answered if is_lost => Outcome::Failed,
@@ -127,7 +128,7 @@ impl Account {
                 tracing::error!("find out whether the write happened before you send it again")
             }
             _ if is_keyed => tracing::error!(
-                "to take the write up, send it again with the same key and --first-sent {first_sent}"
+                "to take the write up, send it again with the same key and --first-sent {first_sent}, within the key's retention (5m unless the contract or --key-retention states it)"
             ),
             _ => tracing::error!("find out whether the write happened before you send it again"),
         }
@@ -153,7 +154,7 @@ impl Account {
             "outcome": outcome.as_str(),
             "stop": last.and_then(Report::stop_reason).map(StopReason::as_str),
             "status": self.status.map(|status| status.as_u16()),
-            "complete": self.is_complete,
+            "complete": self.delivery == Some(true),
             "key": key.map(Key::expose),
             "first_sent": first_sent,
             "retry_after_ms": last.and_then(Report::retry_after).map(millis),

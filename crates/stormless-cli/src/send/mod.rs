@@ -11,7 +11,7 @@ use std::{
     ffi::OsString,
     path::PathBuf,
     sync::Arc,
-    time::{Instant, SystemTime},
+    time::{Duration, Instant, SystemTime},
 };
 
 use http::{Response, StatusCode};
@@ -21,8 +21,12 @@ use stormless_core::{
     routes::Routes,
     time::later,
     upstream::Network,
+    wire,
 };
-use stormless_net::{client::Client, signals::Stop};
+use stormless_net::{
+    client::Client,
+    signals::{self, Signals},
+};
 use tower::{Layer, ServiceExt};
 use tracing::level_filters::LevelFilter;
 
@@ -121,6 +125,10 @@ impl ContractArgs {
         key_header: &http::HeaderName,
         safety: Safety,
     ) -> Result<Overrides, Usage> {
+        // An empty key is no key, as the engine sees it.
+        if safety == Safety::Key && hop.headers.get_all(key_header).iter().all(wire::is_blank) {
+            hop.headers.remove(key_header);
+        }
         if let Some(text) = self.idempotency_key.as_deref().filter(|text| *text != "auto") {
             let key: stormless::Key =
                 text.parse().map_err(|error| Usage::of("--idempotency-key", error))?;
@@ -172,20 +180,25 @@ pub fn run(mut args: Args) -> Result<Exit, Usage> {
     crate::block_on(1, async {
         let caller = Caller {
             args: &args,
-            engine: Engine::new(config.clone())?,
+            engine: Engine::builder(config.clone()).metrics(false).build()?,
             config: &config,
             routes: &routes,
             policy,
             deadline: later(Instant::now(), limits.deadline),
+            idle_timeout: limits.idle_timeout,
             output,
             witness: Arc::new(witness),
         };
         let client = caller.client(&hop)?;
-        let mut stop = Stop::listen()?;
+        let outlives_terminal = signals::ignores_hang_up();
+        let mut signals = Signals::listen()?;
+        let interrupt = async {
+            if outlives_terminal { signals.stop().await } else { _ = signals.next().await }
+        };
         let mut account = Account::default();
         tokio::select! {
             () = caller.follow(hop, client, overrides, &mut account) => {}
-            () = stop.asked() => account.interrupted(),
+            () = interrupt => account.interrupted(),
         }
         Ok(account.close(&caller.witness, args.contract.first_sent, report))
     })
@@ -199,6 +212,7 @@ struct Caller<'a> {
     policy: Policy,
     /// For all hops together.
     deadline: Instant,
+    idle_timeout: Duration,
     output: Output,
     witness: Arc<Witness>,
 }
@@ -226,7 +240,8 @@ impl Caller<'_> {
         account: &mut Account,
     ) {
         for redirects in 0.. {
-            let Some((report, response)) = self.call(&mut hop, client, overrides, account).await
+            let Some((report, response)) =
+                self.call(&mut hop, client.clone(), overrides, account).await
             else {
                 return;
             };
@@ -263,7 +278,17 @@ impl Caller<'_> {
                 }
             }
             let is_answered = report.outcome() == Outcome::Answered;
-            account.delivered(self.output.deliver(response, is_answered).await);
+            let may_be_uploading =
+                is_answered && report.safety().is_write() && response.status().is_success();
+            let mut delivered = self.output.deliver(response, is_answered).await;
+            if may_be_uploading
+                && matches!(delivered, Ok(true))
+                && tokio::time::timeout(self.idle_timeout, client.close()).await.is_err()
+            {
+                delivered =
+                    Err("the server answered, but did not take the rest of the request".into());
+            }
+            account.delivered(delivered);
             return;
         }
     }

@@ -60,22 +60,22 @@ impl Output {
     }
 
     /// Prints the response as it streams, or puts its download in place if the call `is_answered`.
+    /// Returns whether all of it was taken.
     pub async fn deliver(
         &self,
         response: Response<Body>,
         is_answered: bool,
-    ) -> Result<(), BoxError> {
+    ) -> Result<bool, BoxError> {
+        let mut is_taken = true;
         if let (Some(download), Some(Downloaded), true) =
             (&self.download, response.extensions().get(), is_answered)
         {
-            download
-                .commit()
-                .or_else(unless_unread)
+            is_taken = was_taken(download.commit())
                 .map_err(|error| format!("cannot write the file of -o: {error}"))?;
         }
         match self.print(response).await.map_err(|error| error.downcast::<io::Error>()) {
-            Ok(()) => Ok(()),
-            Err(Ok(error)) => unless_unread(*error)
+            Ok(()) => Ok(is_taken),
+            Err(Ok(error)) => was_taken(Err(*error))
                 .map_err(|error| format!("cannot write the output: {error}").into()),
             Err(Err(cut)) => Err(cut),
         }
@@ -105,6 +105,9 @@ impl Output {
 }
 
 /// A reader that has had enough is no failure.
-fn unless_unread(error: io::Error) -> io::Result<()> {
-    if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) }
+fn was_taken(written: io::Result<()>) -> io::Result<bool> {
+    match written {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        written => written.map(|()| true),
+    }
 }

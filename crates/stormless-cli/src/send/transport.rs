@@ -9,9 +9,10 @@ use std::{
 
 use bytes::Bytes;
 use http::{HeaderName, Request, Response};
+use http_body::Body as _;
 use http_body_util::{BodyExt, Either, Empty};
 use stormless::{Fault, Key, Probe, RequestBody, ResponseBody, TransportError};
-use stormless_core::wire;
+use stormless_core::{time::FOREVER, wire};
 use stormless_net::client::{Client, ClientBody};
 use tokio::io::AsyncWriteExt;
 use tower::{Service, ServiceExt};
@@ -66,6 +67,10 @@ impl Transport {
         Self { client, download, witness }
     }
 
+    pub async fn close(&self) {
+        self.client.close().await;
+    }
+
     async fn send(
         self,
         request: Request<RequestBody>,
@@ -84,7 +89,10 @@ impl Transport {
             return Ok(response.map(Either::Left));
         };
         let (mut head, body) = response.into_parts();
-        save(body, &download, probe.start_download()).await?;
+        // A small body stays under the attempt's time limit, as it does without `-o`.
+        let is_small =
+            body.size_hint().exact().is_some_and(|size| size <= crate::BUFFERED_RESPONSE);
+        save(body, &download, if is_small { FOREVER } else { probe.start_download() }).await?;
         head.extensions.insert(Downloaded);
         Ok(Response::from_parts(head, Either::Right(Empty::new())))
     }

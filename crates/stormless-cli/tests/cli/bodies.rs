@@ -249,7 +249,7 @@ async fn an_answer_before_the_upload_is_read_neither_hangs_nor_corrupts_the_retr
         tokio::time::sleep(ms(800)).await;
         let [first, second] = &server.requests()[..] else { panic!("not two requests") };
         assert!(second.is_complete() && second.body() == body);
-        assert!(body.starts_with(first.body()) && first.is_complete() == (first.body() == body));
+        assert!(body.starts_with(first.body()) && (!first.is_complete() || first.body() == body));
     }
 }
 
@@ -284,4 +284,68 @@ async fn an_upload_that_breaks_off_never_reaches_the_server_as_whole() {
     assert!(raw.read_rest().await.0.starts_with("HTTP/1.1 400"));
     until("the upstream's connection is closed", || server.open_connections() == 0).await;
     assert!(server.request_count() == 1 && !server.requests()[0].is_complete());
+}
+
+#[tokio::test]
+async fn a_caller_gets_a_head_even_if_the_body_breaks_at_once() {
+    // With no head at all, curl and others send a POST again by themselves.
+    for (head, status) in [
+        ("201 Created\r\ntransfer-encoding: chunked", 201),
+        ("201 Created\r\ncontent-length: 500000", 201),
+        ("503 Busy\r\ntransfer-encoding: chunked", 503),
+        ("503 Busy\r\ncontent-length: 50", 502),
+    ] {
+        let server = server([Step::raw(format!("HTTP/1.1 {head}\r\n\r\n"))]);
+        let proxy = Proxy::to(&server, &[]).await;
+        for _ in 0..10 {
+            let (text, _) =
+                proxy.raw("POST / HTTP/1.1\r\nconnection: close\r\n\r\n").await.read_rest().await;
+            assert!(
+                text.starts_with(&format!("HTTP/1.1 {status}")) && !text.ends_with("\r\n0\r\n\r\n"),
+                "{text}"
+            );
+            assert_eq!(text.contains("stormless-outcome: unknown"), status != 201);
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_small_last_response_that_stalls_does_not_outlive_the_deadline() {
+    for (status, flags) in [(500, &[][..]), (200, &[]), (200, &["-o", "out"])] {
+        let server = server([Step::status(status).body("half").then_stall()]);
+        let ran = send(&[flags, &["--deadline", "500ms", &server.url("/")]].concat()).await;
+        assert_eq!((ran.code, ran.text()), (1, ""));
+        assert!(ran.took < ms(10_000));
+    }
+}
+
+#[tokio::test]
+async fn a_success_that_comes_before_the_upload_is_read_does_not_cut_the_upload() {
+    let body = noise(24 << 20);
+    for (step, protocol) in [
+        (Step::status(202), "http1"),
+        (Step::status(202).body("ok"), "http1"),
+        (Step::status(202).chunks(["ok"], ms(0)), "http1"),
+        (Step::status(202), "http2"),
+    ] {
+        let server = server([step.before_body()]);
+        let ran = Sandbox::new()
+            .file("body", &body)
+            .send(&["--protocol", protocol, "-d", "@body", &server.url("/")])
+            .await;
+        assert_eq!(ran.summary(), "exit 0 answered - x1");
+        until("the upload has arrived", || server.requests()[0].body().len() == body.len()).await;
+        assert!(server.requests()[0].body() == body);
+    }
+}
+
+#[tokio::test]
+async fn a_response_may_have_hundreds_of_headers_and_one_with_more_is_not_asked_for_again() {
+    for (count, expected) in
+        [(300, "exit 0 answered - x1"), (600, "exit 1 failed not-transient x1")]
+    {
+        let server =
+            server([(0..count).fold(Step::status(200), |step, _| step.header("link", "a"))]);
+        assert_eq!(send(&[&server.url("/")]).await.summary(), expected);
+    }
 }

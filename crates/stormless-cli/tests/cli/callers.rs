@@ -48,14 +48,9 @@ async fn a_request_with_two_framings_reaches_the_upstream_with_one() {
     let server = server([]);
     let proxy = Proxy::to(&server, &[]).await;
     let request = "POST / HTTP/1.1\r\ncontent-length: 2\r\ntransfer-encoding: chunked\r\n\r\n5\r\nhello\r\n0\r\n\r\n";
-    proxy.raw(request).await.read_through("\r\n\r\n").await;
-    assert!(
-        server
-            .requests()
-            .iter()
-            .all(|request| request.body() == b"hello"
-                && request.header("content-length") != Some("2"))
-    );
+    assert!(proxy.raw(request).await.read_through("\r\n").await.starts_with("HTTP/1.1 200"));
+    let [request] = &server.requests()[..] else { panic!("not one request") };
+    assert!(request.body() == b"hello" && request.header("content-length") != Some("2"));
 }
 
 #[tokio::test]
@@ -63,7 +58,8 @@ async fn a_head_that_does_not_arrive_in_time_loses_its_connection() {
     let server = server([]);
     let proxy = Proxy::to(&server, &["--header-timeout", "300ms"]).await;
     for start in [&b""[..], b"GET / HTTP/1.1\r\nx: ", b"PRI * HT", HTTP2_PREFACE] {
-        let _ = proxy.raw(start).await.read_rest().await;
+        let closed = tokio::time::timeout(ms(6000), proxy.raw(start).await.read_rest()).await;
+        assert!(closed.is_ok(), "{start:?}");
     }
 
     let mut raw = proxy.raw(GET).await;
@@ -73,7 +69,7 @@ async fn a_head_that_does_not_arrive_in_time_loses_its_connection() {
     let mut trickled = 0;
     while raw.0.write_all(b"a").await.is_ok() {
         trickled += 1;
-        assert!(trickled < 400, "a trickle keeps it open");
+        assert!(trickled < 120, "a trickle keeps it open");
         tokio::time::sleep(ms(50)).await;
     }
     assert!(trickled > 3, "it was closed while it was merely idle");

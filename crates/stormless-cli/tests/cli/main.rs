@@ -8,11 +8,15 @@
 
 mod bodies;
 mod callers;
+mod faces;
 mod forwarding;
 mod hints;
+mod http2;
+mod operations;
 mod plan;
 mod secrets;
 mod send;
+mod storm_control;
 mod storms;
 mod support;
 mod tls;

@@ -182,8 +182,37 @@ async fn a_link_or_a_pipe_is_written_through_and_not_replaced() {
 async fn a_reader_that_has_had_enough_is_no_error() {
     let (server, sandbox) =
         (server([Step::status(200).chunks([noise(1 << 16)], ms(0)).endless()]), Sandbox::new());
-    let mut child = sandbox.command(&["send", &server.url("/")]).spawn().unwrap();
+    let mut child =
+        sandbox.command(&["send", "--report", "report", &server.url("/")]).spawn().unwrap();
     drop(child.stdout.take());
     let output = child.wait_with_output().await.unwrap();
     assert_eq!((output.status.code(), &output.stderr[..]), (Some(0), &b""[..]));
+    assert!(fs::read_to_string(sandbox.path("report")).unwrap().contains("\"complete\": false"));
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_hang_up_interrupts_a_write_unless_it_was_started_to_ignore_one() {
+    for (disposition, code) in [("--default-signal=HUP", 3), ("--ignore-signal=HUP", 0)] {
+        let (server, sandbox) = (server([Step::status(201).after(ms(1500))]), Sandbox::new());
+        let mut command = tokio::process::Command::new("env");
+        command.args([
+            disposition,
+            env!("CARGO_BIN_EXE_stormless"),
+            "send",
+            "-d",
+            "a=1",
+            &server.url("/"),
+        ]);
+        let mut child = command
+            .current_dir(sandbox.path(""))
+            .stderr(std::process::Stdio::null())
+            .kill_on_drop(true)
+            .spawn()
+            .unwrap();
+        crate::support::until("the write has arrived", || server.request_count() == 1).await;
+        let pid = rustix::process::Pid::from_raw(child.id().unwrap() as i32).unwrap();
+        rustix::process::kill_process(pid, rustix::process::Signal::HUP).unwrap();
+        assert_eq!(child.wait().await.unwrap().code(), Some(code));
+    }
 }

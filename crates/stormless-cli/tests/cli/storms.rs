@@ -134,3 +134,14 @@ async fn an_inner_layers_outcome_reaches_the_outer_one() {
         assert_eq!(send(&["-d", "a=1", &inner.url("/")]).await.summary(), expected);
     }
 }
+
+#[tokio::test]
+async fn an_inner_layers_unknown_stays_unknown_for_a_caller_who_took_it_for_a_read() {
+    let server = server([Step::close()]);
+    let inner = Proxy::with_config(
+        &crate::support::contract(&server, "GET", "/pay", "safety = 'never'"),
+        &[],
+    )
+    .await;
+    assert_eq!(send(&[&inner.url("/pay")]).await.summary(), "exit 3 unknown server-refused x1");
+}

@@ -164,7 +164,8 @@ fn closing_quote(text: &str, quote: char) -> usize {
     text.find(closes).map_or(text.len(), |end| end + 1)
 }
 
-fn mask_url(token: &str) -> String {
+/// One word, with the credentials and the query of a URL in it masked.
+pub fn mask_url(token: &str) -> String {
     let inner = token.trim_end_matches(['"', '\'']);
     let user = token.find("://").map_or(usize::from(token.starts_with(['"', '\''])), |at| at + 3);
     let credentials = user..token.rfind('@').unwrap_or(0);

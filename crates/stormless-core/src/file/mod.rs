@@ -4,7 +4,7 @@ mod diagnose;
 mod schema;
 pub mod values;
 
-pub use diagnose::nearest;
+pub use diagnose::{mask_url, nearest};
 
 use std::path::Path;
 

@@ -9,12 +9,12 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::values::{
-    Amount, Count, Header, Limit, Listen, MethodName, Parsed, Size, Status, Switch, Wait,
-    check_backoff,
+    Amount, Count, Header, Limit, Listen, MethodName, Parsed, Share, Size, Status, Switch, Wait,
+    Whole, check_backoff,
 };
 use crate::{
-    Budget, Concurrent, Config, ConfigError, Endpoint, Jitter, KeyScope, KeyTerms, Policy, Safety,
-    Upstream,
+    Breaker, Budget, Concurrent, Config, ConfigError, Endpoint, InFlightLimit, Jitter, KeyScope,
+    KeyTerms, Policy, Safety, SharedPause, Upstream,
     policy::StatusSet,
     upstream::{BaseUrl, Network, Protocol},
 };
@@ -61,6 +61,10 @@ struct UpstreamTable {
     #[serde(default)]
     policy: PolicyTable,
     budget: Option<Switch<BudgetTable>>,
+    shared_pause: Opt<SharedPause>,
+    breaker: Option<Switch<BreakerTable>>,
+    max_in_flight: Opt<Count>,
+    max_queued: Opt<Whole>,
     #[serde(default)]
     credential_headers: Vec<Parsed<Header>>,
     #[serde(default)]
@@ -72,6 +76,14 @@ struct UpstreamTable {
 struct BudgetTable {
     tokens: Opt<Count>,
     per_success: Opt<Amount>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct BreakerTable {
+    failure_rate: Opt<Share>,
+    min_calls: Opt<Count>,
+    open_for: Opt<Limit>,
 }
 
 #[derive(Deserialize)]
@@ -202,9 +214,25 @@ impl UpstreamTable {
             },
             ..Upstream::named(name).policy(self.policy.into_policy()?)
         };
+        let storm = &mut upstream.storm;
         if let Some(Switch(table)) = self.budget {
-            upstream = upstream.budget(table.map_or(Budget::unlimited(), BudgetTable::into_budget));
+            storm.budget = table.map_or(Budget::unlimited(), BudgetTable::into_budget);
         }
+        storm.shared_pause = self.shared_pause.map(|Parsed(sharing)| sharing).unwrap_or_default();
+        storm.breaker =
+            self.breaker.and_then(|Switch(table)| table).map(BreakerTable::into_breaker);
+        storm.in_flight = match (self.max_in_flight, self.max_queued) {
+            (None, None) => None,
+            (None, Some(_)) => {
+                return Err(ConfigError::new(
+                    "an upstream with `max_queued` needs `max_in_flight`",
+                ));
+            }
+            (Some(Parsed(Count(attempts))), queue) => Some(
+                InFlightLimit::new(attempts)
+                    .max_queued(queue.map_or(attempts, |Parsed(Whole(calls))| calls)),
+            ),
+        };
         Ok(upstream)
     }
 }
@@ -214,6 +242,17 @@ impl BudgetTable {
         let budget =
             self.tokens.map_or(Budget::new(), |Parsed(Count(tokens))| Budget::new().tokens(tokens));
         self.per_success.map_or(budget, |Parsed(Amount(tokens))| budget.per_success(tokens))
+    }
+}
+
+impl BreakerTable {
+    fn into_breaker(self) -> Breaker {
+        let breaker = Breaker::new();
+        let breaker =
+            self.failure_rate.map_or(breaker, |Parsed(Share(share))| breaker.failure_rate(share));
+        let breaker =
+            self.min_calls.map_or(breaker, |Parsed(Count(count))| breaker.min_calls(count));
+        self.open_for.map_or(breaker, |Parsed(Limit(time))| breaker.open_for(time))
     }
 }
 

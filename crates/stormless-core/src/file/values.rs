@@ -47,6 +47,21 @@ value!(
 );
 
 value!(
+    /// A whole number from 0.
+    Whole(u32),
+    |text| text.parse().map_err(|_| "expected a whole number from 0")
+);
+
+value!(
+    /// A share of a whole.
+    Share(f64),
+    |text| {
+        let share = text.parse().ok().filter(|share| *share > 0.0 && *share <= 1.0);
+        share.ok_or("expected a number above 0 and at most 1, such as 0.5 for half")
+    }
+);
+
+value!(
     /// A number of bytes.
     Size(u64),
     |text| {

@@ -7,7 +7,10 @@ use proptest::{
     prelude::*,
     test_runner::{Config as Cases, RngSeed},
 };
-use stormless_core::{Config, Jitter, Safety, file, policy::Limits, routes::Routes};
+use stormless_core::{
+    Breaker, Budget, Config, InFlightLimit, Jitter, Safety, SharedPause, file, policy::Limits,
+    routes::Routes, storm::Settings,
+};
 
 use crate::rig::ms;
 
@@ -29,6 +32,10 @@ name = "orders"
 url = "https://orders.example/v1"
 listen = "127.0.0.1:7400"
 ca_file = "certs/ca.pem"
+shared_pause = "upstream"
+breaker = { failure_rate = 0.25, min_calls = 5, open_for = "1s" }
+max_in_flight = 100
+max_queued = 0
 budget = { tokens = 50, per_success = 0.1 }
 
 [[upstream.endpoint]]
@@ -58,6 +65,13 @@ fn assert_reads_as_full(bytes: &[u8]) {
     assert_eq!(upstream.base_url().unwrap().to_string(), "https://orders.example/v1");
     assert_eq!(upstream.network().ca_file.as_deref(), Some(Path::new("etc/certs/ca.pem")));
     let routes = Routes::new(&config).unwrap();
+    let storm = Settings {
+        shared_pause: SharedPause::Upstream,
+        breaker: Some(Breaker::new().failure_rate(0.25).min_calls(5).open_for(ms(1000))),
+        in_flight: Some(InFlightLimit::new(100).max_queued(0)),
+        ..Settings::default()
+    };
+    assert_eq!(routes.site_named("orders").storm, storm);
     let orders = routes.site_named("orders").route(&Method::POST, "/orders");
     let limits = orders.contract.limits;
     assert_eq!(
@@ -96,6 +110,21 @@ fn files_as_people_save_them_load() {
 }
 
 #[test]
+fn storm_control_is_switched_with_true_and_false() {
+    let config = Config::from_toml(
+        "[[upstream]]\nname = 'a'\nbudget = false\nshared_pause = false\nbreaker = true",
+    )
+    .unwrap();
+    let storm = Settings {
+        budget: Budget::unlimited(),
+        shared_pause: SharedPause::Off,
+        breaker: Some(Breaker::new()),
+        in_flight: None,
+    };
+    assert_eq!(Routes::new(&config).unwrap().site_named("a").storm, storm);
+}
+
+#[test]
 fn an_empty_file_is_the_defaults() {
     let routes = Routes::new(&Config::from_toml("").unwrap()).unwrap();
     assert_eq!(
@@ -125,6 +154,9 @@ fn a_mistake_is_explained_at_its_line() {
         ("\"/refunds\"", "\"/orders/\""),
         (", settle = \"2s\"", ""),
         ("owner =", "colour ="),
+        ("0.25", "50"),
+        ("\"upstream\"", "\"all\""),
+        ("max_in_flight = 100", ""),
     ]
     .map(|(from, to)| Config::from_toml(&FULL.replace(from, to)).unwrap_err().to_string());
     insta::assert_snapshot!(messages.join("\n\n"));

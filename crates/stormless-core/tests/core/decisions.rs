@@ -10,7 +10,7 @@ use stormless_core::{
     storm::{Settings, Storm},
 };
 
-use crate::rig::{Run, Setup, ms, status};
+use crate::rig::{Setup, ms, status};
 
 const LOST: Signal = Signal::from_fault(Fault::ConnectionLost);
 const REFUSED: Signal = Signal::from_fault(Fault::Connect).not_applied();
@@ -23,14 +23,9 @@ fn head(code: u16, lines: &[(&'static str, &'static str)]) -> Signal {
     signal::read_head(StatusCode::from_u16(code).unwrap(), &headers, Some(&id), || UNIX_EPOCH)
 }
 
-fn summary(run: &Run) -> String {
-    let stop = run.ending.stop.map_or("-", |stop| stop.as_str());
-    format!("{} {} {stop}", run.sent.len(), run.ending.outcome)
-}
-
 #[track_caller]
 fn expect(safety: Safety, signals: &[Signal], expected: &str) {
-    assert_eq!(summary(&Setup::new(safety).run(signals)), expected, "{safety}: {signals:?}");
+    assert_eq!(Setup::new(safety).run(signals).summary(), expected, "{safety}: {signals:?}");
 }
 
 #[test]
@@ -107,10 +102,10 @@ fn a_keyed_conflict_is_transient_with_a_hint_or_after_doubt() {
 #[test]
 fn a_not_applied_status_is_proof_and_transient() {
     let setup = Setup { not_applied: vec![423, 503], ..Setup::new(Never) };
-    assert_eq!(summary(&setup.run(&[status(423), status(201)])), "2 answered -");
-    assert_eq!(summary(&setup.run(&[status(503)])), "4 failed max-attempts");
+    assert_eq!(setup.run(&[status(423), status(201)]).summary(), "2 answered -");
+    assert_eq!(setup.run(&[status(503)]).summary(), "4 failed max-attempts");
     let doubted = head(503, &[("stormless-outcome", "unknown")]);
-    assert_eq!(summary(&setup.run(&[doubted])), "1 unknown unknown-result");
+    assert_eq!(setup.run(&[doubted]).summary(), "1 unknown unknown-result");
 }
 
 #[test]
@@ -130,7 +125,13 @@ fn proof_must_echo_this_attempts_id() {
 #[test]
 fn an_answer_that_says_unknown_is_in_doubt_whatever_its_status() {
     for code in [200, 400, 409] {
-        expect(Key, &[head(code, &[("stormless-outcome", "unknown")])], "1 unknown not-transient");
+        for safety in [Read, Key] {
+            expect(
+                safety,
+                &[head(code, &[("stormless-outcome", "unknown")])],
+                "1 unknown not-transient",
+            );
+        }
     }
 }
 
@@ -150,20 +151,20 @@ fn a_key_protects_only_on_its_terms() {
     let with = |key| Setup { key, ..Setup::new(Key) };
     let short = with(KeyTerms::new().retention(ms(2000)));
     let run = short.run(&[status(503).retry_after(ms(3000))]);
-    assert_eq!((summary(&run).as_str(), run.ended), ("1 unknown key-expired", ms(1)));
+    assert_eq!((run.summary().as_str(), run.ended), ("1 unknown key-expired", ms(1)));
     assert_eq!(short.run(&[LOST, status(200)]).sent[1].limit, ms(2000));
     let unsent = status(503).not_applied().retry_after(ms(3000));
-    assert_eq!(summary(&short.run(&[unsent, status(200)])), "2 answered -");
+    assert_eq!(short.run(&[unsent, status(200)]).summary(), "2 answered -");
     let may_run = with(KeyTerms::new().concurrent(Concurrent::MayRun));
-    assert_eq!(summary(&may_run.run(&[LOST])), "1 unknown unknown-result");
+    assert_eq!(may_run.run(&[LOST]).summary(), "1 unknown unknown-result");
 }
 
 #[test]
 fn a_call_that_takes_up_a_write_starts_in_doubt() {
     let after = |safety, secs: u64, signal| {
-        summary(
-            &Setup { taken_up_after: Some(ms(secs * 1000)), ..Setup::new(safety) }.run(&[signal]),
-        )
+        Setup { taken_up_after: Some(ms(secs * 1000)), ..Setup::new(safety) }
+            .run(&[signal])
+            .summary()
     };
     assert_eq!(after(Key, 60, REFUSED), "4 unknown max-attempts");
     assert_eq!(after(Key, 60, status(201)), "1 answered -");
@@ -175,17 +176,17 @@ fn a_call_that_takes_up_a_write_starts_in_doubt() {
 fn a_body_that_is_gone_stops_a_retry_without_spending_a_token() {
     let storm = Storm::new(&Settings::default());
     let run = Setup { replayable: false, ..Setup::new(Idempotent) }.run_in(&storm, &[status(503)]);
-    assert_eq!(summary(&run), "1 unknown body-not-replayable");
+    assert_eq!(run.summary(), "1 unknown body-not-replayable");
     assert_eq!(storm.budget.tokens(), Some(50.0));
 }
 
 #[test]
 fn an_empty_budget_stops_retries_but_not_first_attempts() {
-    let storm = Storm::new(&Settings { budget: Budget::new().tokens(1) });
+    let storm = Storm::new(&Settings { budget: Budget::new().tokens(1), ..Settings::default() });
     let setup = Setup::new(Read);
-    assert_eq!(summary(&setup.run_in(&storm, &[status(503)])), "2 failed budget-exhausted");
-    assert_eq!(summary(&setup.run_in(&storm, &[status(503)])), "1 failed budget-exhausted");
-    assert_eq!(summary(&setup.run_in(&storm, &[status(200)])), "1 answered -");
+    assert_eq!(setup.run_in(&storm, &[status(503)]).summary(), "2 failed budget-exhausted");
+    assert_eq!(setup.run_in(&storm, &[status(503)]).summary(), "1 failed budget-exhausted");
+    assert_eq!(setup.run_in(&storm, &[status(200)]).summary(), "1 answered -");
     assert_eq!(storm.budget.tokens(), Some(0.1));
 }
 
@@ -193,7 +194,7 @@ fn an_empty_budget_stops_retries_but_not_first_attempts() {
 fn a_pause_that_cannot_fit_is_not_slept() {
     let setup = Setup { policy: Policy::new().deadline(ms(1000)), ..Setup::new(Read) };
     let run = setup.run(&[status(429).retry_after(ms(985))]);
-    assert_eq!((summary(&run).as_str(), run.ended), ("1 failed deadline-exhausted", ms(1)));
+    assert_eq!((run.summary().as_str(), run.ended), ("1 failed deadline-exhausted", ms(1)));
     assert_eq!(run.ending.retry_after, Some(ms(985)));
 }
 
@@ -228,4 +229,13 @@ fn a_useless_hint_leaves_the_backoff_growing() {
     let run = setup.run(&[head(503, &[("retry-after", "0")])]);
     let starts: Vec<_> = run.sent.iter().map(|sent| sent.start).collect();
     assert_eq!((starts, run.ended), (vec![ms(0), ms(100), ms(300), ms(700)], ms(700)));
+}
+
+#[test]
+fn results_without_a_status_are_judged_like_their_http_kin() {
+    expect(Never, &[Signal::success()], "1 answered -");
+    expect(Never, &[Signal::rejection()], "1 answered -");
+    expect(Key, &[LOST, Signal::rejection()], "2 unknown not-transient");
+    expect(Key, &[LOST, Signal::rejection().replayed()], "2 answered -");
+    expect(Never, &[Signal::success().in_doubt()], "1 unknown unknown-result");
 }

@@ -10,7 +10,11 @@ use proptest::{
     sample::select,
     test_runner::{Config, RngSeed},
 };
-use stormless_core::{Concurrent, Fault, Jitter, KeyTerms, Outcome, Policy, Safety, Signal};
+use stormless_core::{
+    Breaker, Budget, Concurrent, Fault, InFlightLimit, Jitter, KeyTerms, Outcome, Policy, Safety,
+    Signal,
+    storm::{Settings, Storm},
+};
 
 use crate::rig::{Run, Setup, ms, status};
 
@@ -99,15 +103,42 @@ prop_compose! {
             replayable,
             seed,
             latency: ms(latency),
-            lateness: ms(lateness),
-        };
+            lateness: ms(lateness), ..Setup::new(safety) };
         History { setup, may_run, retention: ms(retention), events }
     }
 }
 
 impl History {
     fn run(&self) -> Run {
-        self.setup.run(&self.events.iter().map(|(signal, _)| *signal).collect::<Vec<_>>())
+        self.run_in(&Storm::new(&Settings::default()))
+    }
+
+    fn run_in(&self, storm: &Storm) -> Run {
+        self.setup.run_in(storm, &self.events.iter().map(|(signal, _)| *signal).collect::<Vec<_>>())
+    }
+
+    fn assert_no_unprotected_repeat(&self, run: &Run) {
+        for (before, sent) in run.sent.iter().enumerate() {
+            let age = self.setup.taken_up_after.unwrap_or_default() + sent.limit;
+            let protected = match self.setup.safety {
+                Safety::Idempotent => true,
+                Safety::Key => !self.may_run && age <= self.retention,
+                _ => false,
+            };
+            assert!(protected || !self.in_doubt_after(before));
+        }
+    }
+
+    fn assert_outcome_is_exact(&self, run: &Run) {
+        let expected = match run.sent.len().checked_sub(1).map(|last| self.events[last].1) {
+            Some(Truth::Succeeded) => Outcome::Answered,
+            Some(Truth::Replayed) if self.setup.safety == Safety::Key => Outcome::Answered,
+            _ if self.in_doubt_after(run.sent.len()) => Outcome::Unknown,
+            Some(Truth::Rejected | Truth::Replayed) => Outcome::Answered,
+            _ => Outcome::Failed,
+        };
+        assert_eq!(run.ending.outcome, expected);
+        assert_eq!(run.ending.stop.is_none(), expected == Outcome::Answered);
     }
 
     /// Whether a write may have happened once `attempts` have been made.
@@ -127,15 +158,7 @@ proptest! {
 
     #[test]
     fn no_unprotected_write_is_sent_again_after_doubt(history in history()) {
-        for (before, sent) in history.run().sent.iter().enumerate() {
-            let age = history.setup.taken_up_after.unwrap_or_default() + sent.limit;
-            let protected = match history.setup.safety {
-                Safety::Idempotent => true,
-                Safety::Key => !history.may_run && age <= history.retention,
-                _ => false,
-            };
-            prop_assert!(protected || !history.in_doubt_after(before));
-        }
+        history.assert_no_unprotected_repeat(&history.run());
     }
 
     #[test]
@@ -155,18 +178,22 @@ proptest! {
 
     #[test]
     fn the_outcome_claims_exactly_what_is_known(history in history()) {
-        let run = history.run();
-        let last = run.sent.len().checked_sub(1).map(|last| history.events[last].1);
-        let in_doubt = history.in_doubt_after(run.sent.len());
-        let expected = match last {
-            Some(Truth::Succeeded) => Outcome::Answered,
-            Some(Truth::Replayed) if history.setup.safety == Safety::Key => Outcome::Answered,
-            _ if in_doubt => Outcome::Unknown,
-            Some(Truth::Rejected | Truth::Replayed) => Outcome::Answered,
-            _ => Outcome::Failed,
-        };
-        prop_assert_eq!(run.ending.outcome, expected);
-        prop_assert_eq!(run.ending.stop.is_none(), expected == Outcome::Answered);
+        history.assert_outcome_is_exact(&history.run());
+    }
+
+    #[test]
+    fn storm_control_only_ever_delays_or_refuses(earlier in history(), mut history in history(), min_calls in 1..4u32) {
+        let storm = Storm::new(&Settings {
+            budget: Budget::new().tokens(3),
+            breaker: Some(Breaker::new().min_calls(min_calls).open_for(ms(300))),
+            in_flight: Some(InFlightLimit::new(1)),
+            ..Settings::default()
+        });
+        history.setup.origin = earlier.setup.origin + earlier.run_in(&storm).ended;
+        let run = history.run_in(&storm);
+        history.assert_no_unprotected_repeat(&run);
+        history.assert_outcome_is_exact(&run);
+        prop_assert_eq!(storm.gate.as_ref().unwrap().load(), (0, 0));
     }
 
     #[test]

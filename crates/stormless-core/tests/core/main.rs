@@ -7,3 +7,4 @@ mod config;
 mod decisions;
 mod histories;
 mod rig;
+mod storm;

@@ -20,7 +20,7 @@ pub fn status(code: u16) -> Signal {
 }
 
 #[expect(clippy::disallowed_methods, reason = "a virtual clock needs some origin")]
-pub fn origin() -> Instant {
+fn origin() -> Instant {
     Instant::now()
 }
 
@@ -33,6 +33,9 @@ pub struct Setup {
     pub taken_up_after: Option<Duration>,
     pub replayable: bool,
     pub seed: u64,
+    pub scope: u64,
+    /// When the call begins, for calls that share storm control.
+    pub origin: Instant,
     /// How long each attempt takes, if its limit allows.
     pub latency: Duration,
     /// How late each timer fires.
@@ -57,6 +60,7 @@ pub struct Run {
 pub struct Dice {
     pub rng: fastrand::Rng,
     pub replayable: bool,
+    pub scope: u64,
 }
 
 impl Driver for Dice {
@@ -66,6 +70,10 @@ impl Driver for Dice {
 
     fn is_replayable(&self) -> bool {
         self.replayable
+    }
+
+    fn scope(&self, with_endpoint: bool) -> u64 {
+        if with_endpoint { self.scope } else { 0 }
     }
 }
 
@@ -79,6 +87,8 @@ impl Setup {
             taken_up_after: None,
             replayable: true,
             seed: 1,
+            scope: 0,
+            origin: origin(),
             latency: ms(1),
             lateness: ms(0),
         }
@@ -99,19 +109,24 @@ impl Setup {
     }
 
     pub fn run_in(&self, storm: &Storm, signals: &[Signal]) -> Run {
-        let (limits, origin) = (self.limits(), origin());
-        let mut dice =
-            Dice { rng: fastrand::Rng::with_seed(self.seed), replayable: self.replayable };
+        let (limits, origin) = (self.limits(), self.origin);
+        let mut dice = Dice {
+            rng: fastrand::Rng::with_seed(self.seed),
+            replayable: self.replayable,
+            scope: self.scope,
+        };
         let mut call = Call::new(self.terms(&limits), storm, origin, origin + limits.deadline);
         if let Some(age) = self.taken_up_after {
             call.take_up(age);
         }
         let (mut now, mut sent) = (origin, Vec::new());
         let ending = loop {
-            match call.next(now) {
+            match call.next(now, &mut dice) {
                 // Half of the timers fire early, which must do no harm.
                 Step::Wait(until) if dice.rng.bool() => now += (until - now) / 2,
-                Step::Wait(until) => now = until + self.lateness,
+                Step::Wait(until) | Step::Hold(until) | Step::Queue(until) => {
+                    now = until + self.lateness
+                }
                 Step::End(ending) => break ending,
                 Step::Send(turn) => {
                     let signal = signals[sent.len().min(signals.len() - 1)];
@@ -125,5 +140,13 @@ impl Setup {
             }
         };
         Run { sent, ending, ended: now - origin }
+    }
+}
+
+impl Run {
+    /// The number of attempts, the outcome and the stop reason.
+    pub fn summary(&self) -> String {
+        let stop = self.ending.stop.map_or("-", |stop| stop.as_str());
+        format!("{} {} {stop}", self.sent.len(), self.ending.outcome)
     }
 }

@@ -2,6 +2,7 @@
 
 use std::{
     fmt,
+    future::poll_fn,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
@@ -11,28 +12,51 @@ use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use hyper::body::Incoming;
 
-use super::pool::{Exclusive, Pool};
+use super::{
+    multiplex::Stream,
+    pool::{Exclusive, Pool},
+};
 
 /// An upstream's response body. At its end its connection returns to the pool; dropped sooner, it
 /// closes the connection.
 pub struct ClientBody<B> {
     body: Incoming,
-    lease: Option<(Exclusive<B>, Arc<Pool<B>>)>,
+    /// Gone once the body has ended.
+    lease: Option<Lease<B>>,
+    is_read_out: bool,
+}
+
+pub(super) enum Lease<B> {
+    Http1 {
+        connection: Exclusive<B>,
+        pool: Arc<Pool<B>>,
+        /// A server may say yes before it has read the request. Ending the response then would
+        /// let the caller leave, and cut the upload of a write that it takes for a success.
+        awaits_upload: bool,
+    },
+    Http2 {
+        _stream: Stream,
+    },
 }
 
 impl<B> ClientBody<B> {
-    pub(super) fn new(body: Incoming, lease: Option<(Exclusive<B>, Arc<Pool<B>>)>) -> Self {
-        let mut this = Self { body, lease };
-        if this.body.is_end_stream() {
-            this.release();
+    pub(super) async fn new(body: Incoming, lease: Option<Lease<B>>) -> Self {
+        let mut this = Self { is_read_out: body.is_end_stream(), body, lease };
+        if this.is_read_out {
+            poll_fn(|cx| this.poll_release(cx)).await;
         }
         this
     }
 
-    fn release(&mut self) {
-        if let Some((connection, pool)) = self.lease.take() {
+    fn poll_release(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        if let Some(Lease::Http1 { connection, awaits_upload: true, .. }) = &mut self.lease {
+            // A server that closes has taken all that it wants.
+            let _ = ready!(connection.sender.poll_ready(cx));
+        }
+        if let Some(Lease::Http1 { connection, pool, .. }) = self.lease.take() {
             pool.put(connection);
         }
+        Poll::Ready(())
     }
 }
 
@@ -44,17 +68,23 @@ impl<B> Body for ClientBody<B> {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        let polled = ready!(Pin::new(&mut self.body).poll_frame(cx));
+        let polled =
+            if self.is_read_out { None } else { ready!(Pin::new(&mut self.body).poll_frame(cx)) };
         match &polled {
             Some(Ok(frame)) if frame.is_data() && !self.body.is_end_stream() => {}
             Some(Err(_)) => self.lease = None,
-            _ => self.release(),
+            _ => {
+                self.is_read_out = true;
+                if self.poll_release(cx).is_pending() && polled.is_none() {
+                    return Poll::Pending;
+                }
+            }
         }
         Poll::Ready(polled)
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
+        self.is_read_out && self.lease.is_none()
     }
 
     fn size_hint(&self) -> SizeHint {

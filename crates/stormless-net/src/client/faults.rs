@@ -73,7 +73,9 @@ pub(super) fn sending(error: &hyper::Error, is_new_connection: bool) -> (Transpo
     if let Some(refusal) = refused_certificate(error) {
         return (refusal, is_new_connection);
     }
-    let described = if error.is_parse() {
+    let described = if error.is_parse_too_large() {
+        TransportError::new(Fault::Other).detail("the answer's head is too large").permanent()
+    } else if error.is_parse() {
         TransportError::new(Fault::Other).detail("the answer is not valid HTTP")
     } else if let Some(reason) = find::<h2::Error>(error).and_then(h2::Error::reason) {
         TransportError::new(Fault::ConnectionLost).detail(format_args!("HTTP/2 {reason:?}"))

@@ -6,7 +6,9 @@
 mod body;
 mod connect;
 mod faults;
+mod multiplex;
 mod pool;
+mod tasks;
 mod tls;
 mod version;
 
@@ -19,14 +21,17 @@ use std::{
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     task::{Context, Poll},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http::{HeaderValue, Request, Response, StatusCode, header};
 use http_body::Body;
-use hyper::client::conn::{http1, http2};
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper::{
+    body::Incoming,
+    client::conn::{http1, http2},
+};
+use hyper_util::rt::TokioIo;
 use stormless_core::{
     Fault, Probe, TransportError,
     upstream::{BaseUrl, Network, Protocol},
@@ -36,8 +41,10 @@ use tower_service::Service;
 
 pub use self::body::ClientBody;
 use self::{
+    body::Lease,
     connect::{Connector, Stream},
     pool::{Exclusive, Pool},
+    tasks::Tasks,
 };
 use crate::BoxError;
 
@@ -45,6 +52,8 @@ use crate::BoxError;
 /// closes an idle connection just as a write goes out leaves the write in doubt, and common
 /// servers wait for two seconds or more.
 const WRITE_MAX_IDLE: Duration = Duration::from_secs(1);
+
+const MAX_RESPONSE_HEADERS: usize = 500;
 
 type Boxed<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 
@@ -78,6 +87,7 @@ struct Inner<B> {
     protocol: Protocol,
     connector: Connector,
     pool: Arc<Pool<B>>,
+    tasks: Tasks,
     /// Where HTTP/2 is expected, one call connects and the others wait to share its connection.
     expects_http2: AtomicBool,
     connecting: tokio::sync::Mutex<()>,
@@ -85,7 +95,7 @@ struct Inner<B> {
 
 enum Connection<B> {
     Http1(Exclusive<B>),
-    Http2(http2::SendRequest<B>, Instant),
+    Http2((http2::SendRequest<B>, multiplex::Stream)),
 }
 
 /// The `Host` header of requests to `url`.
@@ -122,9 +132,17 @@ impl<B: Payload> Client<B> {
             protocol,
             connector: Connector::new(url, network)?,
             pool: Pool::new(),
+            tasks: Tasks::default(),
             expects_http2: AtomicBool::new(protocol == Protocol::Http2),
             connecting: tokio::sync::Mutex::default(),
         })))
+    }
+
+    /// Closes the connections, and waits until each has handed its last byte to the system. A
+    /// process that exits sooner can cut an upload which the server has already answered.
+    pub async fn close(&self) {
+        self.0.pool.close();
+        self.0.tasks.ended().await;
     }
 }
 
@@ -147,12 +165,11 @@ impl<B: Payload> Inner<B> {
         self: Arc<Self>,
         mut request: Request<B>,
     ) -> Result<Response<ClientBody<B>>, TransportError> {
-        let probe = request
-            .extensions_mut()
-            .remove()
-            .unwrap_or_else(|| Probe::new(true, false, Duration::ZERO));
+        let probe = request.extensions_mut().remove().unwrap_or_else(Probe::unwatched);
         probe.hold();
         let is_upgrade = request.headers().contains_key(header::UPGRADE);
+        // An upload of unknown length may be waiting for the response to end.
+        let is_sized_upload = request.body().size_hint().exact().is_some_and(|size| size > 0);
         loop {
             let (connection, is_new) = match self.pooled(&probe, is_upgrade) {
                 Some(connection) => (connection, false),
@@ -164,17 +181,27 @@ impl<B: Payload> Inner<B> {
                     version::to_http1(&mut request, &self.host);
                     probe.release()?;
                     match connection.sender.try_send_request(request).await {
-                        Ok(response) => return self.lease(response, connection, is_upgrade),
+                        Ok(response) => {
+                            return self
+                                .lease(response, connection, is_upgrade, is_sized_upload)
+                                .await;
+                        }
                         Err(error) => error,
                     }
                 }
-                Connection::Http2(mut sender, opened) => {
+                Connection::Http2((mut sender, stream)) => {
                     version::to_http2(&mut request, &self.url)?;
                     probe.release()?;
                     match sender.try_send_request(request).await {
-                        Ok(response) => return Ok(response.map(|body| ClientBody::new(body, None))),
+                        Ok(response) => {
+                            return Ok(hold(
+                                response,
+                                Some(Lease::Http2 { _stream: stream.answered() }),
+                            )
+                            .await);
+                        }
                         Err(error) if error.message().is_some() => {
-                            self.pool.retire(opened);
+                            stream.retire();
                             error
                         }
                         Err(error) => error,
@@ -193,9 +220,9 @@ impl<B: Payload> Inner<B> {
     fn pooled(&self, probe: &Probe, is_upgrade: bool) -> Option<Connection<B>> {
         if !is_upgrade
             && self.expects_http2.load(Relaxed)
-            && let Some((sender, opened)) = self.pool.shared(probe.follows_fault())
+            && let Some(shared) = self.pool.multiplex.take()
         {
-            return Some(Connection::Http2(sender, opened));
+            return Some(Connection::Http2(shared));
         }
         // What broke one pooled connection has often broken them all.
         if probe.follows_fault() || self.protocol == Protocol::Http2 {
@@ -210,35 +237,52 @@ impl<B: Payload> Inner<B> {
         let mut _turn = None;
         if !is_upgrade && self.expects_http2.load(Relaxed) {
             _turn = Some(self.connecting.lock().await);
-            if let Some((sender, opened)) = self.pool.shared(false) {
-                return Ok((Connection::Http2(sender, opened), false));
+            if let Some(shared) = self.pool.multiplex.take() {
+                return Ok((Connection::Http2(shared), false));
             }
         }
         let (stream, is_http2) = self.connector.connect(protocol).await?;
         let connection = match stream {
-            Stream::Plain(stream) => handshake(stream, is_http2).await,
-            Stream::Tls(stream) => handshake(stream, is_http2).await,
+            Stream::Plain(stream) => self.handshake(stream, is_http2).await,
+            Stream::Tls(stream) => self.handshake(stream, is_http2).await,
         };
         let connection = connection.map_err(|error| faults::sending(&error, true).0)?;
-        if let Connection::Http2(sender, opened) = &connection {
-            self.pool.share(sender.clone(), *opened);
-        }
         if !is_upgrade {
             self.expects_http2.store(is_http2, Relaxed);
         }
         Ok((connection, true))
     }
 
-    fn lease(
+    async fn handshake(
         &self,
-        response: Response<hyper::body::Incoming>,
-        mut connection: Exclusive<B>,
+        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        is_http2: bool,
+    ) -> hyper::Result<Connection<B>> {
+        if is_http2 {
+            return self.pool.multiplex.add(stream, &self.tasks).await.map(Connection::Http2);
+        }
+        let (sender, connection) = http1::Builder::new()
+            .max_headers(MAX_RESPONSE_HEADERS)
+            .handshake(TokioIo::new(stream))
+            .await?;
+        let task = Some(self.tasks.spawn(connection.with_upgrades()));
+        Ok(Connection::Http1(Exclusive { sender, task }))
+    }
+
+    async fn lease(
+        &self,
+        response: Response<Incoming>,
+        connection: Exclusive<B>,
         is_upgrade: bool,
+        is_sized_upload: bool,
     ) -> Result<Response<ClientBody<B>>, TransportError> {
         if response.status() != StatusCode::SWITCHING_PROTOCOLS {
-            return Ok(
-                response.map(|body| ClientBody::new(body, Some((connection, self.pool.clone()))))
-            );
+            let awaits_upload = is_sized_upload && response.status().is_success();
+            return Ok(hold(
+                response,
+                Some(Lease::Http1 { connection, pool: self.pool.clone(), awaits_upload }),
+            )
+            .await);
         }
         if !is_upgrade {
             return Err(
@@ -246,27 +290,14 @@ impl<B: Payload> Inner<B> {
             );
         }
         // The task has yet to hand the socket over to the tunnel.
-        connection.task = None;
-        Ok(response.map(|body| ClientBody::new(body, None)))
+        connection.detach();
+        Ok(hold(response, None).await)
     }
 }
 
-async fn handshake<B: Payload>(
-    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-    is_http2: bool,
-) -> hyper::Result<Connection<B>> {
-    let io = TokioIo::new(stream);
-    if is_http2 {
-        let (sender, connection) = http2::Builder::new(TokioExecutor::new())
-            .max_header_list_size(256 << 10)
-            .handshake(io)
-            .await?;
-        tokio::spawn(connection);
-        return Ok(Connection::Http2(sender, Instant::now()));
-    }
-    let (sender, connection) = http1::handshake(io).await?;
-    let task = Some(tokio::spawn(connection.with_upgrades()).abort_handle());
-    Ok(Connection::Http1(Exclusive { sender, task }))
+async fn hold<B>(response: Response<Incoming>, lease: Option<Lease<B>>) -> Response<ClientBody<B>> {
+    let (head, body) = response.into_parts();
+    Response::from_parts(head, ClientBody::new(body, lease).await)
 }
 
 impl<B> Clone for Client<B> {

@@ -5,25 +5,30 @@ use std::{
     time::{Duration, Instant},
 };
 
-use hyper::client::conn::{http1, http2};
+use hyper::client::conn::http1;
 use tokio::task::AbortHandle;
 
+use super::{Payload, multiplex::Multiplex};
 use crate::lock;
 
 /// No connection is kept idle for longer.
 const MAX_IDLE_TIME: Duration = Duration::from_secs(30);
-/// An HTTP/1.1 connection whose answer is complete gets this long to finish its upload.
+/// An HTTP/1.1 connection that returns while it is still uploading gets this long to finish.
 const MAX_UPLOAD_TIME: Duration = Duration::from_secs(2);
 const MAX_IDLE_CONNECTIONS: usize = 1024;
-/// An HTTP/2 connection is replaced after a fault only once it is this old, so that many retries
-/// do not each open their own.
-const MIN_SHARED_AGE: Duration = Duration::from_secs(1);
 
 /// An HTTP/1.1 connection. Dropping it closes the socket at once, even in the middle of a write
 /// that the server does not read.
 pub(super) struct Exclusive<B> {
     pub sender: http1::SendRequest<B>,
     pub task: Option<AbortHandle>,
+}
+
+impl<B> Exclusive<B> {
+    /// Leaves the connection to end by itself.
+    pub(super) fn detach(mut self) {
+        self.task.take();
+    }
 }
 
 impl<B> Drop for Exclusive<B> {
@@ -34,24 +39,24 @@ impl<B> Drop for Exclusive<B> {
     }
 }
 
-struct Shared<B> {
-    sender: http2::SendRequest<B>,
-    opened: Instant,
-    used: Instant,
-}
-
 pub(super) struct Pool<B> {
     /// The most recently used is last.
     idle: Mutex<Vec<(Exclusive<B>, Instant)>>,
-    shared: Mutex<Option<Shared<B>>>,
+    pub multiplex: Multiplex<B>,
 }
 
-impl<B: Send + 'static> Pool<B> {
+impl<B: Payload> Pool<B> {
     /// Starts a task that closes idle connections for as long as the pool lives.
     pub(super) fn new() -> Arc<Self> {
-        let pool = Arc::new(Self { idle: Mutex::default(), shared: Mutex::default() });
+        let pool = Arc::new(Self { idle: Mutex::default(), multiplex: Multiplex::default() });
         tokio::spawn(Self::sweep(Arc::downgrade(&pool)));
         pool
+    }
+
+    /// Lets every connection finish what it is sending, and then close.
+    pub(super) fn close(&self) {
+        lock(&self.idle).drain(..).for_each(|(connection, _)| connection.detach());
+        self.multiplex.sweep(Duration::ZERO);
     }
 
     async fn sweep(pool: Weak<Self>) {
@@ -63,8 +68,7 @@ impl<B: Send + 'static> Pool<B> {
                     if connection.sender.is_ready() { MAX_IDLE_TIME } else { MAX_UPLOAD_TIME };
                 !connection.sender.is_closed() && since.elapsed() < limit
             });
-            // Streams that are still open keep their connection.
-            lock(&pool.shared).take_if(|shared| shared.used.elapsed() >= MAX_IDLE_TIME);
+            pool.multiplex.sweep(MAX_IDLE_TIME);
         }
     }
 }
@@ -83,25 +87,5 @@ impl<B> Pool<B> {
             idle.remove(0);
         }
         idle.push((connection, Instant::now()));
-    }
-
-    /// The HTTP/2 connection, and when it was opened.
-    pub(super) fn shared(&self, is_suspect: bool) -> Option<(http2::SendRequest<B>, Instant)> {
-        let mut slot = lock(&self.shared);
-        slot.take_if(|shared| {
-            shared.sender.is_closed() || (is_suspect && shared.opened.elapsed() >= MIN_SHARED_AGE)
-        });
-        let shared = slot.as_mut()?;
-        shared.used = Instant::now();
-        Some((shared.sender.clone(), shared.opened))
-    }
-
-    pub(super) fn share(&self, sender: http2::SendRequest<B>, opened: Instant) {
-        *lock(&self.shared) = Some(Shared { sender, opened, used: opened });
-    }
-
-    /// Stops handing out the HTTP/2 connection that was opened at `opened`.
-    pub(super) fn retire(&self, opened: Instant) {
-        lock(&self.shared).take_if(|shared| shared.opened == opened);
     }
 }

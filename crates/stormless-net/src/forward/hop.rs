@@ -12,25 +12,11 @@ use stormless_core::wire;
 
 const NAME: &[u8] = b" stormless";
 
-fn is_always_hop_by_hop(name: &HeaderName) -> bool {
-    matches!(
-        name.as_str(),
-        "connection"
-            | "keep-alive"
-            | "proxy-authenticate"
-            | "proxy-authorization"
-            | "proxy-connection"
-            | "te"
-            | "transfer-encoding"
-            | "upgrade"
-    )
-}
-
 fn remove_hop_by_hop(fields: &mut HeaderMap, named: &[HeaderName]) {
     for name in named {
         fields.remove(name);
     }
-    while let Some(name) = fields.keys().find(|name| is_always_hop_by_hop(name)).cloned() {
+    while let Some(name) = fields.keys().find(|name| wire::is_always_hop_by_hop(name)).cloned() {
         fields.remove(name);
     }
 }

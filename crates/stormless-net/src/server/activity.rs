@@ -8,6 +8,7 @@ use std::{
         atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
     task::{Context, Poll, ready},
+    time::Duration,
 };
 
 use http::Version;
@@ -15,7 +16,14 @@ use http_body::{Body, Frame, SizeHint};
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
+    time::{Sleep, sleep},
 };
+
+use crate::BoxError;
+
+/// hyper discards what it has not yet sent when a body fails. A caller that then gets no head at
+/// all may send its write again by itself, so the head is given this long to leave.
+const FLUSH_TIME: Duration = Duration::from_millis(50);
 
 /// What one connection is doing.
 #[derive(Debug, Default)]
@@ -95,6 +103,8 @@ impl Drop for InProgress {
 pub(super) struct WatchedBody<B> {
     body: B,
     request: InProgress,
+    /// The body's error, while it is held back.
+    failure: Option<(BoxError, Pin<Box<Sleep>>)>,
 }
 
 impl<B: Body> WatchedBody<B> {
@@ -105,19 +115,29 @@ impl<B: Body> WatchedBody<B> {
             request.activity.must_reset.store(true, Relaxed);
         }
         request.set_unread(true);
-        Self { body, request }
+        Self { body, request, failure: None }
     }
 }
 
-impl<B: Body + Unpin> Body for WatchedBody<B> {
+impl<B: Body<Error: Into<BoxError>> + Unpin> Body for WatchedBody<B> {
     type Data = B::Data;
-    type Error = B::Error;
+    type Error = BoxError;
 
     fn poll_frame(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
-        let polled = Pin::new(&mut self.body).poll_frame(cx);
+    ) -> Poll<Option<Result<Frame<B::Data>, BoxError>>> {
+        if let Some((_, delay)) = &mut self.failure {
+            ready!(delay.as_mut().poll(cx));
+            return Poll::Ready(self.failure.take().map(|(error, _)| Err(error)));
+        }
+        let polled = match Pin::new(&mut self.body).poll_frame(cx).map_err(Into::into) {
+            Poll::Ready(Some(Err(error))) => {
+                self.failure = Some((error, Box::pin(sleep(FLUSH_TIME))));
+                return self.poll_frame(cx);
+            }
+            polled => polled,
+        };
         self.request.set_unread(polled.is_ready());
         if self.request.ends_by_closing {
             let has_ended = match &polled {
@@ -131,7 +151,7 @@ impl<B: Body + Unpin> Body for WatchedBody<B> {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
+        self.failure.is_none() && self.body.is_end_stream()
     }
 
     fn size_hint(&self) -> SizeHint {

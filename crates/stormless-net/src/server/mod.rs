@@ -125,6 +125,11 @@ impl Server {
         self.drain.send_replace(true);
     }
 
+    /// Whether the last connection of a draining server has closed.
+    pub fn is_drained(&self) -> bool {
+        self.drain.is_closed()
+    }
+
     /// Waits until the last connection of a draining server has closed.
     pub async fn drained(&self) {
         self.drain.closed().await;

@@ -124,6 +124,11 @@ impl Replay {
         })
     }
 
+    /// The body, if all of it was there from the start.
+    pub(crate) fn whole(&self) -> Option<Bytes> {
+        self.reader().into_whole().ok()
+    }
+
     pub(crate) fn is_replayable(&self) -> bool {
         self.recording(|recording| recording.is_whole()).unwrap_or(true)
     }
@@ -232,6 +237,15 @@ impl Recording {
 
 fn broken_off() -> Polled<TransportError> {
     Poll::Ready(Some(Err(TransportError::new(Fault::Request).detail("its body broke off"))))
+}
+
+impl RequestBody {
+    pub(crate) fn into_whole(self) -> Result<Bytes, Self> {
+        match self.0 {
+            Reader::Whole(bytes) => Ok(bytes),
+            streamed => Err(Self(streamed)),
+        }
+    }
 }
 
 impl Body for RequestBody {

@@ -3,7 +3,7 @@
 use http::{HeaderMap, HeaderValue};
 use stormless_core::wire;
 
-use crate::{Key, Safety, drive::Plan, ids, report::Identity};
+use crate::{Key, ids, plan::Plan, report::Identity};
 
 /// A caller's id that is longer than this is not logged.
 const MAX_CORRELATION_ID: usize = 128;
@@ -31,15 +31,11 @@ pub(super) fn settle(plan: &mut Plan<'_>, headers: &mut HeaderMap) -> Identity {
 
 fn settle_key(plan: &mut Plan<'_>, headers: &mut HeaderMap, identity: &mut Identity) {
     let name = plan.key.header_name().clone();
-    let mut given = headers
-        .get_all(&name)
-        .iter()
-        .filter(|line| !matches!(line.as_bytes().trim_ascii(), b"" | b"\"\""));
+    let mut given = headers.get_all(&name).iter().filter(|line| !wire::is_blank(line));
     identity.key = match (&plan.overrides.key, given.next()) {
         (Some(key), _) => Some(key.clone()),
         (None, Some(first)) => Key::from_header(first).filter(|_| given.all(|line| line == first)),
-        // A new key would make a write that is taken up look like a new one.
-        (None, None) if plan.route.safety == Safety::Key && plan.overrides.first_sent.is_none() => {
+        (None, None) if plan.may_make_key() => {
             identity.made_in = Some(name.clone());
             ids::new_key()
         }

@@ -1,29 +1,33 @@
 //! One attempt over HTTP, for every face that speaks it.
 
+pub(crate) mod failure;
 mod identity;
 
-use std::{
-    pin::pin,
-    time::{Instant, SystemTime},
-};
+use std::{pin::pin, time::Instant};
 
-use http::{HeaderMap, Response, StatusCode};
+use http::{Extensions, HeaderMap, HeaderValue, Method, Response, Uri};
 use http_body::Body;
 use stormless_core::{
     call::{Call, Turn},
+    path,
+    routes::Target,
     signal,
-    storm::Storm,
     time::later,
+    upstream::BaseUrl,
     wire,
 };
+use tracing::Instrument;
 
+pub(crate) use self::failure::Failure;
 use crate::{
-    BoxError, Fault, Probe, RequestBody, ResponseBody, Signal, TransportError,
+    BoxError, Engine, Fault, Key, Outgoing, Overrides, Probe, RequestBody, ResponseBody,
+    ResponseHead, Safety, StopReason, TransportError,
     body::Replay,
     clock::{Clock, Tokio, within},
-    drive::{Ended, Face, Plan, Tried, drive},
+    drive::{Ended, Face, Tried, drive},
     ids,
-    report::Identity,
+    observe::{Names, span},
+    plan::{Credentials, Plan},
 };
 
 /// The most of a discarded response that is read to keep its connection.
@@ -33,65 +37,88 @@ const DRAIN_LIMIT: u64 = 256 << 10;
 pub(crate) trait Client {
     type Body: Body<Error: Into<BoxError>> + Unpin;
 
+    /// The request's URI and extensions, for a hook.
+    fn show(&self) -> Result<(Uri, Extensions), BoxError>;
+
+    /// Whether a write's answer may be that of another request, which it was redirected to.
+    fn may_redirect_writes(&self) -> bool;
+
     /// Waits until `send` may be called. Nothing is sent.
     async fn ready(&mut self) -> Result<(), BoxError>;
 
-    async fn send(
-        &mut self,
-        headers: HeaderMap,
-        body: RequestBody,
-        probe: &Probe,
-    ) -> Result<Response<Self::Body>, Failure>;
+    async fn send(&mut self, request: Sendable<'_>) -> Result<Response<Self::Body>, Failure>;
 }
 
-/// Why an attempt brought no response.
-pub(crate) struct Failure {
-    pub error: TransportError,
-    pub cause: Option<BoxError>,
-}
-
-impl From<TransportError> for Failure {
-    fn from(error: TransportError) -> Self {
-        Self { error, cause: None }
-    }
+/// What a client is to send in one attempt.
+pub(crate) struct Sendable<'a> {
+    pub headers: HeaderMap,
+    pub body: RequestBody,
+    pub probe: &'a Probe,
+    /// When connecting must be given up.
+    pub connect_by: Instant,
 }
 
 type Reply<C> = Response<ResponseBody<<C as Client>::Body>>;
 
 /// A request, apart from what its client holds.
-pub(crate) struct Message<B> {
+pub(crate) struct Message<'a, B> {
+    pub method: &'a Method,
+    pub target: Target<'a>,
     pub headers: HeaderMap,
     pub body: B,
-    /// A final response of known length up to this is read inside the attempt.
+    pub overrides: &'a Overrides,
+    /// A last response of known length up to this is read within its attempt's time.
     pub buffer_limit: u64,
 }
 
 /// Makes a call over `client`.
 pub(crate) async fn call<C, B>(
-    mut plan: Plan<'_>,
-    storm: &Storm,
+    engine: &Engine,
     client: C,
-    message: Message<B>,
+    message: Message<'_, B>,
 ) -> Ended<Reply<C>>
 where
     C: Client,
     B: Body<Error: Into<BoxError>> + Send + Unpin + 'static,
 {
-    let Message { mut headers, body, buffer_limit } = message;
+    let Message { method, target, mut headers, body, overrides, buffer_limit } = message;
+    let mut plan = Plan::new(&engine.0, engine.0.routes.route(method, target), overrides);
+    let storm = engine.0.storm(plan.route.site, target.origin);
+    // A 429 from where a POST's 303 led says nothing about the POST, and that may be the same URL.
+    let is_hearsay = plan.route.safety.is_write() && client.may_redirect_writes();
+    if is_hearsay {
+        plan.route.not_applied = Default::default();
+    }
     let identity = identity::settle(&mut plan, &mut headers);
-    let body = Replay::new(body, plan.limits.replay_limit);
-    let mut exchange =
-        Exchange { plan: &plan, client, headers, body, buffer_limit, identity, after_fault: false };
-    drive(&plan, storm, &mut exchange).await
+    let mut exchange = Exchange {
+        body: Replay::new(body, plan.limits.replay_limit),
+        key: engine.0.hooks.before_attempt.as_ref().and_then(|_| identity.key.clone()),
+        plan: &plan,
+        client,
+        method,
+        target,
+        headers,
+        buffer_limit,
+        is_hearsay,
+        credentials: None,
+        after_fault: false,
+    };
+    drive(&plan, &storm, identity, &mut exchange).await
 }
 
 struct Exchange<'a, C> {
     plan: &'a Plan<'a>,
     client: C,
+    method: &'a Method,
+    target: Target<'a>,
     headers: HeaderMap,
     body: Replay,
     buffer_limit: u64,
-    identity: Identity,
+    is_hearsay: bool,
+    /// The key to put back after the hook.
+    key: Option<Key>,
+    /// Those of the attempt that raised the doubt, where the key holds only for them.
+    credentials: Option<Credentials>,
     after_fault: bool,
 }
 
@@ -99,61 +126,62 @@ impl<C: Client> Face for Exchange<'_, C> {
     type Clock = Tokio;
     type Reply = Reply<C>;
 
-    async fn attempt(&mut self, turn: Turn, _now: Instant, call: &Call<'_>) -> Tried<Reply<C>> {
-        let now = match self.prepare(turn).await {
-            Ok(now) => now,
-            Err(failure) => return failure.into_tried(Signal::not_applied),
-        };
-        let is_write = self.plan.route.safety.is_write();
+    async fn attempt(
+        &mut self,
+        turn: Turn,
+        now: Instant,
+        call: &Call<'_>,
+    ) -> Result<Tried<Reply<C>>, StopReason> {
         let mut headers = self.headers.clone();
         wire::set_timeout(&mut headers, turn.until - now);
         // An id that the caller passed on belongs to another request, and so does its proof.
-        let attempt_id = is_write.then(ids::new_id);
+        let attempt_id = (self.plan.route.safety.is_write() && !self.is_hearsay).then(ids::new_id);
         match &attempt_id {
             Some(id) => headers.insert(wire::ATTEMPT_ID, id.clone()),
             None => headers.remove(wire::ATTEMPT_ID),
         };
-
-        let probe = Probe::new(is_write, self.after_fault, self.plan.limits.idle_timeout);
-        let connect_by = later(now, self.plan.limits.connect_timeout);
-        let sent = self.client.send(headers, self.body.reader(), &probe);
-        let response = match in_time(sent, &probe, connect_by, turn.until).await {
-            Ok(response) => response,
-            Err(failure) => {
-                self.after_fault = true;
-                let unsent = probe.revoke();
-                return self
-                    .blame_body(failure)
-                    .into_tried(|signal| if unsent { signal.not_applied() } else { signal });
+        let prepared = within(turn.until, self.prepare(turn.number, headers)).await;
+        let now = Tokio::now();
+        let headers = match prepared {
+            Some(Ok(headers)) if now < turn.until => headers,
+            Some(Err(failure)) => return Ok(failure.into_tried(true)),
+            _ => {
+                return Ok(Failure::from(
+                    TransportError::new(Fault::Timeout).detail("it was not ready to be sent"),
+                )
+                .into_tried(true));
             }
         };
-        self.after_fault = false;
+        self.check_credentials(turn, &headers)?;
 
-        let (head, body) = response.into_parts();
-        let signal =
-            signal::read_head(head.status, &head.headers, attempt_id.as_ref(), SystemTime::now);
-        let mut body = ResponseBody::new(body, self.plan.limits.idle_timeout);
-        // A response that may be discarded is not waited for: its head says enough.
-        let is_small =
-            body.size_hint().exact().is_some_and(|size| (1..=self.buffer_limit).contains(&size));
-        if is_small && call.is_final(&signal) {
-            let read = within(turn.until, body.read_ahead(u64::MAX)).await;
-            if let Err(error) = read.unwrap_or_else(|| Err(TransportError::new(Fault::Timeout))) {
-                return cut(head.status, signal, error);
-            }
-        }
-        Tried {
-            signal,
-            status: Some(head.status),
-            reply: Some(Response::from_parts(head, body)),
-            error: None,
-            cause: None,
-        }
+        let span = span::of_attempt(&self.plan.route, self.method, self.target, turn.number);
+        let tried = self
+            .exchange(headers, attempt_id, now, turn.until, call)
+            .instrument(span.clone())
+            .await;
+        span::finish(
+            &span,
+            tried.status,
+            tried.reply.as_ref().map(Response::version),
+            tried.signal.fault(),
+        );
+        Ok(tried)
     }
 
-    async fn set_aside(mut reply: Reply<C>, until: Instant) -> Option<Reply<C>> {
+    fn scope(&self, with_endpoint: bool) -> u64 {
+        let (base, whole) =
+            (self.plan.route.site.url.as_ref().map_or("", BaseUrl::path), self.target.path);
+        let unlisted = (self.method, path::below(whole, base).unwrap_or(whole));
+        self.plan.scope(with_endpoint, Some(unlisted), &self.credentials_in(&self.headers))
+    }
+
+    async fn set_aside(&mut self, mut reply: Reply<C>, until: Instant) -> Option<Reply<C>> {
         let read = within(until, reply.body_mut().read_ahead(DRAIN_LIMIT)).await;
         matches!(read, Some(Ok(true))).then_some(reply)
+    }
+
+    async fn hand_back(&mut self, mut reply: Reply<C>, until: Instant) -> Option<Reply<C>> {
+        self.buffer(reply.body_mut(), until).await.ok().map(|()| reply)
     }
 
     fn is_replayable(&self) -> bool {
@@ -163,39 +191,145 @@ impl<C: Client> Face for Exchange<'_, C> {
     fn rewind(&mut self) -> bool {
         self.body.rewind()
     }
-
-    fn identity(&mut self) -> &mut Identity {
-        &mut self.identity
-    }
 }
 
 impl<C: Client> Exchange<'_, C> {
-    /// Does all that comes before sending, and returns the time, which is before `turn.until`.
-    async fn prepare(&mut self, turn: Turn) -> Result<Instant, Failure> {
-        if let Some(cause) = self.body.take_failure() {
-            return Err(Failure::of_body(cause));
+    /// Does all that comes before sending. The hook runs last, so that what it signs is fresh.
+    async fn prepare(&mut self, number: u32, headers: HeaderMap) -> Result<HeaderMap, Failure> {
+        if let Some(failure) = self.broken_body() {
+            return Err(failure);
         }
-        let ready = within(turn.until, self.client.ready()).await;
-        let now = Tokio::now();
-        match ready {
-            Some(Ok(())) if now < turn.until => Ok(now),
-            Some(Err(cause)) => Err(Failure {
-                error: TransportError::caused_by(Fault::Other, &*cause).permanent(),
-                cause: Some(cause),
-            }),
-            _ => Err(TransportError::new(Fault::Timeout).detail("the client was not ready").into()),
+        self.client.ready().await.map_err(|cause| Failure {
+            error: TransportError::caused_by(Fault::Other, &*cause).permanent(),
+            cause: Some(cause),
+        })?;
+        let Some(hook) = &self.plan.engine.hooks.before_attempt else { return Ok(headers) };
+        let (uri, extensions) = self
+            .client
+            .show()
+            .map_err(|cause| Failure::of_request("its URL is not valid", cause))?;
+        let upstream = self.plan.route.site.name.clone();
+        let request = Outgoing {
+            number,
+            upstream,
+            method: self.method.clone(),
+            uri,
+            headers,
+            extensions,
+            body: self.body.whole(),
+        };
+        let mut headers = hook(request)
+            .await
+            .map_err(|cause| Failure::of_request("the before_attempt hook failed", cause))?
+            .headers;
+        if let Some(key) = &self.key {
+            headers.insert(self.plan.key.header_name(), key.header_value().clone());
         }
+        Ok(headers)
+    }
+
+    /// A server that keeps keys for each credential would take a repeat under a new one for a new
+    /// write.
+    fn check_credentials(&mut self, turn: Turn, headers: &HeaderMap) -> Result<(), StopReason> {
+        if self.plan.route.safety != Safety::Key || !self.plan.key.is_per_credential() {
+            return Ok(());
+        }
+        let sent = self.credentials_in(headers);
+        if turn.in_doubt && self.credentials.as_ref().is_some_and(|earlier| *earlier != sent) {
+            return Err(StopReason::UnknownResult);
+        }
+        self.credentials = Some(sent);
+        Ok(())
+    }
+
+    fn credentials_in(&self, headers: &HeaderMap) -> Credentials {
+        let names = self.plan.route.site.credential_headers.iter();
+        names.map(|name| headers.get_all(name).iter().cloned().collect()).collect()
+    }
+
+    async fn exchange(
+        &mut self,
+        headers: HeaderMap,
+        attempt_id: Option<HeaderValue>,
+        now: Instant,
+        until: Instant,
+        call: &Call<'_>,
+    ) -> Tried<Reply<C>> {
+        let limits = &self.plan.limits;
+        let probe =
+            Probe::new(self.plan.route.safety.is_write(), self.after_fault, limits.idle_timeout);
+        let connect_by = later(now, limits.connect_timeout).min(until);
+        let sent = self.client.send(Sendable {
+            headers,
+            body: self.body.reader(),
+            probe: &probe,
+            connect_by,
+        });
+        let response = in_time(sent, &probe, connect_by, until).await;
+        self.after_fault = response.is_err();
+        let (head, body) = match response {
+            Ok(response) => response.into_parts(),
+            Err(failure) => return self.blame_body(failure).into_tried(probe.revoke()),
+        };
+
+        let seen = ResponseHead {
+            names: Names::of(&self.plan.route),
+            status: head.status,
+            headers: &head.headers,
+        };
+        let mut signal = self.plan.engine.hooks.read(&seen, attempt_id.as_ref());
+        if self.is_hearsay || (probe.is_write() && probe.was_redirected()) {
+            signal = signal::second_hand(signal, probe.was_redirected());
+        }
+        let (status, mut body) = (Some(head.status), ResponseBody::new(body, limits.idle_timeout));
+        // A response that may be discarded is not waited for: its head says enough.
+        if call.is_final(&signal)
+            && let Err(error) = self.buffer(&mut body, until).await
+        {
+            return Tried {
+                signal: signal::cut_short(signal, error.fault()),
+                status,
+                reply: None,
+                error: Some(error),
+                cause: None,
+            };
+        }
+        Tried {
+            signal,
+            status,
+            reply: Some(Response::from_parts(head, body)),
+            error: None,
+            cause: None,
+        }
+    }
+
+    /// Reads `body` by `until`, if it is small enough to be buffered.
+    async fn buffer(
+        &mut self,
+        body: &mut ResponseBody<C::Body>,
+        until: Instant,
+    ) -> Result<(), TransportError> {
+        if body.size_hint().exact().is_some_and(|size| (1..=self.buffer_limit).contains(&size)) {
+            within(until, body.read_ahead(u64::MAX))
+                .await
+                .ok_or(TransportError::new(Fault::Timeout))??;
+        }
+        Ok(())
     }
 
     /// Puts a failure down to the caller's own body, if that is what held the attempt up.
     fn blame_body(&self, failure: Failure) -> Failure {
-        match self.body.take_failure() {
-            Some(cause) => Failure::of_body(cause),
+        match self.broken_body() {
+            Some(failure) => failure,
             None if failure.error.fault() == Fault::Timeout && self.body.is_stalled() => {
                 TransportError::new(Fault::RequestStalled).into()
             }
             None => failure,
         }
+    }
+
+    fn broken_body(&self) -> Option<Failure> {
+        self.body.take_failure().map(|cause| Failure::of_request("its body broke off", cause))
     }
 }
 
@@ -207,7 +341,7 @@ async fn in_time<T>(
     until: Instant,
 ) -> Result<T, Failure> {
     let mut sent = pin!(sent);
-    for limit in [connect_by.min(until), until] {
+    for limit in [connect_by, until] {
         match within(limit, &mut sent).await {
             Some(result) => return result,
             None if probe.revoke() => return Err(TransportError::new(Fault::ConnectTimeout).into()),
@@ -218,38 +352,5 @@ async fn in_time<T>(
         sent.await
     } else {
         Err(TransportError::new(Fault::Timeout).into())
-    }
-}
-
-fn cut<R>(status: StatusCode, head: Signal, error: TransportError) -> Tried<R> {
-    let signal = signal::cut_short(head, error.fault());
-    Tried { signal, status: Some(status), reply: None, error: Some(error), cause: None }
-}
-
-impl Failure {
-    /// Describes an error that came from the client.
-    pub(crate) fn of_client(cause: BoxError) -> Self {
-        let described =
-            TransportError::causes(&*cause).find_map(|error| error.downcast_ref().cloned());
-        let error = described.unwrap_or_else(|| TransportError::caused_by(Fault::Other, &*cause));
-        Self { error, cause: Some(cause) }
-    }
-
-    fn of_body(cause: BoxError) -> Self {
-        Self {
-            error: TransportError::new(Fault::Request).detail("its body broke off"),
-            cause: Some(cause),
-        }
-    }
-
-    fn into_tried<R>(self, qualify: impl FnOnce(Signal) -> Signal) -> Tried<R> {
-        let Self { error, cause } = self;
-        Tried {
-            signal: qualify(error.signal()),
-            status: None,
-            reply: None,
-            error: Some(error),
-            cause,
-        }
     }
 }

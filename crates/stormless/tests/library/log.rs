@@ -6,7 +6,7 @@
 use std::{cell::RefCell, io, sync::Once};
 
 use tracing::Level;
-use tracing_subscriber::fmt::format::FmtSpan;
+use tracing_subscriber::{filter::Targets, fmt::format::FmtSpan, prelude::*};
 
 thread_local! {
     static LINES: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
@@ -16,10 +16,13 @@ thread_local! {
 pub fn start() {
     static STARTED: Once = Once::new();
     STARTED.call_once(|| {
-        tracing_subscriber::fmt()
-            .with_max_level(Level::TRACE)
+        // Other crates' own events are theirs to answer for.
+        let lines = tracing_subscriber::fmt::layer()
             .with_span_events(FmtSpan::CLOSE)
-            .with_writer(|| Writer)
+            .with_writer(|| Writer);
+        tracing_subscriber::registry()
+            .with(lines)
+            .with(Targets::new().with_target("stormless", Level::TRACE))
             .init();
     });
 }

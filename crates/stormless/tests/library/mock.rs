@@ -39,6 +39,7 @@ pub fn request(method: &str) -> http::request::Builder {
 }
 
 pub fn engine(policy: Policy) -> Engine {
+    crate::log::start();
     Engine::builder(Config::new().policy(policy)).seed(1).build().unwrap()
 }
 
@@ -91,7 +92,7 @@ impl Mock {
     }
 }
 
-pub fn report_of(result: Result<Reply, Error<Reply>>) -> Report {
+pub fn report_of<B>(result: Result<Response<B>, Error<Response<B>>>) -> Report {
     result
         .map_or_else(|error| error.report().clone(), |response| response.report().unwrap().clone())
 }

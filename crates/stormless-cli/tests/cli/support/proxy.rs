@@ -26,7 +26,7 @@ pub struct Proxy {
     pub process: Running,
     pub addr: SocketAddr,
     client: Client<HttpConnector, Body>,
-    _sandbox: Sandbox,
+    sandbox: Sandbox,
 }
 
 /// A response that was read to its end.
@@ -61,7 +61,7 @@ impl Proxy {
         let process = sandbox.spawn(&[&["proxy"], flags].concat());
         process.until_logged("forwarding http://").await;
         let client = Client::builder(TokioExecutor::new()).build_http();
-        Self { addr: addresses(&process.stderr())[0], process, client, _sandbox: sandbox }
+        Self { addr: addresses(&process.stderr())[0], process, client, sandbox }
     }
 
     /// Makes later calls over cleartext HTTP/2.
@@ -107,6 +107,41 @@ impl Proxy {
         // The proxy may close before it has read all of a bad request.
         let _ = raw.0.write_all(bytes.as_ref()).await;
         raw
+    }
+
+    /// The status and the text of `path` on the admin port.
+    pub async fn admin(&self, path: &str) -> (u16, String) {
+        let marker = "/metrics on ";
+        self.process.until_logged(marker).await;
+        let log = self.process.stderr();
+        let url = log.split(marker).nth(1).unwrap().split(' ').next().unwrap();
+        let answer = self.call(Request::get(format!("{url}{path}")), "").await;
+        (answer.status, String::from_utf8(answer.body.into()).unwrap())
+    }
+
+    pub async fn metric(&self, series: &str) -> Option<f64> {
+        self.admin("/metrics")
+            .await
+            .1
+            .lines()
+            .find_map(|line| line.strip_prefix(series)?.trim().parse().ok())
+    }
+
+    pub async fn until_metric(&self, series: &str, value: f64) {
+        let reached = async {
+            while self.metric(series).await != Some(value) {
+                tokio::time::sleep(super::ms(10)).await;
+            }
+        };
+        timeout(PATIENCE, reached).await.expect(series);
+    }
+
+    /// Rewrites the file, sends SIGHUP, and waits for `words` in the log.
+    pub async fn reload(&self, config: &str, words: &str) {
+        let before = self.process.stderr().len();
+        std::fs::write(self.sandbox.path("stormless.toml"), config).unwrap();
+        self.process.signal(Signal::HUP);
+        super::until(words, || self.process.stderr()[before..].contains(words)).await;
     }
 
     pub async fn stop(self) -> Ran {

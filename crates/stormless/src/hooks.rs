@@ -1,0 +1,132 @@
+//! The user's code that runs within a call.
+
+use std::{fmt, pin::Pin, sync::Arc, time::SystemTime};
+
+use bytes::Bytes;
+use http::{Extensions, HeaderMap, HeaderValue, Method, StatusCode, Uri};
+use stormless_core::signal;
+
+use crate::{BoxError, Signal, observe::Names};
+
+type Prepared = Pin<Box<dyn Future<Output = Result<Outgoing, BoxError>> + Send>>;
+type Classifier = dyn Fn(&ResponseHead<'_>, Signal) -> Signal + Send + Sync;
+
+#[derive(Clone, Default)]
+pub(crate) struct Hooks {
+    pub before_attempt: Option<Arc<dyn Fn(Outgoing) -> Prepared + Send + Sync>>,
+    pub classifier: Option<Arc<Classifier>>,
+}
+
+impl Hooks {
+    /// The signal for a response's head. `attempt_id` is the one that can be echoed as proof.
+    pub(crate) fn read(&self, head: &ResponseHead<'_>, attempt_id: Option<&HeaderValue>) -> Signal {
+        let signal = signal::read_head(head.status, head.headers, attempt_id, SystemTime::now);
+        self.classifier.as_ref().map_or(signal, |classify| classify(head, signal))
+    }
+}
+
+impl fmt::Debug for Hooks {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Hooks").finish_non_exhaustive()
+    }
+}
+
+/// A request that is about to be sent, as [`before_attempt`](crate::EngineBuilder::before_attempt)
+/// sees it.
+pub struct Outgoing {
+    pub(crate) number: u32,
+    pub(crate) upstream: Arc<str>,
+    pub(crate) method: Method,
+    pub(crate) uri: Uri,
+    pub(crate) headers: HeaderMap,
+    pub(crate) extensions: Extensions,
+    pub(crate) body: Option<Bytes>,
+}
+
+impl Outgoing {
+    /// The attempt's number, from 1.
+    pub fn number(&self) -> u32 {
+        self.number
+    }
+
+    /// The upstream's name, or `unlisted`. The hook runs for every call of its engine, so check
+    /// this before you add a credential.
+    pub fn upstream(&self) -> &str {
+        &self.upstream
+    }
+
+    /// The method.
+    pub fn method(&self) -> &Method {
+        &self.method
+    }
+
+    /// The URI.
+    pub fn uri(&self) -> &Uri {
+        &self.uri
+    }
+
+    /// The caller's headers and the engine's. Nothing that the hook set for an earlier attempt is
+    /// among them.
+    pub fn headers(&self) -> &HeaderMap {
+        &self.headers
+    }
+
+    /// The headers, to change for this attempt. A change to the key is undone.
+    pub fn headers_mut(&mut self) -> &mut HeaderMap {
+        &mut self.headers
+    }
+
+    /// The extensions that the caller put on the request.
+    pub fn extensions(&self) -> &Extensions {
+        &self.extensions
+    }
+
+    /// The whole body, unless it is a stream or is over the replay limit.
+    pub fn body(&self) -> Option<&[u8]> {
+        self.body.as_deref()
+    }
+}
+
+impl fmt::Debug for Outgoing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Outgoing")
+            .field("number", &self.number)
+            .field("upstream", &self.upstream)
+            .finish_non_exhaustive()
+    }
+}
+
+/// A response's head, as the [`classifier`](crate::EngineBuilder::classifier) sees it.
+pub struct ResponseHead<'a> {
+    pub(crate) names: Names<'a>,
+    pub(crate) status: StatusCode,
+    pub(crate) headers: &'a HeaderMap,
+}
+
+impl ResponseHead<'_> {
+    /// The upstream's name, or `unlisted`.
+    pub fn upstream(&self) -> &str {
+        self.names.upstream
+    }
+
+    /// The endpoint's method and template, such as `POST /orders`, or `unlisted`.
+    pub fn endpoint(&self) -> &str {
+        self.names.endpoint
+    }
+
+    /// The status.
+    pub fn status(&self) -> StatusCode {
+        self.status
+    }
+
+    /// The headers.
+    pub fn headers(&self) -> &HeaderMap {
+        self.headers
+    }
+}
+
+impl fmt::Debug for ResponseHead<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ResponseHead").field("status", &self.status).finish_non_exhaustive()
+    }
+}

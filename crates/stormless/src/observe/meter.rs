@@ -1,0 +1,128 @@
+//! A call's metrics. Every label's value comes from the configuration or from a fixed list.
+
+use std::time::Duration;
+
+use metrics::{
+    Label, SharedString, Unit, counter, describe_counter, describe_gauge, describe_histogram,
+    gauge, histogram,
+};
+use stormless_core::{
+    routes::{Route, Site, UNLISTED},
+    storm::Storm,
+};
+
+use crate::{AttemptRecord, Outcome, Report};
+
+const CALLS: &str = "stormless_calls_total";
+const UNKNOWN: &str = "stormless_unknown_total";
+const ATTEMPTS: &str = "stormless_attempts_total";
+const DURATION: &str = "stormless_call_duration_seconds";
+const PAUSES: &str = "stormless_pause_seconds";
+const TOKENS: &str = "stormless_budget_tokens";
+const BREAKER: &str = "stormless_breaker_state";
+const IN_FLIGHT: &str = "stormless_in_flight";
+const QUEUED: &str = "stormless_queued";
+
+/// Tells the recorder what each metric means.
+pub(crate) fn describe() {
+    describe_counter!(CALLS, "Calls that have ended");
+    describe_counter!(UNKNOWN, "Writes that may or may not have happened");
+    describe_counter!(ATTEMPTS, "Attempts, by what they brought");
+    describe_histogram!(
+        DURATION,
+        Unit::Seconds,
+        "The time of a call, pauses included, up to its response's head"
+    );
+    describe_histogram!(PAUSES, Unit::Seconds, "Pauses before an attempt");
+    describe_gauge!(TOKENS, "Tokens left in the retry budget");
+    describe_gauge!(BREAKER, "The circuit breaker: 0 closed, 1 open, 2 on trial");
+    describe_gauge!(IN_FLIGHT, "Attempts that hold a turn under the in-flight limit");
+    describe_gauge!(QUEUED, "Calls that wait for such a turn");
+}
+
+/// Records the state of a listed upstream.
+pub(crate) fn state(site: &Site, storm: &Storm) {
+    // An alert on a counter's growth misses its first step unless it was there at zero.
+    counter!(UNKNOWN, upstream(site)).increment(0);
+    levels(site, storm);
+}
+
+fn upstream(site: &Site) -> Vec<Label> {
+    let mut labels = Vec::with_capacity(4);
+    labels.push(Label::new("upstream", site.name.clone()));
+    labels
+}
+
+/// Unlisted upstreams share one label but not their state, so they have no gauges.
+fn levels(site: &Site, storm: &Storm) {
+    if site.index.is_none() {
+        return;
+    }
+    if let Some(tokens) = storm.budget.tokens() {
+        gauge!(TOKENS, upstream(site)).set(tokens);
+    }
+    if let Some(circuit) = &storm.circuit {
+        gauge!(BREAKER, upstream(site)).set(circuit.state() as u8);
+    }
+    if let Some((in_flight, queued)) = storm.gate.as_ref().map(|gate| gate.load()) {
+        gauge!(IN_FLIGHT, upstream(site)).set(in_flight);
+        gauge!(QUEUED, upstream(site)).set(queued as f64);
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Meter<'a> {
+    pub route: Route<'a>,
+    pub storm: &'a Storm,
+}
+
+impl Meter<'_> {
+    fn labels<const N: usize>(&self, more: [(&'static str, SharedString); N]) -> Vec<Label> {
+        let endpoint =
+            self.route.contract.name.clone().map_or(SharedString::const_str(UNLISTED), Into::into);
+        let mut labels = upstream(self.route.site);
+        labels.push(Label::new("endpoint", endpoint));
+        labels.extend(more.map(|(name, value)| Label::new(name, value)));
+        labels
+    }
+
+    /// A call has taken a place under the in-flight limit, if there is one.
+    pub(super) fn load(&self) {
+        if self.storm.gate.is_some() {
+            levels(self.route.site, self.storm);
+        }
+    }
+
+    pub(super) fn paused(&self, cause: &'static str, pause: Duration) {
+        histogram!(PAUSES, self.labels([("cause", cause.into())])).record(pause);
+    }
+
+    pub(super) fn attempted(&self, record: &AttemptRecord) {
+        // A server can invent hundreds of statuses.
+        let signal = match record.signal.status() {
+            Some(status) if status.canonical_reason().is_none() => {
+                format!("{}xx", status.as_u16() / 100)
+            }
+            _ => record.signal.label().to_owned(),
+        };
+        counter!(ATTEMPTS, self.labels([("signal", signal.into())])).increment(1);
+        if let Some(pause) = record.pause {
+            self.paused(if record.signal.hint().is_some() { "hint" } else { "backoff" }, pause);
+            levels(self.route.site, self.storm);
+        }
+    }
+
+    pub(super) fn ended(&self, report: &Report) {
+        self.counted(report.outcome(), report.stop_reason().map_or("none", |stop| stop.as_str()));
+        histogram!(DURATION, self.labels([])).record(report.elapsed());
+    }
+
+    pub(super) fn counted(&self, outcome: Outcome, stop: &'static str) {
+        counter!(CALLS, self.labels([("outcome", outcome.as_str().into()), ("stop", stop.into())]))
+            .increment(1);
+        if outcome == Outcome::Unknown {
+            counter!(UNKNOWN, upstream(self.route.site)).increment(1);
+        }
+        levels(self.route.site, self.storm);
+    }
+}

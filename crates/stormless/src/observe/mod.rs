@@ -1,0 +1,132 @@
+//! Tells operators what a call is doing. Nothing that a caller put in a request gets here, except
+//! its correlation id.
+
+mod events;
+#[cfg(feature = "metrics")]
+pub(crate) mod meter;
+pub(crate) mod span;
+
+use std::time::Duration;
+
+use stormless_core::{
+    routes::{Route, UNLISTED},
+    storm::Storm,
+};
+
+use crate::{AttemptRecord, Outcome, Report, ids, plan::Plan, report::Identity};
+
+/// The names under which a call is logged.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Names<'a> {
+    pub upstream: &'a str,
+    pub endpoint: &'a str,
+}
+
+impl<'a> Names<'a> {
+    /// An unlisted endpoint's path is left out: it would make labels unbounded, and may be a secret.
+    pub(crate) fn of(route: &Route<'a>) -> Self {
+        Self {
+            upstream: &route.site.name,
+            endpoint: route.contract.name.as_deref().unwrap_or(UNLISTED),
+        }
+    }
+}
+
+/// Watches one call. Dropped before the call has ended, it reports the call as abandoned.
+pub(crate) struct Observer<'a> {
+    names: Names<'a>,
+    identity: Identity,
+    is_write: bool,
+    attempts: u32,
+    /// What the call would amount to if it were dropped now; nothing once it has ended.
+    if_abandoned: Option<Outcome>,
+    #[cfg(feature = "metrics")]
+    meter: Option<meter::Meter<'a>>,
+}
+
+#[cfg_attr(not(feature = "metrics"), allow(unused_variables))]
+impl<'a> Observer<'a> {
+    pub(crate) fn new(
+        plan: &Plan<'a>,
+        storm: &'a Storm,
+        identity: Identity,
+        in_doubt: bool,
+    ) -> Self {
+        Self {
+            names: Names::of(&plan.route),
+            identity,
+            is_write: plan.route.safety.is_write(),
+            attempts: 0,
+            if_abandoned: Some(without_answer(in_doubt)),
+            #[cfg(feature = "metrics")]
+            meter: plan.engine.records_metrics.then_some(meter::Meter { route: plan.route, storm }),
+        }
+    }
+
+    pub(crate) fn held(&mut self, pause: Duration, left: Duration) {
+        events::held(self.names, self.correlation_id(), pause, left);
+        #[cfg(feature = "metrics")]
+        self.meter.inspect(|meter| meter.paused("shared", pause));
+    }
+
+    pub(crate) fn queued(&self) {
+        #[cfg(feature = "metrics")]
+        self.meter.inspect(meter::Meter::load);
+    }
+
+    pub(crate) fn sending(&mut self) {
+        self.attempts += 1;
+        if self.is_write {
+            self.if_abandoned = Some(Outcome::Unknown);
+        }
+        self.queued();
+    }
+
+    /// `left` is given for an attempt that did not answer the call.
+    pub(crate) fn attempted(
+        &mut self,
+        record: &AttemptRecord,
+        in_doubt: bool,
+        left: Option<Duration>,
+    ) {
+        self.if_abandoned = Some(without_answer(in_doubt));
+        if let Some(left) = left {
+            events::attempt_failed(self.names, self.correlation_id(), record, left);
+        }
+        #[cfg(feature = "metrics")]
+        self.meter.inspect(|meter| meter.attempted(record));
+    }
+
+    /// Hands the call's identity over to its report.
+    pub(crate) fn ended(mut self, report: &mut Report, left: impl FnOnce() -> Duration) {
+        self.if_abandoned = None;
+        if report.stop_reason().is_some() {
+            self.correlation_id();
+        }
+        report.identity = std::mem::take(&mut self.identity);
+        if report.stop_reason().is_some() {
+            events::stopped(self.names, report, left());
+        }
+        #[cfg(feature = "metrics")]
+        self.meter.inspect(|meter| meter.ended(report));
+    }
+
+    /// A call that has sent no id anywhere gets one only when there is something to log.
+    fn correlation_id(&mut self) -> &str {
+        self.identity.correlation_id.get_or_insert_with(ids::new_id).to_str().unwrap_or_default()
+    }
+}
+
+impl Drop for Observer<'_> {
+    fn drop(&mut self) {
+        let Some(outcome) = self.if_abandoned else { return };
+        let attempts = self.attempts;
+        events::abandoned(self.names, self.correlation_id(), outcome, attempts);
+        #[cfg(feature = "metrics")]
+        self.meter.inspect(|meter| meter.counted(outcome, "abandoned"));
+    }
+}
+
+fn without_answer(in_doubt: bool) -> Outcome {
+    if in_doubt { Outcome::Unknown } else { Outcome::Failed }
+}

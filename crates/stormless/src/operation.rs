@@ -1,0 +1,306 @@
+//! The engine around a closure, for SDKs and transports other than HTTP.
+
+use std::{
+    fmt,
+    marker::PhantomData,
+    pin::pin,
+    task::{Context, Poll, Waker},
+    time::{Duration, Instant},
+};
+
+use http::{HeaderMap, Method, StatusCode};
+use stormless_core::{
+    call::{Call, Turn},
+    routes::Route,
+};
+
+use crate::{
+    ConfigError, Engine, Error, Fault, Key, Outcome, Overrides, Report, ResponseHead, Safety,
+    Signal, StopReason,
+    clock::{Blocking, Clock, Tokio, within},
+    drive::{Ended, Face, Tried, drive},
+    engine::Shared,
+    ids,
+    observe::Names,
+    plan::Plan,
+    report::Identity,
+};
+
+impl Engine {
+    /// An operation on `upstream` whose safety you state.
+    ///
+    /// If the configuration has an upstream of that name, its policy and its storm control apply.
+    /// Any other name gets the defaults, and a budget of its own.
+    pub fn operation<'a>(&'a self, upstream: &'a str, safety: Safety) -> Operation<'a> {
+        let route = self.0.routes.site_named(upstream).unlisted_route(safety);
+        Operation { engine: &self.0, upstream, route, unlisted: None, overrides: Overrides::new() }
+    }
+
+    /// An operation under the contract that a request for `method` and `path` would get. The path
+    /// is below the upstream's URL.
+    ///
+    /// # Errors
+    ///
+    /// If the configuration has no upstream of that name.
+    pub fn endpoint<'a>(
+        &'a self,
+        upstream: &'a str,
+        method: &'a Method,
+        path: &'a str,
+    ) -> Result<Operation<'a>, ConfigError> {
+        let route = self.0.routes.listed_site(upstream)?.route(method, path);
+        Ok(Operation {
+            engine: &self.0,
+            upstream,
+            route,
+            unlisted: Some((method, path)),
+            overrides: Overrides::new(),
+        })
+    }
+}
+
+/// A call whose attempts your own closure makes. Made by [`Engine::operation`] or
+/// [`Engine::endpoint`].
+///
+/// You give two closures. The first makes one attempt, and must not retry by itself. The second
+/// says what its result means, as a [`Signal`].
+///
+/// ```
+/// use stormless::{Engine, Fault, Safety, Signal};
+///
+/// # #[derive(Debug)]
+/// # enum QueueError { Refused, Full, Broken }
+/// # async fn publish(attempt: u32) -> Result<u64, QueueError> {
+/// #     if attempt == 1 { Err(QueueError::Refused) } else { Ok(17) }
+/// # }
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let engine = Engine::default();
+/// let published = engine
+///     .operation("queue", Safety::Never)
+///     .run(
+///         |attempt| publish(attempt.number()),
+///         |result, _| match result {
+///             Ok(_) => Signal::success(),
+///             Err(QueueError::Full) => Signal::rejection(),
+///             Err(QueueError::Refused) => Signal::from_fault(Fault::Connect).not_applied(),
+///             Err(QueueError::Broken) => Signal::from_fault(Fault::ConnectionLost),
+///         },
+///     )
+///     .await?;
+/// assert_eq!((*published.value(), published.report().attempts().len()), (17, 2));
+/// # Ok(())
+/// # }
+/// ```
+#[must_use = "an operation does nothing until it is run"]
+pub struct Operation<'a> {
+    engine: &'a Shared,
+    upstream: &'a str,
+    route: Route<'a>,
+    /// What tells this endpoint from others that have no contract.
+    unlisted: Option<(&'a Method, &'a str)>,
+    overrides: Overrides,
+}
+
+impl<'a> Operation<'a> {
+    /// Sets this call's own key, policy, deadline or tenant.
+    pub fn overrides(self, overrides: Overrides) -> Self {
+        Self { overrides, ..self }
+    }
+
+    /// Makes the call. An attempt that passes its time limit is dropped, and counts as a timeout.
+    ///
+    /// # Errors
+    ///
+    /// If the outcome is `unknown`, if the last result is an `Err`, or if there is none. The error
+    /// holds that result.
+    pub async fn run<T, E, F>(
+        self,
+        attempt: impl FnMut(Attempt<'a>) -> F,
+        classify: impl FnMut(&Result<T, E>, &Attempt<'a>) -> Signal,
+    ) -> Result<Reported<T>, Error<Result<T, E>>>
+    where
+        F: Future<Output = Result<T, E>>,
+    {
+        self.run_on::<Tokio, _, _, _>(attempt, classify).await
+    }
+
+    /// Makes the call on this thread, which sleeps through the pauses. It needs no async runtime.
+    ///
+    /// Nothing can interrupt a blocking attempt, so it is up to the closure to keep to
+    /// [`Attempt::time_limit`].
+    ///
+    /// # Errors
+    ///
+    /// As [`run`](Self::run).
+    pub fn run_blocking<T, E>(
+        self,
+        mut attempt: impl FnMut(Attempt<'a>) -> Result<T, E>,
+        classify: impl FnMut(&Result<T, E>, &Attempt<'a>) -> Signal,
+    ) -> Result<Reported<T>, Error<Result<T, E>>> {
+        let call = pin!(
+            self.run_on::<Blocking, _, _, _>(|given| std::future::ready(attempt(given)), classify)
+        );
+        match call.poll(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(result) => result,
+            Poll::Pending => {
+                unreachable!("the blocking clock waits in place, and each attempt is ready at once")
+            }
+        }
+    }
+
+    async fn run_on<C: Clock, T, E, F>(
+        self,
+        attempt: impl FnMut(Attempt<'a>) -> F,
+        classify: impl FnMut(&Result<T, E>, &Attempt<'a>) -> Signal,
+    ) -> Result<Reported<T>, Error<Result<T, E>>>
+    where
+        F: Future<Output = Result<T, E>>,
+    {
+        let mut plan = Plan::new(self.engine, self.route, &self.overrides);
+        let key = self.overrides.key.clone().or_else(|| plan.may_make_key().then(ids::new_key)?);
+        if key.is_none() {
+            plan.distrust_key();
+        }
+        let storm = self.engine.storm(self.route.site, self.upstream);
+        let identity = Identity { key: key.clone(), ..Identity::default() };
+        let mut face = Closures {
+            operation: &self,
+            plan: &plan,
+            key,
+            attempt,
+            classify,
+            clock: PhantomData::<C>,
+        };
+        match drive(&plan, &storm, identity, &mut face).await {
+            Ended { report, reply: Some(Ok(value)), .. }
+                if report.outcome() != Outcome::Unknown =>
+            {
+                Ok(Reported { value, report })
+            }
+            Ended { report, reply, cause } => Err(Error::new(report, reply, cause)),
+        }
+    }
+}
+
+impl fmt::Debug for Operation<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Operation").field("upstream", &self.upstream).finish_non_exhaustive()
+    }
+}
+
+struct Closures<'a, 'p, C, A, K> {
+    operation: &'p Operation<'a>,
+    plan: &'p Plan<'p>,
+    key: Option<Key>,
+    attempt: A,
+    classify: K,
+    clock: PhantomData<C>,
+}
+
+impl<'a, C, A, K, F> Face for Closures<'a, '_, C, A, K>
+where
+    C: Clock,
+    A: FnMut(Attempt<'a>) -> F,
+    K: FnMut(&F::Output, &Attempt<'a>) -> Signal,
+    F: Future,
+{
+    type Clock = C;
+    type Reply = F::Output;
+
+    async fn attempt(
+        &mut self,
+        turn: Turn,
+        now: Instant,
+        _: &Call<'_>,
+    ) -> Result<Tried<F::Output>, StopReason> {
+        let given = Attempt {
+            number: turn.number,
+            time_limit: turn.until - now,
+            key: self.key.clone(),
+            engine: self.operation.engine,
+            names: Names::of(&self.operation.route),
+        };
+        let reply = within(turn.until, (self.attempt)(given.clone())).await;
+        let signal = reply
+            .as_ref()
+            .map_or(Signal::from_fault(Fault::Timeout), |result| (self.classify)(result, &given));
+        Ok(Tried { signal, status: signal.status(), reply, error: None, cause: None })
+    }
+
+    fn scope(&self, with_endpoint: bool) -> u64 {
+        self.plan.scope(with_endpoint, self.operation.unlisted, &Default::default())
+    }
+}
+
+/// One attempt of an [`Operation`].
+#[derive(Clone)]
+pub struct Attempt<'a> {
+    number: u32,
+    time_limit: Duration,
+    key: Option<Key>,
+    engine: &'a Shared,
+    names: Names<'a>,
+}
+
+impl Attempt<'_> {
+    /// Its number, from 1.
+    pub fn number(&self) -> u32 {
+        self.number
+    }
+
+    /// How long it may take, from its start. Pass that on to the transport.
+    pub fn time_limit(&self) -> Duration {
+        self.time_limit
+    }
+
+    /// The key to send, which is the same for every attempt. Under [`Safety::Key`] there is always
+    /// one, and a repeat is safe only if you send it.
+    pub fn key(&self) -> Option<&Key> {
+        self.key.as_ref()
+    }
+
+    /// The signal for an HTTP response that an SDK shows you, with its hints and the engine's
+    /// classifier applied.
+    pub fn read_head(&self, status: StatusCode, headers: &HeaderMap) -> Signal {
+        self.engine.hooks.read(&ResponseHead { names: self.names, status, headers }, None)
+    }
+}
+
+impl fmt::Debug for Attempt<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Attempt")
+            .field("number", &self.number)
+            .field("time_limit", &self.time_limit)
+            .finish_non_exhaustive()
+    }
+}
+
+/// An [`Operation`]'s last value, and the report of its call.
+#[derive(Clone, Debug)]
+pub struct Reported<T> {
+    value: T,
+    report: Report,
+}
+
+impl<T> Reported<T> {
+    /// The value. If you classified an `Ok` as a failure, the outcome may be `failed`.
+    pub fn value(&self) -> &T {
+        &self.value
+    }
+
+    /// The account of the call.
+    pub fn report(&self) -> &Report {
+        &self.report
+    }
+
+    /// The value alone.
+    pub fn into_value(self) -> T {
+        self.value
+    }
+
+    /// The report and the value.
+    pub fn into_parts(self) -> (Report, T) {
+        (self.report, self.value)
+    }
+}

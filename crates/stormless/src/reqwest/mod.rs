@@ -1,0 +1,165 @@
+//! The engine as a `reqwest-middleware` middleware.
+//!
+//! ```
+//! use stormless::{Engine, Outcome, ResponseExt};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # use stormless_faults::{Server, Step};
+//! # let service = Server::start([Step::status(503), Step::status(200).body("order 17")])?;
+//! # let url = service.url("/orders/17");
+//! let client = Engine::default().reqwest(reqwest::Client::builder())?.build();
+//!
+//! let response = client.get(url).send().await?;
+//! assert_eq!(response.outcome(), Some(Outcome::Answered));
+//! assert_eq!(response.error_for_status()?.text().await?, "order 17");
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! A call that has a response and is not `unknown` is `Ok`, whatever its status, as in reqwest.
+//! `unknown` is always an `Err`, which [`ErrorExt`] opens. Give [`Overrides`] with
+//! `RequestBuilder::with_extension`.
+//!
+//! Middleware that is added after this one runs once for each attempt, and must not retry.
+
+mod send;
+mod setup;
+
+use ::reqwest::{Body, Request, Response};
+use http::Extensions;
+use reqwest_middleware::{ClientBuilder, Middleware, Next};
+use stormless_core::routes::{Origin, Target};
+
+use crate::{
+    Engine, Outcome, Overrides, Report, ResponseExt,
+    exchange::{self, Message},
+    report::sealed::Sealed,
+};
+
+/// The error of a call through reqwest, which holds the last response.
+pub type Error = crate::Error<Response>;
+
+impl Engine {
+    /// Builds `client` for this engine, and puts the middleware on it. Add your own, or call
+    /// `build`.
+    ///
+    /// This replaces three of the client's settings, so that a connect error really proves that a
+    /// write was not sent:
+    ///
+    /// - reqwest's own retries are off;
+    /// - only a read follows redirects, up to ten, and a write's 3xx is its final answer;
+    /// - connecting ends with the policy's `connect_timeout`, or with the attempt.
+    ///
+    /// # Errors
+    ///
+    /// If reqwest cannot build the client.
+    pub fn reqwest(&self, client: ::reqwest::ClientBuilder) -> ::reqwest::Result<ClientBuilder> {
+        Ok(ClientBuilder::new(setup::apply(client).build()?)
+            .with(self.middleware().assume_no_redirects()))
+    }
+
+    /// The middleware for a client that you have built yourself. Prefer [`Engine::reqwest`].
+    ///
+    /// Such a client may follow a POST's redirect and then fail, which looks the same as a POST
+    /// that never left. So nothing counts as proof that a write was not applied: not a connect
+    /// error, nor the contract's `not_applied`. Reads and protected writes are retried as usual.
+    pub fn middleware(&self) -> RetryMiddleware {
+        RetryMiddleware { engine: self.clone(), may_redirect_writes: true }
+    }
+}
+
+/// Makes each request a call through the engine.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct RetryMiddleware {
+    engine: Engine,
+    may_redirect_writes: bool,
+}
+
+impl RetryMiddleware {
+    /// Vouches that the client was built with `redirect::Policy::none()`, so that connect errors
+    /// and `not_applied` count as proof. If it was not, writes can be duplicated.
+    pub fn assume_no_redirects(self) -> Self {
+        Self { may_redirect_writes: false, ..self }
+    }
+}
+
+#[async_trait::async_trait]
+impl Middleware for RetryMiddleware {
+    async fn handle(
+        &self,
+        mut request: Request,
+        extensions: &mut Extensions,
+        next: Next<'_>,
+    ) -> reqwest_middleware::Result<Response> {
+        let overrides = extensions.get::<Overrides>().cloned().unwrap_or_default();
+        let (headers, body) = (std::mem::take(request.headers_mut()), request.body_mut().take());
+        let url = request.url();
+        let origin = url.host_str().zip(url.port_or_known_default());
+        let origin = origin.map(|(host, port)| Origin { tls: url.scheme() == "https", host, port });
+        let rest = send::Rest {
+            request: &request,
+            has_body: body.is_some(),
+            extensions,
+            next,
+            may_redirect_writes: self.may_redirect_writes,
+        };
+        let message = Message {
+            method: request.method(),
+            target: Target { origin, home: None, path: url.path() },
+            headers,
+            body: body.unwrap_or_default(),
+            overrides: &overrides,
+            buffer_limit: 0,
+        };
+        let ended = exchange::call(&self.engine, rest, message).await;
+        ended
+            .into_result(|response| Response::from(response.map(Body::wrap)))
+            .map_err(reqwest_middleware::Error::middleware)
+    }
+}
+
+impl Sealed for Response {}
+
+impl ResponseExt for Response {
+    fn report(&self) -> Option<&Report> {
+        self.extensions().get()
+    }
+}
+
+/// Reaches the engine's [`Error`] inside reqwest-middleware's.
+pub trait ErrorExt: Sealed + Sized {
+    /// The engine's error, unless this one came from somewhere else, such as a bad URL.
+    fn as_stormless(&self) -> Option<&Error>;
+
+    /// The engine's error by value, to take the last response out of it.
+    ///
+    /// # Errors
+    ///
+    /// This error itself, if it is not the engine's.
+    fn into_stormless(self) -> Result<Error, Self>;
+
+    /// Whether a write may have happened.
+    fn is_unknown(&self) -> bool {
+        self.as_stormless().is_some_and(|error| error.outcome() == Outcome::Unknown)
+    }
+}
+
+impl Sealed for reqwest_middleware::Error {}
+
+impl ErrorExt for reqwest_middleware::Error {
+    fn as_stormless(&self) -> Option<&Error> {
+        match self {
+            Self::Middleware(error) => error.downcast_ref(),
+            Self::Reqwest(_) => None,
+        }
+    }
+
+    fn into_stormless(self) -> Result<Error, Self> {
+        match self {
+            Self::Middleware(error) => error.downcast().map_err(Self::Middleware),
+            other => Err(other),
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! One attempt through the rest of a middleware stack.
+
+use ::reqwest::{Body, Request, ResponseBuilderExt};
+use http::{Extensions, Response, Uri};
+use reqwest_middleware::{Error, Next};
+
+use super::setup::{ATTEMPT, Current};
+use crate::{
+    BoxError, Fault, TransportError,
+    exchange::{Client, Failure, Sendable, failure::hyper::describe},
+};
+
+pub(super) struct Rest<'a> {
+    /// Without its headers and its body.
+    pub request: &'a Request,
+    pub has_body: bool,
+    pub extensions: &'a mut Extensions,
+    pub next: Next<'a>,
+    pub may_redirect_writes: bool,
+}
+
+impl Client for Rest<'_> {
+    type Body = Body;
+
+    fn show(&self) -> Result<(Uri, Extensions), BoxError> {
+        Ok((self.request.url().as_str().parse()?, self.extensions.clone()))
+    }
+
+    fn may_redirect_writes(&self) -> bool {
+        self.may_redirect_writes
+    }
+
+    async fn ready(&mut self) -> Result<(), BoxError> {
+        Ok(())
+    }
+
+    async fn send(&mut self, sendable: Sendable<'_>) -> Result<Response<Body>, Failure> {
+        let Sendable { headers, body, probe, connect_by } = sendable;
+        let mut request = self.request.try_clone().ok_or(TransportError::new(Fault::Request))?;
+        *request.headers_mut() = headers;
+        *request.body_mut() =
+            self.has_body.then(|| body.into_whole().map_or_else(Body::wrap, Body::from));
+
+        let current = Current { is_write: probe.is_write(), connect_by };
+        let sent =
+            ATTEMPT.scope(current, async { self.next.clone().run(request, self.extensions).await });
+        match sent.await {
+            Ok(response) => {
+                if response.url() != self.request.url() {
+                    probe.note_redirect();
+                }
+                Ok(into_http(response))
+            }
+            Err(Error::Middleware(error)) => {
+                // A middleware's error may be about any request, so it proves nothing.
+                let cause = match error.downcast::<::reqwest::Error>() {
+                    Ok(error) => error.without_url().into(),
+                    Err(error) => error.into(),
+                };
+                Err(Failure::of_client(cause))
+            }
+            Err(Error::Reqwest(error)) => {
+                let (described, is_unprocessed) = explain(&error);
+                // So may a reqwest error that a middleware met with a request of its own.
+                if is_unprocessed
+                    && !self.may_redirect_writes
+                    && error.url() == Some(self.request.url())
+                {
+                    probe.hold();
+                }
+                Err(Failure { error: described, cause: Some(error.without_url().into()) })
+            }
+        }
+    }
+}
+
+/// The response as an `http` one that remembers its URL.
+fn into_http(response: ::reqwest::Response) -> Response<Body> {
+    let mut noting = Response::builder().url(response.url().clone());
+    let mut response = Response::from(response);
+    response
+        .extensions_mut()
+        .extend(noting.extensions_mut().map(std::mem::take).unwrap_or_default());
+    response
+}
+
+fn explain(error: &::reqwest::Error) -> (TransportError, bool) {
+    if error.is_builder() {
+        (TransportError::new(Fault::Request).detail("reqwest does not take its URL"), true)
+    } else if error.is_redirect() {
+        (
+            TransportError::new(Fault::Other)
+                .detail("its redirects could not be followed")
+                .permanent(),
+            false,
+        )
+    } else if error.is_timeout() && !error.is_connect() {
+        (TransportError::new(Fault::Timeout), false)
+    } else {
+        describe(error, error.is_connect())
+    }
+}
