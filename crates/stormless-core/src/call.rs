@@ -17,6 +17,10 @@ use crate::{
     time::later,
 };
 
+/// An attempt that times out sooner, because its own caller was in a hurry, must not open the
+/// breaker for everyone.
+const FAIR_TIME: Duration = Duration::from_secs(1);
+
 /// What a call asks its driver for, and only when it needs it.
 pub trait Driver {
     /// A random number in 0..1.
@@ -93,6 +97,8 @@ pub struct Call<'a> {
     previous_jitter: Duration,
     place: Option<Place>,
     is_trial: bool,
+    /// Whether the present attempt has time enough for a timeout to be the upstream's fault.
+    has_fair_time: bool,
     ending: Option<Ending>,
 }
 
@@ -113,6 +119,7 @@ impl<'a> Call<'a> {
             previous_jitter: Duration::ZERO,
             place: None,
             is_trial: false,
+            has_fair_time: true,
             ending: None,
         }
     }
@@ -195,6 +202,8 @@ impl<'a> Call<'a> {
         self.attempts += 1;
         let limit = self.terms.limits.attempt_timeout;
         let until = limit.map_or(last_moment, |limit| later(now, limit).min(last_moment));
+        self.has_fair_time =
+            until - now >= FAIR_TIME.min(limit.unwrap_or(self.terms.limits.deadline) / 2);
         Ok(Step::Send(Turn { number: self.attempts, until, in_doubt: self.in_doubt() }))
     }
 
@@ -235,7 +244,7 @@ impl<'a> Call<'a> {
             self.storm.pauses.start(now, hint, |scope| driver.scope(scope));
         }
         if let Some((circuit, has_failed)) =
-            self.storm.circuit.as_ref().zip(signal.shows_ill_health())
+            self.storm.circuit.as_ref().zip(signal.shows_ill_health(self.has_fair_time))
         {
             circuit.record(now, self.is_trial, has_failed);
         }

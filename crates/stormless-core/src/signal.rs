@@ -225,10 +225,13 @@ impl Signal {
     }
 
     /// Whether the upstream looks unwell, unless the attempt says nothing about it. A 429 comes
-    /// from one that is well, and may concern a single tenant.
-    pub(crate) fn shows_ill_health(&self) -> Option<bool> {
+    /// from one that is well, and may concern a single tenant. A timeout counts only if the
+    /// upstream `had_time`.
+    pub(crate) fn shows_ill_health(&self, had_time: bool) -> Option<bool> {
         match self.kind {
             Kind::Fault(Fault::Request | Fault::RequestStalled) => None,
+            Kind::Fault(Fault::Timeout | Fault::ConnectTimeout) if !had_time => None,
+            Kind::Fault(Fault::Timeout) if self.delivery == Some(Delivery::NotApplied) => None,
             Kind::Fault(_) => Some(true),
             Kind::Status(status) => {
                 Some(status.as_u16() >= 500 || status == StatusCode::REQUEST_TIMEOUT)

@@ -181,9 +181,9 @@ pub(crate) async fn drive<F: Face>(
                 Some(discarded) => {
                     face.set_aside(discarded, now + DRAIN_TIME.min(left(now) / 2)).await
                 }
-                // An earlier response stands in for a missing one, but not across a new doubt: a
-                // 429 from before it would tell the caller that nothing happened.
-                None => reply.filter(|_| call.in_doubt() == turn.in_doubt),
+                // An earlier response stands in for a missing one, unless this attempt may have been
+                // the write: a 429 from before it would tell the caller that nothing happened.
+                None => reply.filter(|_| !(may_be_applied && call.in_doubt())),
             };
             now = F::Clock::now();
         }

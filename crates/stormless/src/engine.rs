@@ -6,6 +6,7 @@ use std::{
     hash::{BuildHasher, Hash, RandomState},
     ops::Deref,
     sync::{Arc, Mutex, PoisonError, RwLock},
+    time::Instant,
 };
 
 use stormless_core::{
@@ -20,8 +21,8 @@ use crate::{
     ids, lock,
 };
 
-/// Upstreams that the configuration does not list each get storm control of their own, up to this
-/// many at a time. Beyond that, new ones share one.
+/// Upstreams that the configuration does not list each get storm control of their own. Beyond this
+/// many, some that have no call running are forgotten.
 const MAX_UNLISTED: usize = 1024;
 
 /// The contracts, the policies and each upstream's storm control.
@@ -51,10 +52,8 @@ pub(crate) struct Shared {
     rng: Mutex<fastrand::Rng>,
 }
 
-struct Unlisted {
-    by_origin: RwLock<HashMap<u64, Arc<Storm>>>,
-    overflow: Storm,
-}
+/// By the hash of the origin, with the time of its first call.
+type Unlisted = RwLock<HashMap<u64, (Arc<Storm>, Instant)>>;
 
 /// Builds an [`Engine`] with more than a configuration.
 #[derive(Debug)]
@@ -162,6 +161,8 @@ impl EngineBuilder {
     /// Runs `hook` before each attempt over HTTP, to sign it or give it a fresh token. The key and
     /// the body stay the same. An [`Operation`](crate::Operation)'s own closure is its hook.
     ///
+    /// Several hooks run in the order in which they were added.
+    ///
     /// The hook's time counts against the attempt. If it fails, the call ends and nothing more is
     /// sent. If it changes the credentials of a write that is in doubt, and the key's scope is
     /// [`Credential`](crate::KeyScope::Credential), the call ends `unknown`.
@@ -169,19 +170,19 @@ impl EngineBuilder {
     where
         F: Future<Output = Result<Outgoing, BoxError>> + Send + 'static,
     {
-        self.hooks.before_attempt = Some(Arc::new(move |request| Box::pin(hook(request))));
+        self.hooks.before_attempt.push(Arc::new(move |request| Box::pin(hook(request))));
         self
     }
 
     /// Lets `classify` correct what the engine read from each response's head. It gets that
-    /// signal, and returns the one to act on.
+    /// signal, and returns the one to act on, or to give to the next classifier.
     ///
     /// To make a 200 count as a failure, return a new signal, such as that of a 503.
     pub fn classifier(
         mut self,
         classify: impl Fn(&ResponseHead<'_>, Signal) -> Signal + Send + Sync + 'static,
     ) -> Self {
-        self.hooks.classifier = Some(Arc::new(classify));
+        self.hooks.classifiers.push(Arc::new(classify));
         self
     }
 
@@ -201,10 +202,7 @@ impl EngineBuilder {
         Ok(Engine::of(Shared {
             storms: routes.sites().iter().map(|site| Storm::new(&site.storm)).collect(),
             routes,
-            unlisted: Arc::new(Unlisted {
-                by_origin: RwLock::default(),
-                overflow: Storm::new(&Default::default()),
-            }),
+            unlisted: Arc::default(),
             hooks: self.hooks,
             records_metrics: self.records_metrics,
             hasher: RandomState::new(),
@@ -237,22 +235,31 @@ impl Shared {
             return StormRef::Listed(storm);
         }
         let origin = self.hasher.hash_one(origin);
-        if let Some(storm) =
-            self.unlisted.by_origin.read().unwrap_or_else(PoisonError::into_inner).get(&origin)
+        if let Some((storm, _)) =
+            self.unlisted.read().unwrap_or_else(PoisonError::into_inner).get(&origin)
         {
             return StormRef::Unlisted(storm.clone());
         }
-        let mut table = self.unlisted.by_origin.write().unwrap_or_else(PoisonError::into_inner);
+        let (mut table, now) =
+            (self.unlisted.write().unwrap_or_else(PoisonError::into_inner), Tokio::now());
         if table.len() >= MAX_UNLISTED {
-            let now = Tokio::now();
-            // Forgetting an upstream that is in trouble would hand it a full budget.
-            table.retain(|_, storm| Arc::strong_count(storm) > 1 || !storm.is_calm(now));
-        }
-        if table.len() >= MAX_UNLISTED && !table.contains_key(&origin) {
-            return StormRef::Listed(&self.unlisted.overflow);
+            // Forgetting an upstream that is in trouble hands it a full budget, so those go last,
+            // and the oldest first.
+            let idle = table.iter().filter(|(_, (storm, _))| Arc::strong_count(storm) == 1);
+            let mut idle: Vec<_> = idle
+                .map(|(origin, (storm, since))| (!storm.is_calm(now), *since, *origin))
+                .collect();
+            idle.sort_unstable();
+            for (_, _, origin) in idle.into_iter().take(MAX_UNLISTED / 4) {
+                table.remove(&origin);
+            }
         }
         StormRef::Unlisted(
-            table.entry(origin).or_insert_with(|| Arc::new(Storm::new(&site.storm))).clone(),
+            table
+                .entry(origin)
+                .or_insert_with(|| (Arc::new(Storm::new(&site.storm)), now))
+                .0
+                .clone(),
         )
     }
 

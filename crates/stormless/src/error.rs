@@ -16,7 +16,7 @@ use crate::{BoxError, Key, Outcome, Report};
 pub struct Error<R>(Box<Inner<R>>);
 
 struct Inner<R> {
-    report: Report,
+    report: Carrier,
     /// Never locked. It makes the error `Sync` though a body may not be.
     response: Mutex<Option<R>>,
     cause: Option<BoxError>,
@@ -24,12 +24,12 @@ struct Inner<R> {
 
 impl<R> Error<R> {
     pub(crate) fn new(report: Report, response: Option<R>, cause: Option<BoxError>) -> Self {
-        Self(Box::new(Inner { report, response: Mutex::new(response), cause }))
+        Self(Box::new(Inner { report: Carrier(report), response: Mutex::new(response), cause }))
     }
 
     /// The account of the call.
     pub fn report(&self) -> &Report {
-        &self.0.report
+        &self.0.report.0
     }
 
     /// What is known about the call's effect.
@@ -55,7 +55,7 @@ impl<R> Error<R> {
     /// The report and the last response.
     pub fn into_parts(self) -> (Report, Option<R>) {
         let Inner { report, response, .. } = *self.0;
-        (report, response.into_inner().unwrap_or_else(PoisonError::into_inner))
+        (report.0, response.into_inner().unwrap_or_else(PoisonError::into_inner))
     }
 
     /// The error that the last attempt failed with, to downcast. It is not this error's `source`,
@@ -77,4 +77,29 @@ impl<R> fmt::Debug for Error<R> {
     }
 }
 
-impl<R> std::error::Error for Error<R> {}
+impl<R> std::error::Error for Error<R> {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(&self.0.report)
+    }
+}
+
+/// The source of every [`Error`], which can be downcast without knowing `R`.
+#[derive(Debug)]
+struct Carrier(Report);
+
+impl fmt::Display for Carrier {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the outcome is `{}`", self.0.outcome())
+    }
+}
+
+impl std::error::Error for Carrier {}
+
+impl Report {
+    /// The report of the [`Error`] that is in `error`'s chain of sources. Use it where the type has
+    /// been lost, as behind tower's `Buffer` or in `anyhow`.
+    pub fn in_error<'a>(error: &'a (dyn std::error::Error + 'static)) -> Option<&'a Self> {
+        crate::TransportError::causes(error)
+            .find_map(|cause| cause.downcast_ref().map(|Carrier(report)| report))
+    }
+}

@@ -13,15 +13,15 @@ type Classifier = dyn Fn(&ResponseHead<'_>, Signal) -> Signal + Send + Sync;
 
 #[derive(Clone, Default)]
 pub(crate) struct Hooks {
-    pub before_attempt: Option<Arc<dyn Fn(Outgoing) -> Prepared + Send + Sync>>,
-    pub classifier: Option<Arc<Classifier>>,
+    pub before_attempt: Vec<Arc<dyn Fn(Outgoing) -> Prepared + Send + Sync>>,
+    pub classifiers: Vec<Arc<Classifier>>,
 }
 
 impl Hooks {
     /// The signal for a response's head. `attempt_id` is the one that can be echoed as proof.
     pub(crate) fn read(&self, head: &ResponseHead<'_>, attempt_id: Option<&HeaderValue>) -> Signal {
         let signal = signal::read_head(head.status, head.headers, attempt_id, SystemTime::now);
-        self.classifier.as_ref().map_or(signal, |classify| classify(head, signal))
+        self.classifiers.iter().fold(signal, |signal, classify| classify(head, signal))
     }
 }
 

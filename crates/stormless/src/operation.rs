@@ -37,7 +37,7 @@ impl Engine {
     }
 
     /// An operation under the contract that a request for `method` and `path` would get. The path
-    /// is below the upstream's URL.
+    /// is below the upstream's URL, and a query on it is ignored.
     ///
     /// # Errors
     ///
@@ -48,6 +48,7 @@ impl Engine {
         method: &'a Method,
         path: &'a str,
     ) -> Result<Operation<'a>, ConfigError> {
+        let path = path.split(['?', '#']).next().unwrap_or(path);
         let route = self.0.routes.listed_site(upstream)?.route(method, path);
         Ok(Operation {
             engine: &self.0,

@@ -70,7 +70,8 @@ impl Overrides {
     }
 
     /// Says whose rate limit the call falls under, where the request's own credentials do not:
-    /// in a closure, or if a hook adds them. Calls of different tenants never share a pause.
+    /// in a closure, or if a hook or reqwest's `default_headers` adds them.
+    /// Calls of different tenants never share a pause.
     pub fn tenant(self, tenant: impl Hash) -> Self {
         // Only a keyed hash is kept, so the tenant may be a secret.
         static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
@@ -80,7 +81,8 @@ impl Overrides {
     /// Takes up a write that ended `unknown`, given its [`Report::first_sent`](crate::Report::first_sent).
     ///
     /// The call starts in doubt, and the key's retention counts from that time. A keyed write must
-    /// bring its first key and the same bytes; without protection, nothing is sent.
+    /// bring its first key and the same bytes, and the same credentials unless the key's scope is
+    /// wider than those. Without protection, nothing is sent.
     pub fn first_sent(self, time: SystemTime) -> Self {
         Self { first_sent: Some(time), ..self }
     }

@@ -40,7 +40,7 @@
 //! The write may have happened. Do not report it as failed, and do not send it as a new one. Store
 //! its key and its first-sent time beside the operation. Then look the write up, or take it up: a
 //! call with that key, those bytes and that time cannot duplicate it, and sends nothing once the
-//! key has expired.
+//! key has expired. If the server keeps keys for each credential, use the same credentials too.
 //!
 //! ```
 //! use stormless::{Engine, Overrides, Safety, reqwest::ErrorExt};

@@ -153,6 +153,21 @@ fn throttling_and_a_callers_own_faults_do_not_open_a_breaker() {
 }
 
 #[test]
+fn a_caller_in_a_hurry_does_not_open_a_breaker_for_the_others() {
+    for (time, state) in [(5, CircuitState::Closed), (1000, CircuitState::Open)] {
+        let scene = with_breaker();
+        let (limits, now) = (scene.base.limits(), scene.base.origin);
+        let mut dice = Dice { rng: fastrand::Rng::with_seed(1), replayable: true, scope: 0 };
+        for _ in 0..4 {
+            let mut call = Call::new(scene.base.terms(&limits), &scene.storm, now, now + ms(time));
+            call.next(now, &mut dice);
+            call.record(now + ms(time), &Signal::from_fault(Fault::Timeout), &mut dice);
+        }
+        assert_eq!(scene.circuit(), state);
+    }
+}
+
+#[test]
 fn a_breaker_forgets_all_but_the_last_hundred_attempts() {
     let scene = with_breaker();
     (0..1000).for_each(|_| drop(scene.call(0, status(201))));

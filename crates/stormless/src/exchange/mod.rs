@@ -3,7 +3,10 @@
 pub(crate) mod failure;
 mod identity;
 
-use std::{pin::pin, time::Instant};
+use std::{
+    pin::pin,
+    time::{Duration, Instant},
+};
 
 use http::{Extensions, HeaderMap, HeaderValue, Method, Response, Uri};
 use http_body::Body;
@@ -54,8 +57,9 @@ pub(crate) struct Sendable<'a> {
     pub headers: HeaderMap,
     pub body: RequestBody,
     pub probe: &'a Probe,
-    /// When connecting must be given up.
-    pub connect_by: Instant,
+    /// How long a connection may take, and when the attempt ends.
+    pub connect_timeout: Duration,
+    pub until: Instant,
 }
 
 type Reply<C> = Response<ResponseBody<<C as Client>::Body>>;
@@ -92,7 +96,7 @@ where
     let identity = identity::settle(&mut plan, &mut headers);
     let mut exchange = Exchange {
         body: Replay::new(body, plan.limits.replay_limit),
-        key: engine.0.hooks.before_attempt.as_ref().and_then(|_| identity.key.clone()),
+        key: engine.0.hooks.before_attempt.first().and_then(|_| identity.key.clone()),
         plan: &plan,
         client,
         method,
@@ -203,13 +207,16 @@ impl<C: Client> Exchange<'_, C> {
             error: TransportError::caused_by(Fault::Other, &*cause).permanent(),
             cause: Some(cause),
         })?;
-        let Some(hook) = &self.plan.engine.hooks.before_attempt else { return Ok(headers) };
+        let hooks = &self.plan.engine.hooks.before_attempt;
+        if hooks.is_empty() {
+            return Ok(headers);
+        }
         let (uri, extensions) = self
             .client
             .show()
             .map_err(|cause| Failure::of_request("its URL is not valid", cause))?;
         let upstream = self.plan.route.site.name.clone();
-        let request = Outgoing {
+        let mut request = Outgoing {
             number,
             upstream,
             method: self.method.clone(),
@@ -218,10 +225,12 @@ impl<C: Client> Exchange<'_, C> {
             extensions,
             body: self.body.whole(),
         };
-        let mut headers = hook(request)
-            .await
-            .map_err(|cause| Failure::of_request("the before_attempt hook failed", cause))?
-            .headers;
+        for hook in hooks {
+            request = hook(request)
+                .await
+                .map_err(|cause| Failure::of_request("the before_attempt hook failed", cause))?;
+        }
+        let mut headers = request.headers;
         if let Some(key) = &self.key {
             headers.insert(self.plan.key.header_name(), key.header_value().clone());
         }
@@ -263,7 +272,8 @@ impl<C: Client> Exchange<'_, C> {
             headers,
             body: self.body.reader(),
             probe: &probe,
-            connect_by,
+            connect_timeout: limits.connect_timeout,
+            until,
         });
         let response = in_time(sent, &probe, connect_by, until).await;
         self.after_fault = response.is_err();

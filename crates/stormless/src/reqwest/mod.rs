@@ -21,12 +21,15 @@
 //! `unknown` is always an `Err`, which [`ErrorExt`] opens. Give [`Overrides`] with
 //! `RequestBuilder::with_extension`.
 //!
+//! The errors that reqwest itself makes from a response, in `error_for_status`, `bytes`, `text` and
+//! `json`, hold its whole URL. Call `without_url` on them before you log them.
+//!
 //! Middleware that is added after this one runs once for each attempt, and must not retry.
 
 mod send;
 mod setup;
 
-use ::reqwest::{Body, Request, Response};
+use ::reqwest::{Body, Request, Response, Url};
 use http::Extensions;
 use reqwest_middleware::{ClientBuilder, Middleware, Next};
 use stormless_core::routes::{Origin, Target};
@@ -48,14 +51,15 @@ impl Engine {
     /// write was not sent:
     ///
     /// - reqwest's own retries are off;
-    /// - only a read follows redirects, up to ten, and a write's 3xx is its final answer;
+    /// - only a read follows redirects, up to ten and only to other reads, so a write's 3xx is its
+    ///   final answer;
     /// - connecting ends with the policy's `connect_timeout`, or with the attempt.
     ///
     /// # Errors
     ///
     /// If reqwest cannot build the client.
     pub fn reqwest(&self, client: ::reqwest::ClientBuilder) -> ::reqwest::Result<ClientBuilder> {
-        Ok(ClientBuilder::new(setup::apply(client).build()?)
+        Ok(ClientBuilder::new(setup::apply(client, self.clone()).build()?)
             .with(self.middleware().assume_no_redirects()))
     }
 
@@ -64,6 +68,9 @@ impl Engine {
     /// Such a client may follow a POST's redirect and then fail, which looks the same as a POST
     /// that never left. So nothing counts as proof that a write was not applied: not a connect
     /// error, nor the contract's `not_applied`. Reads and protected writes are retried as usual.
+    ///
+    /// One case cannot be seen at all: if a write is redirected to its own URL, a 4xx from that
+    /// second request passes for the write's final answer.
     pub fn middleware(&self) -> RetryMiddleware {
         RetryMiddleware { engine: self.clone(), may_redirect_writes: true }
     }
@@ -95,9 +102,6 @@ impl Middleware for RetryMiddleware {
     ) -> reqwest_middleware::Result<Response> {
         let overrides = extensions.get::<Overrides>().cloned().unwrap_or_default();
         let (headers, body) = (std::mem::take(request.headers_mut()), request.body_mut().take());
-        let url = request.url();
-        let origin = url.host_str().zip(url.port_or_known_default());
-        let origin = origin.map(|(host, port)| Origin { tls: url.scheme() == "https", host, port });
         let rest = send::Rest {
             request: &request,
             has_body: body.is_some(),
@@ -107,7 +111,7 @@ impl Middleware for RetryMiddleware {
         };
         let message = Message {
             method: request.method(),
-            target: Target { origin, home: None, path: url.path() },
+            target: target(request.url()),
             headers,
             body: body.unwrap_or_default(),
             overrides: &overrides,
@@ -118,6 +122,12 @@ impl Middleware for RetryMiddleware {
             .into_result(|response| Response::from(response.map(Body::wrap)))
             .map_err(reqwest_middleware::Error::middleware)
     }
+}
+
+fn target(url: &Url) -> Target<'_> {
+    let origin = url.host_str().zip(url.port_or_known_default());
+    let origin = origin.map(|(host, port)| Origin { tls: url.scheme() == "https", host, port });
+    Target { origin, home: None, path: url.path() }
 }
 
 impl Sealed for Response {}

@@ -35,18 +35,25 @@ impl Client for Rest<'_> {
     }
 
     async fn send(&mut self, sendable: Sendable<'_>) -> Result<Response<Body>, Failure> {
-        let Sendable { headers, body, probe, connect_by } = sendable;
+        let Sendable { headers, body, probe, connect_timeout, until } = sendable;
         let mut request = self.request.try_clone().ok_or(TransportError::new(Fault::Request))?;
         *request.headers_mut() = headers;
         *request.body_mut() =
             self.has_body.then(|| body.into_whole().map_or_else(Body::wrap, Body::from));
 
-        let current = Current { is_write: probe.is_write(), connect_by };
+        let current = Current {
+            method: request.method().clone(),
+            is_write: probe.is_write(),
+            connect_timeout,
+            until,
+        };
         let sent =
             ATTEMPT.scope(current, async { self.next.clone().run(request, self.extensions).await });
         match sent.await {
             Ok(response) => {
-                if response.url() != self.request.url() {
+                let [there, here] =
+                    [response.url(), self.request.url()].map(|url| url.as_str().split('#').next());
+                if self.may_redirect_writes && there != here {
                     probe.note_redirect();
                 }
                 Ok(into_http(response))

@@ -6,32 +6,46 @@
 use std::{
     pin::Pin,
     task::{Context, Poll},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use ::reqwest::{ClientBuilder, redirect, retry};
+use http::Method;
+use stormless_core::time::later;
 use tower_layer::layer_fn;
 use tower_service::Service;
 
-use crate::{BoxError, Fault, TransportError, clock::within};
+use crate::{
+    BoxError, Engine, Fault, TransportError,
+    clock::{Clock, Tokio, within},
+};
 
-#[derive(Clone, Copy)]
 pub(super) struct Current {
+    pub method: Method,
     pub is_write: bool,
-    pub connect_by: Instant,
+    pub connect_timeout: Duration,
+    pub until: Instant,
 }
 
 tokio::task_local! {
     pub(super) static ATTEMPT: Current;
 }
 
-pub(super) fn apply(builder: ClientBuilder) -> ClientBuilder {
-    // A request that is not known to be a read is not followed either.
-    let reads_only =
-        redirect::Policy::custom(|redirect| match ATTEMPT.try_with(|attempt| attempt.is_write) {
-            Ok(false) => redirect::Policy::default().redirect(redirect),
+pub(super) fn apply(builder: ClientBuilder, engine: Engine) -> ClientBuilder {
+    let reads_only = redirect::Policy::custom(move |redirect| {
+        // The next request is repeated with this one, so it must be a read by its own contract too.
+        let leads_to_read = |attempt: &Current| {
+            let keeps_method = matches!(redirect.status().as_u16(), 307 | 308);
+            let method = if keeps_method { &attempt.method } else { &Method::GET };
+            !attempt.is_write
+                && !engine.0.routes.route(method, super::target(redirect.url())).safety.is_write()
+        };
+        // A request that is not known to be a read is not followed either.
+        match ATTEMPT.try_with(leads_to_read) {
+            Ok(true) => redirect::Policy::default().redirect(redirect),
             _ => redirect.stop(),
-        });
+        }
+    });
     builder.retry(retry::never()).redirect(reads_only).connector_layer(layer_fn(TimedConnector))
 }
 
@@ -54,11 +68,13 @@ where
 
     fn call(&mut self, destination: R) -> Self::Future {
         let connecting = self.0.call(destination);
-        let Ok(limit) = ATTEMPT.try_with(|attempt| attempt.connect_by) else {
+        let Ok(limit) = ATTEMPT
+            .try_with(|attempt| later(Tokio::now(), attempt.connect_timeout).min(attempt.until))
+        else {
             return Box::pin(connecting);
         };
         // One tick of tokio's timer.
-        let limit = limit.checked_sub(std::time::Duration::from_millis(1)).unwrap_or(limit);
+        let limit = limit.checked_sub(Duration::from_millis(1)).unwrap_or(limit);
         Box::pin(async move {
             within(limit, connecting).await.ok_or(TransportError::new(Fault::ConnectTimeout))?
         })

@@ -121,3 +121,17 @@ async fn the_classifier_corrects_a_signal_but_cannot_make_a_write_safe_by_callin
         assert!(method != "GET" || mock.times()[1] >= 5000);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_second_hook_or_classifier_follows_the_first() {
+    let builder = keyed(KeyScope::Account)
+        .classifier(|_, signal| signal.transient(true))
+        .classifier(|_, signal| signal.not_applied());
+    let builder = builder.before_attempt(|mut request| async move {
+        request.headers_mut().insert("x-first", 1.into());
+        Ok(request)
+    });
+    let mock = Mock::new(&with_new_token(builder), |n, _| async move { reply([400, 201][n], &[]) });
+    assert_eq!(summary(&mock.report(request("PATCH")).await), "answered - x2");
+    assert_eq!((mock.headers("x-first").len(), mock.headers("authorization").len()), (2, 2));
+}

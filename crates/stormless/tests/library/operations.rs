@@ -119,3 +119,19 @@ fn blocking_threads_take_turns_under_the_in_flight_limit_and_one_that_panics_fre
     });
     assert!((1..=2).contains(&most.load(SeqCst)));
 }
+
+#[test]
+fn a_query_does_not_hide_a_contract() {
+    crate::log::start();
+    let pay = stormless::Endpoint::new(Method::GET, "/pay").safety(Safety::Never);
+    let engine = Engine::new(Config::new().upstream(Upstream::named("sdk").endpoint(pay))).unwrap();
+    let lost = |_| Err(Signal::from_fault(Fault::Timeout));
+    assert!(
+        engine
+            .endpoint("sdk", &Method::GET, "/pay?id=1")
+            .unwrap()
+            .run_blocking(lost, told)
+            .unwrap_err()
+            .is_unknown()
+    );
+}

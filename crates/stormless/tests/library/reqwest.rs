@@ -218,12 +218,12 @@ async fn a_streamed_response_outlives_the_deadline_but_not_the_idle_timeout() {
     let server =
         Server::start([Step::status(200).chunks(["a", "b"], ms(1200)).then_stall()]).unwrap();
     let client = ours(&engine(Policy::new().deadline(ms(1000)).idle_timeout(ms(2000))));
-    let mut response = client.get(server.url("/?hunter2")).send().await.unwrap();
+    let mut response = client.get(server.url("/")).send().await.unwrap();
     for chunk in ["a", "b"] {
         assert_eq!(response.chunk().await.unwrap().unwrap(), chunk);
     }
-    let error = printed(&response.chunk().await.unwrap_err().without_url());
-    assert!(error.contains("idle_timeout") && !error.contains("hunter2"), "{error}");
+    let error = printed(&response.chunk().await.unwrap_err());
+    assert!(error.contains("idle_timeout"), "{error}");
 }
 
 #[tokio::test]
@@ -300,4 +300,31 @@ async fn no_secret_reaches_an_event_a_span_or_an_error() {
             );
         }
     }
+}
+
+#[tokio::test]
+async fn a_read_does_not_follow_a_redirect_to_a_get_with_side_effects() {
+    let server =
+        Server::start([Step::status(302).header("location", "/pay"), Step::status(503)]).unwrap();
+    let pay = Endpoint::new(Method::GET, "/pay").safety(Safety::Never);
+    let engine =
+        Engine::new(Config::new().upstream(Upstream::new("shop", &server.url("")).endpoint(pay)))
+            .unwrap();
+    assert_eq!(ours(&engine).get(server.url("/")).send().await.unwrap().status(), 302);
+    assert_eq!(server.request_count(), 1);
+}
+
+#[tokio::test]
+async fn a_slow_redirect_leaves_the_next_connection_its_own_connect_timeout() {
+    let far = Server::start([]).unwrap();
+    let near = Server::start([Step::status(302).header("location", far.url("/")).after(ms(1200))])
+        .unwrap();
+    let client = ours(&engine(Policy::new().connect_timeout(ms(1000))));
+    assert_eq!(summary(&report(client.get(near.url("/"))).await), "answered - x1");
+}
+
+#[tokio::test]
+async fn a_fragment_is_no_redirect() {
+    let server = Server::start([Step::status(400)]).unwrap();
+    assert_eq!(summary(&report(theirs(&quick()).post(server.url("/#top"))).await), "answered - x1");
 }

@@ -23,7 +23,7 @@ async fn the_tower_face_gives_no_secret_away() {
         Config::new().upstream(Upstream::new("orders", "http://ann:hunter2@orders.example"));
     let engine = Engine::new(config.clone()).unwrap();
     let mock = Mock::new(&engine, |n, _| async move {
-        if n == 0 {
+        if n == 3 {
             reply(503, &[("set-cookie", "hunter2")])
         } else {
             Err(io::Error::other("for url (/?hunter2)").into())
@@ -61,4 +61,20 @@ async fn the_correlation_id_is_the_callers_unless_it_is_unfit_for_a_log() {
             is_used
         );
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_unknown_can_be_found_in_an_error_whose_type_is_lost() {
+    let mock = Mock::new(&Engine::default(), |_, _| async {
+        Err(io::Error::other("for url (/?hunter2)").into())
+    });
+    let boxed: tower::BoxError = mock.call(request("POST")).await.unwrap_err().into();
+    assert_eq!(
+        stormless::Report::in_error(&*boxed).map(stormless::Report::outcome),
+        Some(stormless::Outcome::Unknown)
+    );
+    assert!(
+        !printed(&*boxed).contains("hunter2")
+            && stormless::Report::in_error(&std::fmt::Error).is_none()
+    );
 }
