@@ -2,11 +2,12 @@
 
 mod args;
 mod exit;
+mod guard;
 mod log;
-mod metrics;
 mod plan;
 mod proxy;
 mod send;
+mod sidecar;
 
 use std::process::ExitCode;
 
@@ -35,6 +36,8 @@ enum Command {
     Send(Box<send::Args>),
     /// Run a sidecar that gives any program's calls safe retries
     Proxy(Box<proxy::Args>),
+    /// Run a sidecar that makes a service honour Idempotency-Key
+    Guard(Box<guard::Args>),
     /// Apply the retry rule to JSON lines
     Plan(plan::Args),
     /// Print a shell's completion script
@@ -48,6 +51,7 @@ fn main() -> ExitCode {
     let ended = parse().and_then(|command| match command {
         Command::Send(args) => send::run(*args),
         Command::Proxy(args) => proxy::run(*args),
+        Command::Guard(args) => guard::run(*args),
         Command::Plan(args) => plan::run(&args),
         Command::Completions { shell } => Ok(completions(shell)),
     });

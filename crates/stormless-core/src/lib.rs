@@ -15,6 +15,8 @@ mod key;
 mod outcome;
 pub mod path;
 pub mod policy;
+#[cfg(feature = "problem")]
+pub mod problem;
 pub mod routes;
 pub mod rule;
 pub mod signal;

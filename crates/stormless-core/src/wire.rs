@@ -22,6 +22,8 @@ pub const ATTEMPTS: HeaderName = HeaderName::from_static("stormless-attempts");
 pub const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
 /// Response: this is the stored answer to an earlier request with the same key.
 pub const REPLAYED: HeaderName = HeaderName::from_static("idempotent-replayed");
+/// Response: the stored answer's body was too large to keep.
+pub const BODY_OMITTED: HeaderName = HeaderName::from_static("stormless-body-omitted");
 /// Response: whether another attempt could help.
 pub const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
 /// Response: Stripe's name for [`SHOULD_RETRY`].
@@ -35,7 +37,7 @@ const GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 const ENVOY_TIMEOUT_MS: HeaderName = HeaderName::from_static("x-envoy-expected-rq-timeout-ms");
 
 /// Whether a header always belongs to one hop (RFC 9110 section 7.6).
-pub fn is_always_hop_by_hop(name: &HeaderName) -> bool {
+fn is_always_hop_by_hop(name: &HeaderName) -> bool {
     matches!(
         name.as_str(),
         "connection"
@@ -47,6 +49,46 @@ pub fn is_always_hop_by_hop(name: &HeaderName) -> bool {
             | "transfer-encoding"
             | "upgrade"
     )
+}
+
+/// The fields that `Connection` names as belonging to this hop.
+pub fn named_hop_by_hop(headers: &HeaderMap) -> Vec<HeaderName> {
+    let is_option = |member: &[u8]| {
+        member.eq_ignore_ascii_case(b"keep-alive") || member.eq_ignore_ascii_case(b"close")
+    };
+    let named = members(headers, &header::CONNECTION).filter(|member| !is_option(member));
+    named.filter_map(|name| HeaderName::from_bytes(name).ok()).collect()
+}
+
+/// Removes the fields that always belong to one hop, and the `named` ones.
+pub fn remove_hop_by_hop(fields: &mut HeaderMap, named: &[HeaderName]) {
+    for name in named {
+        fields.remove(name);
+    }
+    while let Some(name) = fields.keys().find(|name| is_always_hop_by_hop(name)).cloned() {
+        fields.remove(name);
+    }
+}
+
+/// The correlation id that a request's sender gave it.
+pub fn correlation_id(headers: &HeaderMap) -> Option<&HeaderValue> {
+    headers.get(REQUEST_ID).or_else(|| headers.get(TRACEPARENT))
+}
+
+/// A caller's correlation id as text, if it is fit for a log. Callers often build the id and the
+/// key from one value, and a key is never logged.
+pub fn loggable<'a, 'k>(
+    id: &'a HeaderValue,
+    keys: impl IntoIterator<Item = &'k str>,
+) -> Option<&'a str> {
+    id.to_str().ok().filter(|id| {
+        (1..=128).contains(&id.len())
+            && id.bytes().all(|byte| byte.is_ascii_graphic())
+            && !keys
+                .into_iter()
+                .map(|key| key.trim_matches('"'))
+                .any(|key| !key.is_empty() && id.contains(key))
+    })
 }
 
 /// Whether a key header holds no key, quoted or bare.

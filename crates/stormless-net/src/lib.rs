@@ -5,11 +5,11 @@
 pub mod admin;
 pub mod client;
 pub mod forward;
-mod problem;
+
 pub mod server;
 pub mod signals;
 
-pub use problem::Problem;
+pub use stormless_core::problem::Problem;
 
 /// Any error.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;

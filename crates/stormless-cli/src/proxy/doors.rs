@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use stormless::Engine;
-use stormless_net::server::{Limits, Port, Server};
+use stormless_net::server::{Limits, Server};
 
 use super::{
     layout::Door,
     service::{Forwarder, Proxy},
 };
-use crate::exit::Usage;
+use crate::{exit::Usage, sidecar::bind};
 
 pub struct Doors {
     limits: Limits,
@@ -87,8 +87,4 @@ impl Doors {
             server.drained().await;
         }
     }
-}
-
-pub fn bind(addr: std::net::SocketAddr) -> Result<Port, Usage> {
-    Port::bind(addr).map_err(|error| Usage::new(format!("cannot listen on {addr}: {error}")))
 }

@@ -349,3 +349,12 @@ async fn a_response_may_have_hundreds_of_headers_and_one_with_more_is_not_asked_
         assert_eq!(send(&[&server.url("/")]).await.summary(), expected);
     }
 }
+
+#[tokio::test]
+async fn the_proxy_ends_an_early_success_of_any_size_only_with_its_upload() {
+    let body = noise(24 << 20);
+    let server = server([Step::status(200).body(noise(300_000)).before_body()]);
+    let proxy = Proxy::to(&server, &[]).await;
+    assert_eq!(proxy.call(proxy.request("POST", "/"), body.clone()).await.body.len(), 300_000);
+    until("the upload has arrived", || server.requests()[0].body().len() == body.len()).await;
+}

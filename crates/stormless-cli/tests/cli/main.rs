@@ -5,11 +5,13 @@
 
 #![cfg(unix)]
 #![allow(clippy::unwrap_used, reason = "a failed test panics")]
+#![allow(clippy::print_stdout, clippy::print_stderr, reason = "some tests print what they measure")]
 
 mod bodies;
 mod callers;
 mod faces;
 mod forwarding;
+mod guard;
 mod hints;
 mod http2;
 mod operations;

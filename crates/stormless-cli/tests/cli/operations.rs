@@ -189,3 +189,31 @@ async fn a_reload_opens_new_ports_and_drains_the_ones_that_are_gone() {
     proxy.addr = proxy.addresses()[1];
     assert_eq!(proxy.get("/").await.status, 204);
 }
+
+#[tokio::test]
+async fn a_gauge_goes_away_with_what_it_measured() {
+    let server = server([]);
+    let proxy = Proxy::with_config(&keyed(&server), &["--admin", "0"]).await;
+    tokio::time::sleep(ms(1500)).await;
+    assert_eq!(proxy.metric(TOKENS).await, Some(50.0));
+    proxy
+        .reload(&keyed(&server).replace("listen = 0", "listen = 0\nbudget = false"), "reloaded")
+        .await;
+    proxy.metric(TOKENS).await;
+    tokio::time::sleep(ms(1500)).await;
+    assert_eq!(proxy.metric(TOKENS).await, None);
+}
+
+#[tokio::test]
+async fn a_reload_does_not_cut_an_upload_that_was_answered_early() {
+    let server = server([Step::status(202).before_body().after(ms(700))]);
+    let proxy = Proxy::with_config(&keyed(&server), &[]).await;
+    let mut raw =
+        proxy.raw("POST /a HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n1\r\na\r\n").await;
+    until("the call is running", || server.request_count() == 1).await;
+    proxy.reload(&keyed(&server), "reloaded").await;
+    raw.read_through("\r\n\r\n").await;
+    tokio::time::sleep(ms(100)).await;
+    raw.write("1\r\nb\r\n0\r\n\r\n").await;
+    until("the upload has arrived", || server.requests()[0].body() == b"ab").await;
+}

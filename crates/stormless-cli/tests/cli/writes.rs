@@ -218,11 +218,15 @@ async fn a_lost_put_stays_unknown_whatever_the_retry_meets() {
 }
 
 #[tokio::test]
-async fn an_answer_from_before_the_doubt_is_not_handed_back() {
-    let server = server([Step::status(429), Step::close()]);
-    let proxy =
-        Proxy::with_config(&contract(&server, "POST", "/orders", "not_applied = [429]"), &[]).await;
-    assert_eq!(proxy.post("/orders").await.summary(), "502 unknown unknown-result x2");
+async fn an_answer_from_before_an_attempt_that_may_have_been_the_write_is_not_handed_back() {
+    for (lines, expected) in [
+        ("not_applied = [429]", "502 unknown unknown-result x2"),
+        ("safety = 'key'", "502 unknown max-attempts x4"),
+    ] {
+        let server = server([Step::status(429), Step::close()]);
+        let proxy = Proxy::with_config(&contract(&server, "POST", "/orders", lines), &[]).await;
+        assert_eq!(proxy.post("/orders").await.summary(), expected);
+    }
 }
 
 #[tokio::test]

@@ -24,6 +24,8 @@ pub struct ClientBody<B> {
     /// Gone once the body has ended.
     lease: Option<Lease<B>>,
     is_read_out: bool,
+    /// Held back until the lease is released: a reader that has its last byte asks for no more.
+    last: Option<Frame<Bytes>>,
 }
 
 pub(super) enum Lease<B> {
@@ -41,7 +43,7 @@ pub(super) enum Lease<B> {
 
 impl<B> ClientBody<B> {
     pub(super) async fn new(body: Incoming, lease: Option<Lease<B>>) -> Self {
-        let mut this = Self { is_read_out: body.is_end_stream(), body, lease };
+        let mut this = Self { is_read_out: body.is_end_stream(), body, lease, last: None };
         if this.is_read_out {
             poll_fn(|cx| this.poll_release(cx)).await;
         }
@@ -68,19 +70,20 @@ impl<B> Body for ClientBody<B> {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        let polled =
-            if self.is_read_out { None } else { ready!(Pin::new(&mut self.body).poll_frame(cx)) };
-        match &polled {
-            Some(Ok(frame)) if frame.is_data() && !self.body.is_end_stream() => {}
-            Some(Err(_)) => self.lease = None,
-            _ => {
-                self.is_read_out = true;
-                if self.poll_release(cx).is_pending() && polled.is_none() {
-                    return Poll::Pending;
+        if !self.is_read_out {
+            match ready!(Pin::new(&mut self.body).poll_frame(cx)).transpose() {
+                Ok(Some(frame)) if frame.is_data() && !self.body.is_end_stream() => {
+                    return Poll::Ready(Some(Ok(frame)));
+                }
+                Ok(last) => (self.last, self.is_read_out) = (last, true),
+                Err(error) => {
+                    self.lease = None;
+                    return Poll::Ready(Some(Err(error)));
                 }
             }
         }
-        Poll::Ready(polled)
+        ready!(self.poll_release(cx));
+        Poll::Ready(self.last.take().map(Ok))
     }
 
     fn is_end_stream(&self) -> bool {
@@ -88,7 +91,10 @@ impl<B> Body for ClientBody<B> {
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
+        match self.last.as_ref().and_then(Frame::data_ref) {
+            Some(last) => SizeHint::with_exact(last.len() as u64),
+            None => self.body.size_hint(),
+        }
     }
 }
 

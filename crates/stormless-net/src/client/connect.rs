@@ -51,7 +51,11 @@ struct Tls {
 }
 
 impl Connector {
-    pub(super) fn new(url: &BaseUrl, network: &Network) -> Result<Self, SetupError> {
+    pub(super) fn new(
+        url: &BaseUrl,
+        network: &Network,
+        may_use_proxy: bool,
+    ) -> Result<Self, SetupError> {
         let origin = Uri::builder().scheme(url.scheme().clone()).authority(url.authority().clone());
         let origin = origin.path_and_query("/").build().map_err(|_| SetupError::Host)?;
         let mut tcp = HttpConnector::new_with_resolver(Resolver(GaiResolver::new()));
@@ -78,7 +82,12 @@ impl Connector {
             http1: offering(&[b"http/1.1"]),
             http2: offering(&[b"h2"]),
         };
-        Ok(Self { proxy: https_proxy(&origin)?, origin, tcp, tls: Some(tls) })
+        Ok(Self {
+            proxy: if may_use_proxy { https_proxy(&origin)? } else { None },
+            origin,
+            tcp,
+            tls: Some(tls),
+        })
     }
 
     /// A new connection, and whether it speaks HTTP/2.

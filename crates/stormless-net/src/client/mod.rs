@@ -53,6 +53,7 @@ use crate::BoxError;
 /// servers wait for two seconds or more.
 const WRITE_MAX_IDLE: Duration = Duration::from_secs(1);
 
+const MAX_IDLE: Duration = Duration::from_secs(30);
 const MAX_RESPONSE_HEADERS: usize = 500;
 
 type Boxed<T> = Pin<Box<dyn Future<Output = T> + Send>>;
@@ -125,13 +126,32 @@ impl<B: Payload> Client<B> {
     ///
     /// If a certificate file or `HTTPS_PROXY` cannot be used.
     pub fn new(url: &BaseUrl, network: &Network) -> Result<Self, SetupError> {
+        Self::over(Connector::new(url, network, true)?, Pool::new(MAX_IDLE), url, network)
+    }
+
+    /// A client for the service that this sidecar stands beside. It ignores `HTTPS_PROXY`, and
+    /// since connecting is cheap, it keeps no connection long enough for the service to close it.
+    ///
+    /// # Errors
+    ///
+    /// If a certificate file cannot be used.
+    pub fn beside(url: &BaseUrl, network: &Network) -> Result<Self, SetupError> {
+        Self::over(Connector::new(url, network, false)?, Pool::new(WRITE_MAX_IDLE), url, network)
+    }
+
+    fn over(
+        connector: Connector,
+        pool: Arc<Pool<B>>,
+        url: &BaseUrl,
+        network: &Network,
+    ) -> Result<Self, SetupError> {
         let protocol = network.protocol.unwrap_or_default();
         Ok(Self(Arc::new(Inner {
             url: url.clone(),
             host: host_header(url)?,
             protocol,
-            connector: Connector::new(url, network)?,
-            pool: Pool::new(),
+            connector,
+            pool,
             tasks: Tasks::default(),
             expects_http2: AtomicBool::new(protocol == Protocol::Http2),
             connecting: tokio::sync::Mutex::default(),
@@ -228,7 +248,9 @@ impl<B: Payload> Inner<B> {
         if probe.follows_fault() || self.protocol == Protocol::Http2 {
             return None;
         }
-        self.pool.take(probe.is_write().then_some(WRITE_MAX_IDLE)).map(Connection::Http1)
+        self.pool
+            .take(if probe.is_write() { WRITE_MAX_IDLE } else { MAX_IDLE })
+            .map(Connection::Http1)
     }
 
     /// A connection, and whether this call opened it.

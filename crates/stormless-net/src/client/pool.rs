@@ -11,8 +11,6 @@ use tokio::task::AbortHandle;
 use super::{Payload, multiplex::Multiplex};
 use crate::lock;
 
-/// No connection is kept idle for longer.
-const MAX_IDLE_TIME: Duration = Duration::from_secs(30);
 /// An HTTP/1.1 connection that returns while it is still uploading gets this long to finish.
 const MAX_UPLOAD_TIME: Duration = Duration::from_secs(2);
 const MAX_IDLE_CONNECTIONS: usize = 1024;
@@ -43,12 +41,14 @@ pub(super) struct Pool<B> {
     /// The most recently used is last.
     idle: Mutex<Vec<(Exclusive<B>, Instant)>>,
     pub multiplex: Multiplex<B>,
+    max_idle: Duration,
 }
 
 impl<B: Payload> Pool<B> {
     /// Starts a task that closes idle connections for as long as the pool lives.
-    pub(super) fn new() -> Arc<Self> {
-        let pool = Arc::new(Self { idle: Mutex::default(), multiplex: Multiplex::default() });
+    pub(super) fn new(max_idle: Duration) -> Arc<Self> {
+        let pool =
+            Arc::new(Self { idle: Mutex::default(), multiplex: Multiplex::default(), max_idle });
         tokio::spawn(Self::sweep(Arc::downgrade(&pool)));
         pool
     }
@@ -61,24 +61,24 @@ impl<B: Payload> Pool<B> {
 
     async fn sweep(pool: Weak<Self>) {
         loop {
-            tokio::time::sleep(Duration::from_secs(1)).await;
+            tokio::time::sleep(Duration::from_millis(500)).await;
             let Some(pool) = pool.upgrade() else { return };
             lock(&pool.idle).retain(|(connection, since)| {
                 let limit =
-                    if connection.sender.is_ready() { MAX_IDLE_TIME } else { MAX_UPLOAD_TIME };
+                    if connection.sender.is_ready() { pool.max_idle } else { MAX_UPLOAD_TIME };
                 !connection.sender.is_closed() && since.elapsed() < limit
             });
-            pool.multiplex.sweep(MAX_IDLE_TIME);
+            pool.multiplex.sweep(pool.max_idle);
         }
     }
 }
 
 impl<B> Pool<B> {
     /// The most recently used HTTP/1.1 connection, if it has been idle for less than `max_idle`.
-    pub(super) fn take(&self, max_idle: Option<Duration>) -> Option<Exclusive<B>> {
+    pub(super) fn take(&self, max_idle: Duration) -> Option<Exclusive<B>> {
         let mut idle = lock(&self.idle);
         let found = idle.iter().rposition(|(connection, _)| connection.sender.is_ready())?;
-        max_idle.is_none_or(|limit| idle[found].1.elapsed() < limit).then(|| idle.remove(found).0)
+        (idle[found].1.elapsed() < max_idle.min(self.max_idle)).then(|| idle.remove(found).0)
     }
 
     pub(super) fn put(&self, connection: Exclusive<B>) {
@@ -87,5 +87,21 @@ impl<B> Pool<B> {
             idle.remove(0);
         }
         idle.push((connection, Instant::now()));
+    }
+}
+
+impl<B> Drop for Pool<B> {
+    /// A reload drops the pool, and must not cut an upload that is still under way.
+    fn drop(&mut self) {
+        let mut idle = lock(&self.idle);
+        let uploading = idle.iter_mut().filter(|(connection, _)| !connection.sender.is_ready());
+        let tasks: Vec<_> =
+            uploading.filter_map(|(connection, _)| connection.task.take()).collect();
+        if let (false, Ok(runtime)) = (tasks.is_empty(), tokio::runtime::Handle::try_current()) {
+            runtime.spawn(async move {
+                tokio::time::sleep(MAX_UPLOAD_TIME).await;
+                tasks.iter().for_each(AbortHandle::abort);
+            });
+        }
     }
 }

@@ -12,15 +12,6 @@ use stormless_core::wire;
 
 const NAME: &[u8] = b" stormless";
 
-fn remove_hop_by_hop(fields: &mut HeaderMap, named: &[HeaderName]) {
-    for name in named {
-        fields.remove(name);
-    }
-    while let Some(name) = fields.keys().find(|name| wire::is_always_hop_by_hop(name)).cloned() {
-        fields.remove(name);
-    }
-}
-
 /// How many stormless sidecars a message has passed.
 pub(super) fn count(headers: &HeaderMap) -> usize {
     wire::members(headers, &header::VIA).filter(|hop| hop.ends_with(NAME)).count()
@@ -28,19 +19,13 @@ pub(super) fn count(headers: &HeaderMap) -> usize {
 
 /// Readies a message that came over `version` for its next hop.
 pub(super) fn relay<B: Body>(headers: &mut HeaderMap, version: Version, body: B) -> Relayed<B> {
-    let is_option = |member: &[u8]| {
-        member.eq_ignore_ascii_case(b"keep-alive") || member.eq_ignore_ascii_case(b"close")
-    };
-    let named: Vec<_> = wire::members(headers, &header::CONNECTION)
-        .filter(|member| !is_option(member))
-        .filter_map(|name| HeaderName::from_bytes(name).ok())
-        .collect();
+    let named = wire::named_hop_by_hop(headers);
     // HTTP/1.1 has room for trailers only in a body of no stated length.
     let hides_size = !body.is_end_stream() && headers.contains_key(header::TRAILER);
     if hides_size || headers.contains_key(header::TRANSFER_ENCODING) {
         headers.remove(header::CONTENT_LENGTH);
     }
-    remove_hop_by_hop(headers, &named);
+    wire::remove_hop_by_hop(headers, &named);
     let via = match version {
         Version::HTTP_10 => const { HeaderValue::from_static("1.0 stormless") },
         Version::HTTP_2 => const { HeaderValue::from_static("2 stormless") },
@@ -67,7 +52,7 @@ impl<B: Body + Unpin> Body for Relayed<B> {
     ) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
         Pin::new(&mut self.body).poll_frame(cx).map_ok(|mut frame| {
             if let Some(trailers) = frame.trailers_mut() {
-                remove_hop_by_hop(trailers, &self.named);
+                wire::remove_hop_by_hop(trailers, &self.named);
             }
             frame
         })

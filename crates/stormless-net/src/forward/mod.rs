@@ -22,6 +22,7 @@ const MAX_HOPS: usize = 8;
 pub struct Gateway {
     url: BaseUrl,
     host: HeaderValue,
+    keeps_host: bool,
     credentials: Option<HeaderValue>,
 }
 
@@ -32,11 +33,22 @@ impl Gateway {
     ///
     /// If the URL's host cannot stand in a header.
     pub fn new(url: &BaseUrl) -> Result<Self, SetupError> {
-        Ok(Self { url: url.clone(), host: host_header(url)?, credentials: basic_auth(url) })
+        Ok(Self {
+            url: url.clone(),
+            host: host_header(url)?,
+            keeps_host: false,
+            credentials: basic_auth(url),
+        })
+    }
+
+    /// Passes the caller's `Host` on, for a service that the caller takes this sidecar to be.
+    #[must_use]
+    pub fn keeping_host(self) -> Self {
+        Self { keeps_host: true, ..self }
     }
 
     /// The request that the upstream is to get. Its URI has only a path and a query: no host that
-    /// the caller named survives.
+    /// the caller named decides where it goes.
     ///
     /// # Errors
     ///
@@ -48,6 +60,7 @@ impl Gateway {
         check(&request)?;
         let tunnel = Tunnel::asked_for(&mut request);
         let (mut head, body) = request.into_parts();
+        let host = self.keeps_host.then(|| callers_host(&head)).flatten();
         head.uri = self.target(head.uri)?;
         head.extensions.clear();
         let headers = &mut head.headers;
@@ -55,7 +68,7 @@ impl Gateway {
         let body = hop::relay(headers, head.version, body);
         // The server answers `100 Continue` itself, when the body is first read.
         headers.remove(header::EXPECT);
-        headers.insert(header::HOST, self.host.clone());
+        headers.insert(header::HOST, host.unwrap_or_else(|| self.host.clone()));
         if takes_trailers {
             headers.insert(header::TE, HeaderValue::from_static("trailers"));
         }
@@ -98,6 +111,15 @@ impl fmt::Debug for Gateway {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Gateway").field(&self.url).finish()
     }
+}
+
+/// HTTP/2, and a request line with a whole URL, name the host in the URI.
+fn callers_host(head: &http::request::Parts) -> Option<HeaderValue> {
+    let in_uri = head
+        .uri
+        .authority()
+        .and_then(|authority| authority.as_str().rsplit('@').next()?.try_into().ok());
+    in_uri.or_else(|| head.headers.get(header::HOST).cloned())
 }
 
 fn check<B>(request: &Request<B>) -> Result<(), Problem> {

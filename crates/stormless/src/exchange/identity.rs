@@ -1,12 +1,9 @@
 //! Settles a request's key and correlation id, before its first attempt.
 
-use http::{HeaderMap, HeaderValue};
+use http::HeaderMap;
 use stormless_core::wire;
 
 use crate::{Key, ids, plan::Plan, report::Identity};
-
-/// A caller's id that is longer than this is not logged.
-const MAX_CORRELATION_ID: usize = 128;
 
 /// Puts the key and the correlation id in `headers`, and takes the protection of a key out of
 /// `plan` unless the server will get exactly one.
@@ -15,10 +12,9 @@ pub(super) fn settle(plan: &mut Plan<'_>, headers: &mut HeaderMap) -> Identity {
     if plan.route.safety.is_write() || plan.overrides.key.is_some() {
         settle_key(plan, headers, &mut identity);
     }
-    let given =
-        [wire::REQUEST_ID, wire::TRACEPARENT].into_iter().find_map(|name| headers.get(name));
-    identity.correlation_id = Some(match given {
-        Some(given) if is_loggable(given, headers, plan) => given.clone(),
+    let keys = headers.get_all(plan.key.header_name()).iter().filter_map(|key| key.to_str().ok());
+    identity.correlation_id = Some(match wire::correlation_id(headers) {
+        Some(given) if wire::loggable(given, keys).is_some() => given.clone(),
         Some(_) => ids::new_id(),
         None => {
             let made = ids::new_id();
@@ -47,13 +43,4 @@ fn settle_key(plan: &mut Plan<'_>, headers: &mut HeaderMap, identity: &mut Ident
     if identity.key.is_none() || wire::is_hop_by_hop(headers, &name) {
         plan.distrust_key();
     }
-}
-
-/// Callers often build the request id and the key from one value, and a key is never logged.
-fn is_loggable(id: &HeaderValue, headers: &HeaderMap, plan: &Plan<'_>) -> bool {
-    let Ok(id) = id.to_str() else { return false };
-    let keys = headers.get_all(plan.key.header_name()).iter().filter_map(|key| key.to_str().ok());
-    (1..=MAX_CORRELATION_ID).contains(&id.len())
-        && id.bytes().all(|byte| byte.is_ascii_graphic())
-        && !keys.map(|key| key.trim_matches('"')).any(|key| !key.is_empty() && id.contains(key))
 }

@@ -21,6 +21,7 @@ use super::{PATIENCE, until};
 pub struct Sandbox {
     folder: TempDir,
     env: Vec<(&'static str, String)>,
+    shell: Option<&'static str>,
 }
 
 /// A process that is killed if the test ends first.
@@ -50,7 +51,7 @@ pub async fn send(args: &[&str]) -> Ran {
 
 impl Sandbox {
     pub fn new() -> Self {
-        Self { folder: TempDir::new().unwrap(), env: Vec::new() }
+        Self { folder: TempDir::new().unwrap(), env: Vec::new(), shell: None }
     }
 
     pub fn with_config(config: &str) -> Self {
@@ -67,12 +68,21 @@ impl Sandbox {
         self
     }
 
+    /// Has a shell run `script` and then become the binary.
+    pub fn after_shell(self, script: &'static str) -> Self {
+        Self { shell: Some(script), ..self }
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }
 
     pub fn command(&self, args: &[&str]) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_stormless"));
+        let binary = env!("CARGO_BIN_EXE_stormless");
+        let mut command = Command::new(if self.shell.is_some() { "/bin/sh" } else { binary });
+        if let Some(script) = self.shell {
+            command.args(["-c", &format!("{script}; exec \"$0\" \"$@\""), binary]);
+        }
         command
             .args(args)
             .current_dir(&self.folder)

@@ -1,4 +1,4 @@
-//! A running proxy, and its callers.
+//! A running proxy or guard, and its callers.
 
 use std::{convert::Infallible, io, net::SocketAddr};
 
@@ -58,7 +58,12 @@ impl Proxy {
     }
 
     pub async fn start(sandbox: Sandbox, flags: &[&str]) -> Self {
-        let process = sandbox.spawn(&[&["proxy"], flags].concat());
+        Self::launch(sandbox, &[&["proxy"], flags].concat()).await
+    }
+
+    /// Starts either sidecar.
+    pub async fn launch(sandbox: Sandbox, args: &[&str]) -> Self {
+        let process = sandbox.spawn(args);
         process.until_logged("forwarding http://").await;
         let client = Client::builder(TokioExecutor::new()).build_http();
         Self { addr: addresses(&process.stderr())[0], process, client, sandbox }
@@ -142,6 +147,10 @@ impl Proxy {
         std::fs::write(self.sandbox.path("stormless.toml"), config).unwrap();
         self.process.signal(Signal::HUP);
         super::until(words, || self.process.stderr()[before..].contains(words)).await;
+    }
+
+    pub async fn kill(mut self) {
+        self.process.child.kill().await.unwrap();
     }
 
     pub async fn stop(self) -> Ran {

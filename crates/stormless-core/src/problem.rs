@@ -1,4 +1,4 @@
-//! Answers that a sidecar gives by itself.
+//! Answers that a sidecar or the guard gives by itself.
 
 use bytes::Bytes;
 use http::{HeaderValue, Response, StatusCode, header};

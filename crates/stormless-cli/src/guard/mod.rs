@@ -1,0 +1,206 @@
+//! `stormless guard`: the guard as a sidecar, in front of a service in any language.
+
+mod service;
+mod store;
+
+use std::io::Write;
+
+use http::{HeaderName, request::Parts};
+use stormless_core::{
+    file::values::{Count, Header, Limit, Listen, MethodName, Size, Status, Whole},
+    upstream::{BaseUrl, Network},
+    wire,
+};
+use stormless_guard::{
+    Guard, GuardBuilder,
+    scope::{self, Scope},
+    store::{PostgresStore, Store},
+};
+use stormless_net::signals::Signals;
+use tower::Layer;
+
+use self::{service::Service, store::StoreName};
+use crate::{
+    args::NetworkArgs,
+    exit::{Exit, Usage},
+    log::LogArgs,
+    sidecar::{self, ServingArgs},
+};
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  stormless guard --upstream http://127.0.0.1:8080
+  curl -H 'Authorization: Bearer t' -H 'Idempotency-Key: order-17' -d sku=A1 http://127.0.0.1:7500/orders
+
+  STORMLESS_STORE=postgres://guard@db.example/keys \\
+      stormless guard --upstream http://127.0.0.1:8080 --listen 0.0.0.0:7500 --scope-header X-Account-Id")]
+pub struct Args {
+    /// The service to guard
+    #[arg(long, value_name = "URL", required_unless_present = "print_schema")]
+    upstream: Option<String>,
+    /// Where to serve it
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7500")]
+    listen: Listen,
+    /// sqlite:PATH, postgres://..., redis://... or memory [default, on loopback only:
+    /// sqlite:stormless-keys.db]
+    #[arg(long, value_name = "STORE", env = "STORMLESS_STORE", hide_env_values = true)]
+    store: Option<String>,
+    /// Print the SQL that makes the PostgreSQL tables, and exit
+    #[arg(long)]
+    print_schema: bool,
+    #[command(flatten)]
+    scope: ScopeArgs,
+    #[command(flatten)]
+    contract: ContractArgs,
+    #[command(flatten)]
+    network: NetworkArgs,
+    #[command(flatten)]
+    serving: ServingArgs,
+    #[command(flatten)]
+    log: LogArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Whose a key is")]
+struct ScopeArgs {
+    /// The header with the caller's stable identity, which a trusted gateway sets
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["credential_headers", "anonymous"])]
+    scope_header: Option<Header>,
+    /// Without --scope-header, a key is bound to the values of these headers
+    #[arg(
+        long,
+        value_name = "NAMES",
+        value_delimiter = ',',
+        default_value = "Authorization,Cookie,X-Api-Key"
+    )]
+    credential_headers: Vec<Header>,
+    /// Let callers with none of those headers share one scope
+    #[arg(long)]
+    anonymous: bool,
+}
+
+/// The defaults are the library's.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Keys and runs")]
+struct ContractArgs {
+    /// Answer 400 to a request of a covered method that has no key
+    #[arg(long)]
+    require_key: bool,
+    /// The methods whose keys are honoured [default: POST,PATCH]
+    #[arg(long, value_name = "METHODS", value_delimiter = ',')]
+    methods: Option<Vec<MethodName>>,
+    /// The header that carries the key [default: Idempotency-Key]
+    #[arg(long, value_name = "NAME")]
+    key_header: Option<Header>,
+    /// The statuses that the service sends only before doing anything; with no value, none
+    /// [default: 401,403,429]
+    #[arg(long, value_name = "STATUSES", value_delimiter = ',', num_args = 0..=1)]
+    release_on: Option<Vec<Status>>,
+    /// How long an answer is replayed [default: 24h]
+    #[arg(long, value_name = "DURATION")]
+    retention: Option<Limit>,
+    /// How long after its guard has died a claim counts as unknown [default: 30s]
+    #[arg(long, value_name = "DURATION")]
+    lease: Option<Limit>,
+    /// How long the service may take; then the key is unknown [default: 5m]
+    #[arg(long, value_name = "DURATION")]
+    run_timeout: Option<Limit>,
+    /// How long a keyed request's body may take to arrive [default: 60s]
+    #[arg(long, value_name = "DURATION")]
+    upload_timeout: Option<Limit>,
+    /// The largest body of a keyed request [default: 10MiB]
+    #[arg(long, value_name = "SIZE")]
+    max_body: Option<Size>,
+    /// The largest body of an answer that is stored [default: 1MiB]
+    #[arg(long, value_name = "SIZE")]
+    max_stored_body: Option<Size>,
+    /// The bytes of keyed requests that may be held at once [default: 256MiB]
+    #[arg(long, value_name = "SIZE")]
+    max_buffered: Option<Size>,
+    /// Run at most this many requests at once, keyed or not [default: no limit]
+    #[arg(long, value_name = "N")]
+    max_in_flight: Option<Count>,
+    /// How many more may wait for a turn [default: 1024]
+    #[arg(long, value_name = "N", requires = "max_in_flight")]
+    max_queued: Option<Whole>,
+}
+
+impl ScopeArgs {
+    fn builder(&self, store: impl Store) -> GuardBuilder {
+        if let Some(Header(name)) = &self.scope_header {
+            let advice =
+                format!("a keyed request needs one `{name}` header, which --scope-header names");
+            return Guard::builder(store, scope::header(name.clone())).scope_advice(advice);
+        }
+        let names: Vec<HeaderName> =
+            self.credential_headers.iter().map(|name| name.0.clone()).collect();
+        let advice = format!(
+            "a keyed request needs one of these headers: {}; or start the guard with --scope-header, --credential-headers or --anonymous",
+            names.iter().map(HeaderName::as_str).collect::<Vec<_>>().join(", ")
+        );
+        let (credentials, anonymous) = (scope::credentials(names), self.anonymous);
+        let scope =
+            move |head: &Parts| credentials(head).or_else(|| anonymous.then(Scope::anonymous));
+        Guard::builder(store, scope).scope_advice(advice)
+    }
+}
+
+impl ContractArgs {
+    fn check(&self) -> Result<(), Usage> {
+        match &self.key_header {
+            Some(Header(name)) if !wire::can_carry_key(name) => {
+                Err(Usage::of("--key-header", "this header is changed or dropped on the way"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn apply(&self, mut guard: GuardBuilder) -> GuardBuilder {
+        // Each flag has the name of the builder's setter.
+        macro_rules! state {
+            ($($flag:ident),* => $convert:expr) => {$(
+                if let Some(value) = &self.$flag {
+                    guard = guard.$flag($convert(value));
+                }
+            )*};
+        }
+        state!(retention, lease, run_timeout, upload_timeout => |limit: &Limit| limit.0);
+        state!(max_body, max_stored_body, max_buffered => |size: &Size| usize::try_from(size.0).unwrap_or(usize::MAX));
+        state!(max_in_flight => |count: &Count| count.0 as usize);
+        state!(max_queued => |count: &Whole| count.0 as usize);
+        state!(key_header => |name: &Header| name.0.clone());
+        state!(methods => |methods: &[MethodName]| methods.iter().map(|method| method.0.clone()).collect::<Vec<_>>());
+        state!(release_on => |statuses: &[Status]| statuses.iter().map(|status| status.0).collect::<Vec<_>>());
+        guard.require_key(self.require_key)
+    }
+}
+
+pub fn run(args: Args) -> Result<Exit, Usage> {
+    let Some(url) = args.upstream.as_ref().filter(|_| !args.print_schema) else {
+        return Ok(Exit::after_output(
+            std::io::stdout().write_all(PostgresStore::SCHEMA.as_bytes()),
+        ));
+    };
+    let url: BaseUrl = url.parse().map_err(|error| Usage::of("--upstream", error))?;
+    let store = StoreName::new(args.store.as_deref(), args.listen.0)?;
+    args.contract.check()?;
+    let _log = args.log.start_for_sidecar();
+    crate::block_on(args.serving.threads(), async {
+        let service = Service::new(&url, &args.network.over(Network::default()))?;
+        let (port, admin) = (sidecar::bind(args.listen.0)?, args.serving.open_admin(None)?);
+        let guard = args.contract.apply(args.scope.builder(store.open().await?)).build();
+        let mut signals = Signals::listen()?;
+        let admin = admin.map(|port| args.serving.serve_admin(port, || ()));
+        tracing::info!(listen = %port.addr(), "forwarding http://{} to {url}, with keys in {store}", port.addr());
+        let server = port.serve(guard.layer(service), args.serving.limits());
+
+        signals.stop().await;
+        server.start_drain();
+        let drained = async {
+            server.drained().await;
+            guard.drained().await;
+        };
+        Ok(args.serving.shut_down(admin, signals, drained).await)
+    })
+}

@@ -1,0 +1,102 @@
+//! The guarded service, as the guard's layer sees it. Each request is sent once.
+
+use std::{
+    convert::Infallible,
+    pin::{Pin, pin},
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use http::{Request, Response, StatusCode};
+use http_body_util::{Either, Full};
+use hyper::body::Incoming;
+use stormless_core::{
+    Fault, Probe, TransportError,
+    upstream::{BaseUrl, Network},
+};
+use stormless_guard::{Body, InDoubt, NotApplied};
+use stormless_net::{
+    Problem,
+    client::{Client, ClientBody},
+    forward::{self, Gateway, Relayed},
+};
+use tower::ServiceExt;
+
+use crate::exit::Usage;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+
+type Sent = Relayed<Body<Incoming>>;
+type Answer = Response<Either<Relayed<ClientBody<Sent>>, Full<Bytes>>>;
+
+#[derive(Clone)]
+pub struct Service {
+    gateway: Arc<Gateway>,
+    client: Client<Sent>,
+}
+
+impl Service {
+    pub fn new(url: &BaseUrl, network: &Network) -> Result<Self, Usage> {
+        Ok(Self {
+            gateway: Arc::new(Gateway::new(url)?.keeping_host()),
+            client: Client::beside(url, network)?,
+        })
+    }
+
+    async fn forward(self, request: Request<Body<Incoming>>) -> Answer {
+        let (mut request, tunnel) = match self.gateway.request(request) {
+            Ok(ready) => ready,
+            Err(problem) => return own_answer(problem, true),
+        };
+        let probe = Probe::unwatched();
+        request.extensions_mut().insert(probe.clone());
+        let mut sent = pin!(self.client.oneshot(request));
+        let result = match tokio::time::timeout(CONNECT_TIMEOUT, &mut sent).await {
+            Ok(result) => result,
+            Err(_) if probe.revoke() => Err(TransportError::new(Fault::ConnectTimeout)),
+            Err(_) => sent.await,
+        };
+        match result {
+            Ok(response) => forward::response(response, tunnel).map(Either::Left),
+            Err(error) => {
+                tracing::warn!(
+                    signal = error.fault().as_str(),
+                    "the service gave no answer: {error}"
+                );
+                let problem = Problem::new(
+                    StatusCode::BAD_GATEWAY,
+                    "upstream-failed",
+                    "The upstream gave no answer",
+                );
+                own_answer(problem.with("detail", error.fault().to_string()), probe.revoke())
+            }
+        }
+    }
+}
+
+fn own_answer(problem: Problem, is_unsent: bool) -> Answer {
+    let mut response = problem.into_response().map(|body| Either::Right(Full::new(body)));
+    if is_unsent {
+        response.extensions_mut().insert(NotApplied);
+    } else {
+        response.extensions_mut().insert(InDoubt);
+    }
+    response
+}
+
+impl tower::Service<Request<Body<Incoming>>> for Service {
+    type Response = Answer;
+    type Error = Infallible;
+    type Future = Pin<Box<dyn Future<Output = Result<Answer, Infallible>> + Send>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<Body<Incoming>>) -> Self::Future {
+        let service = self.clone();
+        Box::pin(async move { Ok(service.forward(request).await) })
+    }
+}

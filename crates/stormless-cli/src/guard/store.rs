@@ -1,0 +1,73 @@
+//! The store that `--store` names.
+
+use std::{fmt, net::SocketAddr, sync::Arc};
+
+use stormless_guard::store::{MemoryStore, PostgresStore, RedisStore, SqliteStore, Store};
+
+use crate::exit::Usage;
+
+const DEFAULT_FILE: &str = "stormless-keys.db";
+const MEMORY_KEYS: usize = 100_000;
+
+/// It displays without its URL, which may hold a password.
+pub enum StoreName<'a> {
+    Sqlite(&'a str),
+    Postgres(&'a str),
+    Redis(&'a str),
+    Memory,
+}
+
+impl<'a> StoreName<'a> {
+    /// The store that `text` names, or the default for a guard that listens on `listen`.
+    pub fn new(text: Option<&'a str>, listen: SocketAddr) -> Result<Self, Usage> {
+        let Some(text) = text.map(str::trim) else {
+            let problem = "a guard that listens beyond loopback must be told its store, since replicas that do not share one would \
+                           run a write twice; for a single guard, give sqlite:PATH";
+            return listen
+                .ip()
+                .is_loopback()
+                .then_some(Self::Sqlite(DEFAULT_FILE))
+                .ok_or_else(|| Usage::of("--store", problem));
+        };
+        match text
+            .split_once(':')
+            .map_or((text, ""), |(scheme, rest)| (scheme, rest.strip_prefix("//").unwrap_or(rest)))
+        {
+            ("memory", "") => Ok(Self::Memory),
+            ("sqlite", path) if !matches!(path, "" | ":memory:") && !path.contains('?') => {
+                Ok(Self::Sqlite(path))
+            }
+            ("postgres" | "postgresql", _) => Ok(Self::Postgres(text)),
+            ("redis" | "rediss" | "valkey" | "valkeys" | "redis+unix", _) => Ok(Self::Redis(text)),
+            _ => Err(Usage::of(
+                "--store",
+                "expected sqlite:PATH, a postgres or redis URL, or memory",
+            )),
+        }
+    }
+
+    pub async fn open(&self) -> Result<Arc<dyn Store>, Usage> {
+        Ok(match *self {
+            Self::Sqlite(path) => Arc::new(SqliteStore::open(path).await?),
+            Self::Postgres(url) => Arc::new(PostgresStore::connect(url).await?),
+            Self::Redis(url) => Arc::new(RedisStore::connect(url).await?),
+            Self::Memory => {
+                tracing::warn!(
+                    "keys in memory are lost when the guard stops, which brings duplicates back; use it for tests only"
+                );
+                Arc::new(MemoryStore::new(MEMORY_KEYS))
+            }
+        })
+    }
+}
+
+impl fmt::Display for StoreName<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Sqlite(path) => path,
+            Self::Postgres(_) => "PostgreSQL",
+            Self::Redis(_) => "Redis",
+            Self::Memory => "memory",
+        })
+    }
+}

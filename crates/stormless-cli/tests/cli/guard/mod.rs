@@ -1,0 +1,6 @@
+//! `stormless guard`, on every store.
+
+mod cases;
+mod crashes;
+mod rig;
+mod sidecar;

@@ -1,0 +1,155 @@
+//! What is stored about a request, and its answer. `docs/stores.md` describes both formats.
+
+use bytes::{Buf, BufMut, Bytes};
+use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode, header, request, response};
+use serde::{Deserialize, Serialize};
+use stormless_core::{Key, wire};
+
+use crate::{Body, scope::Scope};
+
+const MAX_PATH: usize = 512;
+
+/// What is kept of a keyed request: enough to recognise it, and to look its write up.
+#[derive(Debug, Deserialize, Serialize)]
+pub(crate) struct Summary {
+    pub fingerprint: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub binding: Option<String>,
+    pub method: String,
+    pub path: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub correlation_id: Option<String>,
+}
+
+impl Summary {
+    pub(crate) fn new(
+        head: &request::Parts,
+        key: &Key,
+        scope: &Scope,
+        fingerprint: String,
+    ) -> Self {
+        let segments = head
+            .uri
+            .path()
+            .split('/')
+            .map(|segment| if segment == key.expose() { "{key}" } else { segment });
+        let mut path = segments.collect::<Vec<_>>().join("/");
+        path.truncate(path.floor_char_boundary(MAX_PATH));
+        let id =
+            wire::correlation_id(&head.headers).and_then(|id| wire::loggable(id, [key.expose()]));
+        Self {
+            fingerprint,
+            binding: scope.binding(key),
+            method: head.method.to_string(),
+            path,
+            correlation_id: id.map(Into::into),
+        }
+    }
+
+    pub(crate) fn encode(&self) -> String {
+        serde_json::to_string(self).expect("strings can always be written as JSON")
+    }
+
+    pub(crate) fn decode(text: &str) -> Option<Self> {
+        serde_json::from_str(text).ok()
+    }
+
+    pub(crate) fn is_same_request(&self, other: &Self) -> bool {
+        self.fingerprint == other.fingerprint && self.binding == other.binding
+    }
+}
+
+/// A service's answer, as it is replayed.
+pub(crate) struct Answer {
+    status: StatusCode,
+    headers: HeaderMap,
+    trailers: HeaderMap,
+    /// None if it was too large to store.
+    body: Option<Bytes>,
+}
+
+impl Answer {
+    /// `content` is the whole body and its trailers, if they are small enough.
+    pub(crate) fn new(
+        head: &response::Parts,
+        content: Option<(&Bytes, &HeaderMap)>,
+        key_header: &HeaderName,
+    ) -> Self {
+        let named = wire::named_hop_by_hop(&head.headers);
+        let kept = |fields: &HeaderMap| {
+            let mut fields = fields.clone();
+            wire::remove_hop_by_hop(&mut fields, &named);
+            fields.remove(header::SET_COOKIE);
+            // An echo of the key is left empty, and filled in from the request that it answers.
+            if fields.contains_key(key_header) {
+                fields.insert(key_header, HeaderValue::from_static(""));
+            }
+            fields
+        };
+        let mut headers = kept(&head.headers);
+        if content.is_none() {
+            for name in [header::CONTENT_LENGTH, header::CONTENT_ENCODING, header::TRAILER] {
+                headers.remove(name);
+            }
+        }
+        let trailers = content.map(|(_, trailers)| kept(trailers)).unwrap_or_default();
+        Self { status: head.status, headers, trailers, body: content.map(|(body, _)| body.clone()) }
+    }
+
+    pub(crate) fn encode(&self) -> Bytes {
+        let mut bytes = Vec::with_capacity(256 + self.body.as_ref().map_or(0, Bytes::len));
+        bytes.put_u16(self.status.as_u16());
+        bytes.put_u8(self.body.is_some().into());
+        for fields in [&self.headers, &self.trailers] {
+            bytes.put_u32(fields.len() as u32);
+            for piece in
+                fields.iter().flat_map(|(name, value)| [name.as_str().as_bytes(), value.as_bytes()])
+            {
+                bytes.put_u32(piece.len() as u32);
+                bytes.put_slice(piece);
+            }
+        }
+        bytes.put_slice(self.body.as_deref().unwrap_or_default());
+        bytes.into()
+    }
+
+    pub(crate) fn decode(mut bytes: Bytes) -> Option<Self> {
+        fn piece(bytes: &mut Bytes) -> Option<Bytes> {
+            let length = bytes.try_get_u32().ok()? as usize;
+            (length <= bytes.len()).then(|| bytes.split_to(length))
+        }
+        fn fields(bytes: &mut Bytes) -> Option<HeaderMap> {
+            let mut fields = HeaderMap::new();
+            for _ in 0..bytes.try_get_u32().ok()? {
+                let name = HeaderName::from_bytes(&piece(bytes)?).ok()?;
+                fields
+                    .try_append(name, HeaderValue::from_maybe_shared(piece(bytes)?).ok()?)
+                    .ok()?;
+            }
+            Some(fields)
+        }
+        let status = StatusCode::from_u16(bytes.try_get_u16().ok()?).ok()?;
+        let has_body = bytes.try_get_u8().ok()? == 1;
+        let (headers, trailers) = (fields(&mut bytes)?, fields(&mut bytes)?);
+        Some(Self { status, headers, trailers, body: has_body.then_some(bytes) })
+    }
+
+    /// The answer to a later request, which has `key_line` in `key_header`.
+    pub(crate) fn replay<B>(
+        self,
+        key_header: &HeaderName,
+        key_line: &HeaderValue,
+    ) -> Response<Body<B>> {
+        let Self { status, mut headers, trailers, body } = self;
+        if let Some(echo) = headers.get_mut(key_header) {
+            *echo = key_line.clone();
+        }
+        headers.insert(wire::REPLAYED, HeaderValue::from_static("true"));
+        if body.is_none() {
+            headers.insert(wire::BODY_OMITTED, HeaderValue::from_static("true"));
+        }
+        let mut response = Response::new(Body::held(body.unwrap_or_default(), trailers, None));
+        (*response.status_mut(), *response.headers_mut()) = (status, headers);
+        response
+    }
+}

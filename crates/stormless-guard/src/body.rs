@@ -1,0 +1,121 @@
+//! Bodies that the guard has read, wholly or in part.
+
+use std::{
+    fmt,
+    pin::Pin,
+    task::{Context, Poll},
+};
+
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+use http::HeaderMap;
+use http_body::{Frame, SizeHint};
+use http_body_util::BodyExt;
+
+use crate::BoxError;
+
+/// What the guard asks of the bodies that pass through it.
+pub trait Content:
+    http_body::Body<Data: Send, Error: Into<BoxError>> + Send + Unpin + 'static
+{
+}
+
+impl<B: http_body::Body<Data: Send, Error: Into<BoxError>> + Send + Unpin + 'static> Content for B {}
+
+/// A request's or a response's body after the guard: the same bytes and trailers as in `B`.
+pub struct Body<B> {
+    data: Bytes,
+    trailers: HeaderMap,
+    rest: Option<B>,
+}
+
+/// Why a body was not read.
+pub(crate) enum Unread {
+    Broken,
+    NoMemory,
+}
+
+impl<B> Body<B> {
+    pub(crate) fn held(data: Bytes, trailers: HeaderMap, rest: Option<B>) -> Self {
+        Self { data, trailers, rest }
+    }
+
+    pub(crate) fn of_bytes(data: Bytes) -> Self {
+        Self::held(data, HeaderMap::new(), None)
+    }
+
+    pub(crate) fn passed(body: B) -> Self {
+        Self::held(Bytes::new(), HeaderMap::new(), Some(body))
+    }
+
+    /// The data and the trailers, if all of the body has been read.
+    pub(crate) fn whole(&self) -> Option<(&Bytes, &HeaderMap)> {
+        self.rest.is_none().then_some((&self.data, &self.trailers))
+    }
+}
+
+impl<B: Content> Body<B> {
+    /// Reads `body` until it ends, or is known to be over `limit`. `reserve` is asked for the memory
+    /// of each piece as it comes, so a stated length alone takes none.
+    pub(crate) async fn read(
+        mut body: B,
+        limit: usize,
+        mut reserve: impl FnMut(usize) -> bool,
+    ) -> Result<Self, Unread> {
+        let (mut data, mut trailers) = (BytesMut::new(), HeaderMap::new());
+        while (data.len() as u64).saturating_add(body.size_hint().lower()) <= limit as u64 {
+            let Some(frame) = body.frame().await else {
+                return Ok(Self::held(data.freeze(), trailers, None));
+            };
+            match frame.map_err(|_| Unread::Broken)?.into_data() {
+                Ok(piece) if reserve(piece.remaining()) => data.put(piece),
+                Ok(_) => return Err(Unread::NoMemory),
+                Err(frame) => trailers = frame.into_trailers().unwrap_or_default(),
+            }
+        }
+        Ok(Self::held(data.freeze(), trailers, Some(body)))
+    }
+}
+
+impl<B: Content> http_body::Body for Body<B> {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        if !self.data.is_empty() {
+            return Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut self.data)))));
+        }
+        if !self.trailers.is_empty() {
+            return Poll::Ready(Some(Ok(Frame::trailers(std::mem::take(&mut self.trailers)))));
+        }
+        let Some(rest) = &mut self.rest else { return Poll::Ready(None) };
+        Pin::new(rest)
+            .poll_frame(cx)
+            .map_ok(|frame| frame.map_data(|mut data| data.copy_to_bytes(data.remaining())))
+            .map_err(Into::into)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.data.is_empty()
+            && self.trailers.is_empty()
+            && self.rest.as_ref().is_none_or(B::is_end_stream)
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        // HTTP/1.1 has room for trailers only in a body of no stated length.
+        let rest = self
+            .rest
+            .as_ref()
+            .map_or(self.trailers.is_empty().then_some(0), |rest| rest.size_hint().exact());
+        rest.map(|rest| SizeHint::with_exact(rest.saturating_add(self.data.len() as u64)))
+            .unwrap_or_default()
+    }
+}
+
+impl<B> fmt::Debug for Body<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Body").finish_non_exhaustive()
+    }
+}

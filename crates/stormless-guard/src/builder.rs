@@ -1,0 +1,258 @@
+//! A guard, and its settings.
+
+use std::{
+    fmt,
+    sync::{Arc, Once, Weak},
+    time::Duration,
+};
+
+use http::{HeaderName, Method, request::Parts};
+use stormless_core::{policy::StatusSet, time::FOREVER, wire};
+use tokio::sync::{Semaphore, watch};
+
+use crate::{
+    admission::{Memory, Turns},
+    hold::{Keeper, lease::Leases, timed},
+    observe,
+    scope::Scope,
+    store::Store,
+};
+
+const PURGE_BATCH: u32 = 1000;
+const MAX_PURGE_INTERVAL: Duration = Duration::from_secs(30);
+/// The claims whose fate is unclear that are being released at once.
+const MAX_CLEANUPS: usize = 256;
+
+type ScopeFn = Box<dyn Fn(&Parts) -> Option<Scope> + Send + Sync>;
+
+/// The tower layer. Clones are cheap, and share everything.
+///
+/// It spawns tasks on the tokio runtime: one for each keyed run, so that a caller who hangs up
+/// cannot stop it halfway, and one that purges expired keys.
+#[derive(Clone)]
+pub struct Guard(pub(crate) Arc<Shared>);
+
+pub(crate) struct Shared {
+    pub settings: Settings,
+    pub scope: ScopeFn,
+    pub keeper: Box<dyn Keeper>,
+    pub turns: Turns,
+    pub memory: Memory,
+    pub cleanups: Arc<Semaphore>,
+    /// Each task that a shutdown must wait for holds a receiver.
+    work: watch::Sender<()>,
+    purging: Once,
+}
+
+#[derive(Debug)]
+pub(crate) struct Settings {
+    pub key_header: HeaderName,
+    pub methods: Vec<Method>,
+    pub require_key: bool,
+    pub release_on: StatusSet,
+    pub retention: Duration,
+    pub lease: Duration,
+    pub run_timeout: Duration,
+    pub upload_timeout: Duration,
+    pub max_body: usize,
+    pub max_stored_body: usize,
+    pub max_buffered: usize,
+    pub max_in_flight: Option<usize>,
+    pub max_queued: usize,
+    pub scope_advice: Option<String>,
+}
+
+/// Builds a [`Guard`].
+#[must_use]
+pub struct GuardBuilder {
+    settings: Settings,
+    scope: ScopeFn,
+    keeper: Box<dyn Keeper>,
+}
+
+impl Guard {
+    /// Starts a guard that keeps its keys in `store`. [`scope`](crate::scope) says whose each
+    /// request's key is.
+    pub fn builder(
+        store: impl Store,
+        scope: impl Fn(&Parts) -> Option<Scope> + Send + Sync + 'static,
+    ) -> GuardBuilder {
+        GuardBuilder::new(Box::new(Leases(Box::new(store))), Box::new(scope))
+    }
+
+    /// Waits until every run has ended and has been recorded. Call it after the server has
+    /// stopped, under a time limit: a key whose run is cut by the exit becomes unknown.
+    pub async fn drained(&self) {
+        self.0.work.closed().await;
+    }
+}
+
+impl fmt::Debug for Guard {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Guard").field(&self.0.settings).finish()
+    }
+}
+
+impl fmt::Debug for GuardBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("GuardBuilder").field(&self.settings).finish()
+    }
+}
+
+impl GuardBuilder {
+    pub(crate) fn new(keeper: Box<dyn Keeper>, scope: ScopeFn) -> Self {
+        let settings = Settings {
+            key_header: wire::IDEMPOTENCY_KEY,
+            methods: vec![Method::POST, Method::PATCH],
+            require_key: false,
+            release_on: [401, 403, 429].into_iter().collect(),
+            retention: Duration::from_secs(24 * 3600),
+            lease: Duration::from_secs(30),
+            run_timeout: Duration::from_secs(300),
+            upload_timeout: Duration::from_secs(60),
+            max_body: 10 << 20,
+            max_stored_body: 1 << 20,
+            max_buffered: 256 << 20,
+            max_in_flight: None,
+            max_queued: 1024,
+            scope_advice: None,
+        };
+        Self { settings, scope, keeper }
+    }
+
+    fn with(mut self, change: impl FnOnce(&mut Settings)) -> Self {
+        change(&mut self.settings);
+        self
+    }
+
+    /// The header that carries the key. Default: `Idempotency-Key`.
+    pub fn key_header(self, name: HeaderName) -> Self {
+        self.with(|settings| settings.key_header = name)
+    }
+
+    /// The methods whose keys are honoured. Others are passed on. Default: POST and PATCH.
+    pub fn methods(self, methods: impl IntoIterator<Item = Method>) -> Self {
+        self.with(|settings| settings.methods = methods.into_iter().collect())
+    }
+
+    /// Whether a request of those methods with no key gets a 400. Default: it is passed on.
+    pub fn require_key(self, is_required: bool) -> Self {
+        self.with(|settings| settings.require_key = is_required)
+    }
+
+    /// The statuses, 400 to 599, that the service sends **only before doing anything**. They are
+    /// not stored, and they free the key. Default: 401, 403 and 429.
+    pub fn release_on(self, statuses: impl IntoIterator<Item = u16>) -> Self {
+        self.with(|settings| settings.release_on = statuses.into_iter().collect())
+    }
+
+    /// How long an answer is replayed. After that, its key runs as a new one. Default: 24 h.
+    pub fn retention(self, time: Duration) -> Self {
+        self.with(|settings| settings.retention = time.min(FOREVER))
+    }
+
+    /// How long after its owner has fallen silent a claim counts as unknown. It is renewed while
+    /// the run lives. Default: 30 s.
+    pub fn lease(self, time: Duration) -> Self {
+        self.with(|settings| settings.lease = time.min(FOREVER))
+    }
+
+    /// How long a run may take. Then its future is dropped, and its key is unknown. For a request
+    /// that is passed on, this ends at the response's head. Default: 5 min.
+    pub fn run_timeout(self, limit: Duration) -> Self {
+        self.with(|settings| settings.run_timeout = limit.min(FOREVER))
+    }
+
+    /// How long a keyed request's body may take to arrive. Default: 60 s.
+    pub fn upload_timeout(self, limit: Duration) -> Self {
+        self.with(|settings| settings.upload_timeout = limit.min(FOREVER))
+    }
+
+    /// The largest body of a keyed request, in bytes. Default: 10 MiB.
+    pub fn max_body(self, bytes: usize) -> Self {
+        self.with(|settings| settings.max_body = bytes)
+    }
+
+    /// The largest body of an answer that is stored, in bytes. A larger one goes to the first
+    /// caller only. Default: 1 MiB.
+    pub fn max_stored_body(self, bytes: usize) -> Self {
+        self.with(|settings| settings.max_stored_body = bytes)
+    }
+
+    /// The bytes of keyed requests that may be held at once. Beyond that they get a 503. It is at
+    /// least `max_body`. Default: 256 MiB.
+    pub fn max_buffered(self, bytes: usize) -> Self {
+        self.with(|settings| settings.max_buffered = bytes)
+    }
+
+    /// Runs at most this many requests at once, keyed or not. Others wait for a turn, and those
+    /// whose caller has given up are dropped unrun. Default: no limit.
+    pub fn max_in_flight(self, requests: usize) -> Self {
+        self.with(|settings| settings.max_in_flight = Some(requests))
+    }
+
+    /// How many requests may wait for a turn. One more gets a 503. Default: 1,024.
+    pub fn max_queued(self, requests: usize) -> Self {
+        self.with(|settings| settings.max_queued = requests)
+    }
+
+    /// What to tell a caller whose keyed request has no scope.
+    pub fn scope_advice(self, advice: impl Into<String>) -> Self {
+        self.with(|settings| settings.scope_advice = Some(advice.into()))
+    }
+
+    /// Makes the guard.
+    pub fn build(self) -> Guard {
+        let Self { settings, scope, keeper } = self;
+        observe::describe();
+        let shared = Arc::new(Shared {
+            turns: Turns::new(settings.max_in_flight, settings.max_queued),
+            memory: Memory::new(settings.max_buffered.max(settings.max_body)),
+            cleanups: Arc::new(Semaphore::new(MAX_CLEANUPS)),
+            work: watch::Sender::new(()),
+            purging: Once::new(),
+            settings,
+            scope,
+            keeper,
+        });
+        // Without a runtime yet, the first request starts it.
+        if tokio::runtime::Handle::try_current().is_ok() {
+            shared.start_purging();
+        }
+        Guard(shared)
+    }
+}
+
+impl Shared {
+    /// Runs `work` to its end whatever becomes of the caller. A shutdown waits for it.
+    pub(crate) fn spawn<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = T> + Send + 'static,
+    ) -> tokio::task::JoinHandle<T> {
+        let alive = self.work.subscribe();
+        tokio::spawn(async move {
+            let _alive = alive;
+            work.await
+        })
+    }
+
+    pub(crate) fn start_purging(self: &Arc<Self>) {
+        let interval =
+            self.settings.retention.clamp(Duration::from_millis(100), MAX_PURGE_INTERVAL);
+        self.purging.call_once(|| drop(tokio::spawn(purge(Arc::downgrade(self), interval))));
+    }
+}
+
+/// Purges in small batches, which requests can get between, for as long as the guard lives.
+async fn purge(guard: Weak<Shared>, interval: Duration) {
+    loop {
+        tokio::time::sleep(interval).await;
+        let Some(guard) = guard.upgrade() else { return };
+        while timed("purge", guard.keeper.store().purge(PURGE_BATCH))
+            .await
+            .is_ok_and(|purged| purged >= PURGE_BATCH)
+        {
+            tokio::task::yield_now().await;
+        }
+    }
+}

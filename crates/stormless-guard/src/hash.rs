@@ -1,0 +1,33 @@
+//! The one way in which things are hashed. Stored ids and fingerprints depend on every byte of it.
+
+use std::fmt::Write;
+
+use sha2::{Digest, Sha256};
+
+/// SHA-256 over fields, each after its length, so that no two lists of fields hash alike.
+pub(crate) struct Fields(Sha256);
+
+impl Fields {
+    /// `purpose` keeps hashes of different things apart.
+    pub(crate) fn new(purpose: &str) -> Self {
+        Self(Sha256::new()).and(purpose)
+    }
+
+    pub(crate) fn and(mut self, field: impl AsRef<[u8]>) -> Self {
+        let field = field.as_ref();
+        self.0.update((field.len() as u64).to_be_bytes());
+        self.0.update(field);
+        self
+    }
+
+    pub(crate) fn finish(self) -> [u8; 32] {
+        self.0.finalize().into()
+    }
+}
+
+pub(crate) fn hex(bytes: &[u8]) -> String {
+    bytes.iter().fold(String::with_capacity(bytes.len() * 2), |mut text, byte| {
+        let _ = write!(text, "{byte:02x}");
+        text
+    })
+}

@@ -1,0 +1,145 @@
+//! Holding a key under a lease, in any store.
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use tokio::time::{Instant, sleep};
+
+use super::{Claimed, Hold, Keeper, Settled, Settlement, timed};
+use crate::{
+    admission::Reserved,
+    builder::Shared,
+    observe::TARGET,
+    store::{Claim, KeyId, Store, StoreError, Token},
+};
+
+/// How long a settlement that the store did not take is offered again.
+const PERSISTENCE: Duration = Duration::from_secs(15 * 60);
+const MAX_PAUSE: Duration = Duration::from_secs(2);
+
+pub(crate) struct Leases(pub Box<dyn Store>);
+
+#[async_trait]
+impl Keeper for Leases {
+    fn store(&self) -> &dyn Store {
+        &*self.0
+    }
+
+    async fn claim(&self, guard: &Arc<Shared>, claim: Claim) -> Result<Claimed, StoreError> {
+        let lease = || Lease { guard: guard.clone(), id: claim.id, token: claim.token };
+        let contend = async || -> Result<Claimed, StoreError> {
+            // A record can be released, or expire, between the two steps.
+            for _ in 0..3 {
+                if self.0.claim(&claim).await? {
+                    return Ok(Claimed::Ours(Box::new(lease())));
+                }
+                match self.0.get(&claim.id).await? {
+                    // The first try got through after all.
+                    Some(record) if record.token == claim.token => {
+                        return Ok(Claimed::Ours(Box::new(lease())));
+                    }
+                    Some(record) => return Ok(Claimed::Taken(record)),
+                    None => {}
+                }
+            }
+            Ok(Claimed::Busy)
+        };
+        // The second try gets past a pooled connection that had died.
+        let twice = async {
+            match contend().await {
+                Err(_) => contend().await,
+                claimed => claimed,
+            }
+        };
+        timed("take a claim", twice).await.inspect_err(|_| {
+            // The claim may be stored though nothing will run, and would turn unknown.
+            if let Ok(place) = guard.cleanups.clone().try_acquire_owned() {
+                tokio::spawn(lease().persist(Settlement::Release, place));
+            }
+        })
+    }
+}
+
+struct Lease {
+    guard: Arc<Shared>,
+    id: KeyId,
+    token: Token,
+}
+
+impl Lease {
+    /// Returns whether the claim was still ours.
+    async fn write(&self, settlement: &Settlement) -> Result<bool, StoreError> {
+        let (store, id, token) = (self.guard.keeper.store(), &self.id, &self.token);
+        match settlement {
+            Settlement::Keep(answer) => {
+                timed(
+                    "record an answer",
+                    store.finish(id, token, answer, self.guard.settings.retention),
+                )
+                .await
+            }
+            Settlement::Release => timed("release a key", store.release(id, token)).await,
+            Settlement::Abandon => {
+                timed("end a lease", store.renew(id, token, Duration::ZERO)).await
+            }
+        }
+    }
+
+    /// Offers `settlement` again until the store takes it. `_share` bounds how many do so.
+    async fn persist(self, settlement: Settlement, _share: impl Send) -> bool {
+        let (started, mut pause) = (Instant::now(), Duration::from_millis(50));
+        while started.elapsed() < PERSISTENCE {
+            sleep(pause).await;
+            if self.write(&settlement).await.is_ok() {
+                return true;
+            }
+            pause = MAX_PAUSE.min(pause * 2);
+        }
+        false
+    }
+}
+
+#[async_trait]
+impl Hold for Lease {
+    async fn keep_alive(&self) -> Infallible {
+        let lease = self.guard.settings.lease;
+        loop {
+            sleep((lease / 3).max(Duration::from_millis(1))).await;
+            // A lease that lapses leaves the key unknown, which is safe, so the run goes on.
+            let _ = timed(
+                "renew a lease",
+                self.guard.keeper.store().renew(&self.id, &self.token, lease),
+            )
+            .await;
+        }
+    }
+
+    async fn settle(self: Box<Self>, settlement: Settlement) -> Settled {
+        let (settled, size) = match &settlement {
+            Settlement::Keep(answer) => (Settled::Kept, answer.len()),
+            Settlement::Release => (Settled::Released, 0),
+            Settlement::Abandon => (Settled::Unknown, 0),
+        };
+        let (guard, id) = (self.guard.clone(), self.id);
+        match self.write(&settlement).await {
+            Ok(true) => {}
+            Ok(false) => {
+                tracing::error!(target: TARGET, %id, "a run ended after its key had been resolved or lost; its result is not recorded")
+            }
+            // Its lease lapses by itself.
+            Err(_) if matches!(settlement, Settlement::Abandon) => {}
+            // The caller gets the real answer now. Until it is recorded the key stays claimed, so
+            // nothing runs twice.
+            Err(_) => {
+                let mut memory = Reserved::default();
+                let has_room = guard.memory.reserve(&mut memory, size.max(1024));
+                guard.spawn(async move {
+                    if !(has_room && self.persist(settlement, memory).await) {
+                        tracing::error!(target: TARGET, %id, "a run's result could not be recorded, so its key is unknown");
+                    }
+                });
+            }
+        }
+        settled
+    }
+}

@@ -1,0 +1,223 @@
+//! Holding a key by the PostgreSQL transaction that the handler writes in.
+
+use std::{
+    fmt,
+    ops::{Deref, DerefMut},
+    sync::Arc,
+    time::Duration,
+};
+
+use async_trait::async_trait;
+use http::{Extensions, StatusCode, request::Parts};
+use sqlx::{PgConnection, Postgres};
+use tokio::sync::{Mutex, OwnedMappedMutexGuard, OwnedMutexGuard};
+
+use super::{Claimed, Hold, Keeper, STORE_TIMEOUT, Settled, Settlement, timed};
+use crate::{
+    Guard, GuardBuilder,
+    builder::Shared,
+    scope::Scope,
+    store::{Claim, KeyId, PostgresStore, Store, StoreError, Token, postgres},
+};
+
+type Open = sqlx::Transaction<'static, Postgres>;
+
+impl Guard {
+    /// Starts a guard whose handlers write in the transaction that holds their key, so that their
+    /// rows and the stored answer commit together.
+    ///
+    /// No key is ever unknown: a crash rolls both back, and the retry runs. A 5xx, a status in
+    /// `release_on`, a panic or the run's time limit rolls back too, and tells the caller that
+    /// nothing changed. **So a handler must have no effect outside its [`Transaction`]**; for mail or
+    /// a payment, write an outbox row.
+    ///
+    /// Each run takes a connection of the store's pool.
+    ///
+    /// ```no_run
+    /// use axum::{Extension, Router, http::StatusCode, routing::post};
+    /// use stormless_guard::{Guard, Transaction, scope, store::PostgresStore};
+    ///
+    /// async fn create(Extension(transaction): Extension<Transaction>, sku: String) -> Result<StatusCode, StatusCode> {
+    ///     let mut connection = transaction.lock().await.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
+    ///     let insert = sqlx::query("INSERT INTO orders (sku) VALUES ($1)").bind(sku);
+    ///     insert.execute(&mut *connection).await.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
+    ///     Ok(StatusCode::CREATED)
+    /// }
+    ///
+    /// # async fn app(pool: sqlx::PgPool) -> Result<Router, Box<dyn std::error::Error>> {
+    /// let store = PostgresStore::with_pool(pool).await?;
+    /// let guard = Guard::in_transaction(store, scope::header("x-account-id".parse()?)).build();
+    /// Ok(Router::new().route("/orders", post(create)).layer(guard))
+    /// # }
+    /// ```
+    pub fn in_transaction(
+        store: PostgresStore,
+        scope: impl Fn(&Parts) -> Option<Scope> + Send + Sync + 'static,
+    ) -> GuardBuilder {
+        GuardBuilder::new(Box::new(Transactions(store)), Box::new(scope))
+    }
+}
+
+/// A request extension under [`Guard::in_transaction`]: the transaction to write in. Every request
+/// of a covered method has one, keyed or not.
+///
+/// The guard commits it or rolls it back. A handler must not do either in SQL; savepoints are fine.
+#[derive(Clone)]
+pub struct Transaction(Arc<Mutex<Option<Open>>>);
+
+impl Transaction {
+    /// The transaction's connection. Drop it before the handler returns.
+    ///
+    /// # Errors
+    ///
+    /// If the request has been answered, and the transaction has ended.
+    pub async fn lock(&self) -> Result<TransactionLock, TransactionEnded> {
+        let slot = self.0.clone().lock_owned().await;
+        OwnedMutexGuard::try_map(slot, Option::as_deref_mut)
+            .map(TransactionLock)
+            .map_err(|_| TransactionEnded(()))
+    }
+}
+
+impl fmt::Debug for Transaction {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Transaction").finish_non_exhaustive()
+    }
+}
+
+/// The connection of a [`Transaction`]. Give sqlx `&mut *lock`.
+#[derive(Debug)]
+pub struct TransactionLock(OwnedMappedMutexGuard<Option<Open>, PgConnection>);
+
+impl Deref for TransactionLock {
+    type Target = PgConnection;
+
+    fn deref(&self) -> &PgConnection {
+        &self.0
+    }
+}
+
+impl DerefMut for TransactionLock {
+    fn deref_mut(&mut self) -> &mut PgConnection {
+        &mut self.0
+    }
+}
+
+/// The [`Transaction`] was used after its request had been answered.
+#[derive(Debug)]
+pub struct TransactionEnded(());
+
+impl fmt::Display for TransactionEnded {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the request has been answered, and its transaction has ended")
+    }
+}
+
+impl std::error::Error for TransactionEnded {}
+
+struct Transactions(PostgresStore);
+
+#[async_trait]
+impl Keeper for Transactions {
+    fn store(&self) -> &dyn Store {
+        &self.0
+    }
+
+    async fn claim(&self, guard: &Arc<Shared>, claim: Claim) -> Result<Claimed, StoreError> {
+        timed("take a claim", async {
+            let mut open = self.0.pool().begin().await?;
+            // Until it commits, a claim cannot be seen and would make a second one wait. The lock
+            // can be seen, and is mixed with the table, as schemas share a database's locks. The
+            // timeout frees it if this machine vanishes without closing.
+            let is_locked: bool = sqlx::query_scalar(
+                "SELECT pg_try_advisory_xact_lock($1 # 'stormless_keys'::regclass::oid::bigint),
+                        set_config('idle_in_transaction_session_timeout', $2, true)",
+            )
+            .bind(postgres::lock_number(&claim.id))
+            .bind(
+                (guard.settings.run_timeout + STORE_TIMEOUT * 2)
+                    .as_millis()
+                    .min(i32::MAX as u128)
+                    .to_string(),
+            )
+            .fetch_one(&mut *open)
+            .await?;
+            if is_locked && postgres::claim(&mut open, &claim).await? {
+                return Ok(Claimed::Ours(held(guard, open, Some((claim.id, claim.token)))));
+            }
+            let record = postgres::get(&mut open, &claim.id).await?;
+            open.rollback().await?;
+            Ok(record.map_or(Claimed::Busy, Claimed::Taken))
+        })
+        .await
+    }
+
+    async fn without_key(&self, guard: &Shared) -> Result<Option<Box<dyn Hold>>, StoreError> {
+        timed("begin a transaction", async {
+            Ok(Some(held(guard, self.0.pool().begin().await?, None)))
+        })
+        .await
+    }
+}
+
+fn held(guard: &Shared, open: Open, key: Option<(KeyId, Token)>) -> Box<dyn Hold> {
+    Box::new(Held {
+        transaction: Transaction(Arc::new(Mutex::new(Some(open)))),
+        key,
+        retention: guard.settings.retention,
+    })
+}
+
+struct Held {
+    transaction: Transaction,
+    key: Option<(KeyId, Token)>,
+    retention: Duration,
+}
+
+impl Held {
+    /// Takes the transaction back from the handler, and adds the answer to it.
+    async fn prepare(&self, settlement: Settlement) -> Result<Option<Open>, StoreError> {
+        let Some(mut open) = self.transaction.0.lock().await.take() else { return Ok(None) };
+        let Settlement::Keep(answer) = settlement else {
+            // Waited for, so that the retry does not meet this run's lock.
+            open.rollback().await?;
+            return Ok(None);
+        };
+        // After a failed statement PostgreSQL turns COMMIT into ROLLBACK without an error. Any
+        // other statement does fail, so one runs even where there is no key.
+        let written = match &self.key {
+            Some((id, token)) => {
+                postgres::finish(&mut open, id, token, &answer, self.retention).await
+            }
+            None => {
+                sqlx::query("SELECT 1").execute(&mut *open).await.map(|_| true).map_err(Into::into)
+            }
+        };
+        if let Ok(true) = written {
+            return Ok(Some(open));
+        }
+        open.rollback().await?;
+        written.map(|_| None)
+    }
+}
+
+#[async_trait]
+impl Hold for Held {
+    fn lend(&self, request: &mut Extensions) {
+        request.insert(self.transaction.clone());
+    }
+
+    fn keeps(&self, status: StatusCode) -> bool {
+        status.as_u16() < 500
+    }
+
+    async fn settle(self: Box<Self>, settlement: Settlement) -> Settled {
+        // Whatever goes wrong before the COMMIT, none will ever be sent.
+        let Ok(Some(open)) = timed("record an answer", self.prepare(settlement)).await else {
+            return Settled::Released;
+        };
+        timed("commit", async { Ok(open.commit().await?) })
+            .await
+            .map_or(Settled::Uncertain, |()| Settled::Kept)
+    }
+}

@@ -1,0 +1,73 @@
+//! Reads the key of a request.
+
+use http::{HeaderMap, HeaderName};
+use sfv::BareItemFromInput;
+use stormless_core::Key;
+
+/// The request has two keys, or one that is not 1 to 255 visible ASCII characters.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Malformed;
+
+/// The key in header `name`, without its quotes if it has them.
+pub(crate) fn read(headers: &HeaderMap, name: &HeaderName) -> Result<Option<Key>, Malformed> {
+    let mut lines = headers.get_all(name).iter();
+    let line = match (lines.next(), lines.next()) {
+        (None, _) => return Ok(None),
+        (Some(line), None) => line.to_str().map_err(|_| Malformed)?.trim(),
+        (Some(_), Some(_)) => return Err(Malformed),
+    };
+    if !line.starts_with('"') {
+        return line.parse().map(Some).map_err(|_| Malformed);
+    }
+    // Ignoring a key that does not parse would silently take the protection away.
+    let mut key = None;
+    let visitor = |item: BareItemFromInput<'_>| {
+        key = item.as_string().and_then(|text| text.as_str().parse().ok());
+        sfv::visitor::Ignored
+    };
+    sfv::Parser::new(line).parse_item_with_visitor(visitor).map_err(|_| Malformed)?;
+    key.map(Some).ok_or(Malformed)
+}
+
+#[cfg(test)]
+mod tests {
+    use stormless_core::wire::IDEMPOTENCY_KEY;
+
+    use super::*;
+
+    fn key(lines: &[&[u8]]) -> Result<String, Malformed> {
+        let headers =
+            lines.iter().map(|line| (IDEMPOTENCY_KEY, (*line).try_into().unwrap())).collect();
+        Ok(read(&headers, &IDEMPOTENCY_KEY)?.unwrap().expose().to_owned())
+    }
+
+    #[test]
+    fn the_quoted_and_the_bare_form_are_one_key() {
+        for line in [&br#"a"b\c"#[..], br#""a\"b\\c""#, br#""a\"b\\c";v=1"#] {
+            assert_eq!(key(&[line]).as_deref(), Ok(r#"a"b\c"#));
+        }
+        assert!(
+            key(&[&[b'k'; 255]]).is_ok()
+                && key(&[format!("\"{}\"", "k".repeat(255)).as_bytes()]).is_ok()
+        );
+    }
+
+    #[test]
+    fn anything_else_is_malformed() {
+        for line in [
+            &b""[..],
+            b"\"\"",
+            b"a b",
+            b"\"a b\"",
+            b"\"a",
+            b"\"a\\n\"",
+            b"\"a\",\"b\"",
+            b"a, b",
+            b"\xc3\xa9",
+            &[b'k'; 256],
+        ] {
+            assert_eq!(key(&[line]), Err(Malformed), "{line:?}");
+        }
+        assert_eq!(key(&[b"a", b"a"]), Err(Malformed));
+    }
+}

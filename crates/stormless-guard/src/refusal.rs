@@ -1,0 +1,139 @@
+//! The answers that the guard gives by itself.
+
+use http::{HeaderMap, HeaderValue, Response, StatusCode, header};
+use stormless_core::{problem::Problem, wire};
+
+use crate::{Body, NotApplied};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Refusal {
+    KeyMissing,
+    KeyMalformed,
+    ScopeMissing,
+    BodyTooLarge,
+    BodyBroken,
+    BodyTooSlow,
+    KeyReused,
+    KeyInUse,
+    KeyUnknown,
+    KeyCancelled,
+    RecordDamaged,
+    StoreUnavailable,
+    Overloaded,
+    CallerGone,
+    ServiceUnready,
+    RunFailed,
+    RunTimeout,
+    RolledBack,
+    CommitUncertain,
+}
+
+impl Refusal {
+    /// The status, the code and the title.
+    fn terms(self) -> (u16, &'static str, &'static str) {
+        match self {
+            Self::KeyMissing => (400, "key-missing", "This operation needs an idempotency key"),
+            Self::KeyMalformed => {
+                (400, "key-malformed", "Send one key of 1 to 255 visible ASCII characters")
+            }
+            Self::ScopeMissing => {
+                (400, "scope-missing", "The request does not say whose key it is")
+            }
+            Self::BodyTooLarge => {
+                (413, "body-too-large", "The body is over the limit for a keyed request")
+            }
+            Self::BodyBroken => (400, "request-broken", "The request could not be sent whole"),
+            Self::BodyTooSlow => {
+                (408, "request-stalled", "The request's body did not arrive in time")
+            }
+            Self::KeyReused => (
+                422,
+                "key-reused",
+                "This key was used for another request, or with other credentials",
+            ),
+            Self::KeyInUse => {
+                (409, "key-in-use", "The first request with this key is still running")
+            }
+            Self::KeyUnknown => (
+                409,
+                "key-unknown",
+                "The first request with this key may or may not have been applied",
+            ),
+            Self::KeyCancelled => {
+                (410, "key-cancelled", "This key was cancelled, and will never run")
+            }
+            Self::RecordDamaged => (500, "record-damaged", "This key's record cannot be read"),
+            Self::StoreUnavailable => {
+                (503, "store-unavailable", "The key store is unavailable, so nothing ran")
+            }
+            Self::Overloaded => (503, "overloaded", "The service is too busy, so nothing ran"),
+            Self::CallerGone => {
+                (504, "caller-timeout", "The caller's time ran out first, so nothing ran")
+            }
+            Self::ServiceUnready => {
+                (503, "service-unready", "The service cannot take requests, so nothing ran")
+            }
+            Self::RunFailed => (500, "run-failed", "The run broke off"),
+            Self::RunTimeout => (504, "run-timeout", "The run passed its time limit"),
+            Self::RolledBack => (503, "rolled-back", "The transaction failed, so nothing changed"),
+            Self::CommitUncertain => (
+                503,
+                "commit-uncertain",
+                "The transaction may have committed; send the same request again",
+            ),
+        }
+    }
+
+    /// The name in `urn:stormless:<code>`, and in metrics.
+    pub(crate) fn code(self) -> &'static str {
+        self.terms().1
+    }
+
+    pub(crate) fn problem(self) -> Problem {
+        let (status, code, title) = self.terms();
+        Problem::new(
+            StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR),
+            code,
+            title,
+        )
+    }
+
+    pub(crate) fn into_response<B>(self) -> Response<Body<B>> {
+        let mut response = self.problem().into_response().map(Body::of_bytes);
+        match self {
+            Self::KeyUnknown | Self::RecordDamaged => mark_unknown(response.headers_mut()),
+            Self::KeyCancelled => mark_final(response.headers_mut()),
+            Self::KeyInUse
+            | Self::StoreUnavailable
+            | Self::Overloaded
+            | Self::ServiceUnready
+            | Self::RolledBack
+            | Self::CommitUncertain => {
+                response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+            }
+            _ => {}
+        }
+        if matches!(
+            self,
+            Self::BodyTooSlow
+                | Self::StoreUnavailable
+                | Self::Overloaded
+                | Self::CallerGone
+                | Self::ServiceUnready
+                | Self::RolledBack
+        ) {
+            response.extensions_mut().insert(NotApplied);
+        }
+        response
+    }
+}
+
+/// Says that another attempt would get the same answer.
+pub(crate) fn mark_final(headers: &mut HeaderMap) {
+    headers.insert(wire::SHOULD_RETRY, HeaderValue::from_static("false"));
+}
+
+pub(crate) fn mark_unknown(headers: &mut HeaderMap) {
+    headers.insert(wire::OUTCOME, HeaderValue::from_static("unknown"));
+    mark_final(headers);
+}

@@ -1,0 +1,261 @@
+//! Where keys are kept.
+//!
+//! A [`Store`] is a table of records with a handful of atomic operations. It never looks inside a
+//! request's summary or an answer. To write your own, implement the trait and run the
+//! `conformance` checks on it.
+
+#[cfg(feature = "memory")]
+mod memory;
+#[cfg(feature = "postgres")]
+pub(crate) mod postgres;
+#[cfg(feature = "redis")]
+mod redis;
+#[cfg(feature = "sqlite")]
+mod sqlite;
+
+use std::{
+    fmt,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+/// The attribute to put on an implementation of [`Store`].
+pub use async_trait::async_trait;
+use bytes::Bytes;
+
+#[cfg(feature = "memory")]
+pub use self::memory::MemoryStore;
+#[cfg(feature = "postgres")]
+pub use self::postgres::PostgresStore;
+#[cfg(feature = "redis")]
+pub use self::redis::RedisStore;
+#[cfg(feature = "sqlite")]
+pub use self::sqlite::SqliteStore;
+use crate::hash::hex;
+
+/// A table of keys.
+///
+/// Each operation must be **atomic** among all guards that share the store, and **durable** before
+/// it returns. Time is the store's own. A record is *claimed* while it is running or unknown, and
+/// *expired* once it is done or cancelled and its retention has passed. An expired record counts as
+/// absent; a claimed one never expires.
+///
+/// The guard drops an operation's future after 5 s. It copes with not knowing whether such an
+/// operation, or one that failed, took effect.
+#[async_trait]
+pub trait Store: Send + Sync + 'static {
+    /// Stores `claim` if its id is absent, and says whether it did.
+    async fn claim(&self, claim: &Claim) -> Result<bool, StoreError>;
+
+    /// The record of `id`, unless it is absent.
+    async fn get(&self, id: &KeyId) -> Result<Option<Record>, StoreError>;
+
+    /// Makes the lease end `lease` from now, if the record is claimed with `token`, and says whether
+    /// it is. A lease of zero makes the key unknown at once.
+    async fn renew(&self, id: &KeyId, token: &Token, lease: Duration) -> Result<bool, StoreError>;
+
+    /// Makes the record done, with `answer`, until `retention` from now, if it is claimed with
+    /// `token`, and says whether it was.
+    async fn finish(
+        &self,
+        id: &KeyId,
+        token: &Token,
+        answer: &[u8],
+        retention: Duration,
+    ) -> Result<bool, StoreError>;
+
+    /// Removes the record, if it is claimed with `token`, and says whether it was.
+    async fn release(&self, id: &KeyId, token: &Token) -> Result<bool, StoreError>;
+
+    /// Removes up to `limit` expired records, and says how many. A store in which they vanish by
+    /// themselves returns 0.
+    async fn purge(&self, limit: u32) -> Result<u32, StoreError>;
+}
+
+#[async_trait]
+impl<S: Store + ?Sized> Store for Arc<S> {
+    async fn claim(&self, claim: &Claim) -> Result<bool, StoreError> {
+        (**self).claim(claim).await
+    }
+
+    async fn get(&self, id: &KeyId) -> Result<Option<Record>, StoreError> {
+        (**self).get(id).await
+    }
+
+    async fn renew(&self, id: &KeyId, token: &Token, lease: Duration) -> Result<bool, StoreError> {
+        (**self).renew(id, token, lease).await
+    }
+
+    async fn finish(
+        &self,
+        id: &KeyId,
+        token: &Token,
+        answer: &[u8],
+        retention: Duration,
+    ) -> Result<bool, StoreError> {
+        (**self).finish(id, token, answer, retention).await
+    }
+
+    async fn release(&self, id: &KeyId, token: &Token) -> Result<bool, StoreError> {
+        (**self).release(id, token).await
+    }
+
+    async fn purge(&self, limit: u32) -> Result<u32, StoreError> {
+        (**self).purge(limit).await
+    }
+}
+
+/// A hash of a key and its scope. It gives neither away, so it may be logged; it displays as hex.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct KeyId([u8; 32]);
+
+impl KeyId {
+    /// The id with these bytes.
+    pub fn from_bytes(bytes: [u8; 32]) -> Self {
+        Self(bytes)
+    }
+
+    /// Its bytes.
+    pub fn as_bytes(&self) -> &[u8; 32] {
+        &self.0
+    }
+}
+
+impl fmt::Display for KeyId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&hex(&self.0))
+    }
+}
+
+impl fmt::Debug for KeyId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// The fencing token of one claim. An owner that wakes after its key was released and claimed anew
+/// holds the wrong one, and can change nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Token([u8; 16]);
+
+impl Token {
+    /// The token with these bytes.
+    pub fn from_bytes(bytes: [u8; 16]) -> Self {
+        Self(bytes)
+    }
+
+    /// Its bytes.
+    pub fn as_bytes(&self) -> &[u8; 16] {
+        &self.0
+    }
+
+    /// A new token, unless the system's generator fails.
+    pub(crate) fn random() -> Option<Self> {
+        let mut bytes = [0; 16];
+        getrandom::fill(&mut bytes).ok().map(|()| Self(bytes))
+    }
+}
+
+/// A record to be stored.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Claim {
+    /// Where it is stored.
+    pub id: KeyId,
+    /// What its owner must show to change it.
+    pub token: Token,
+    /// A summary of the request, to be returned as it is.
+    pub request: String,
+    /// Whether it is stored as cancelled, and not as running.
+    pub is_cancellation: bool,
+    /// The lease of a running record, or the retention of a cancelled one.
+    pub lasts: Duration,
+}
+
+impl Claim {
+    /// A claim for a run.
+    pub fn running(id: KeyId, token: Token, request: String, lease: Duration) -> Self {
+        Self { id, token, request, is_cancellation: false, lasts: lease }
+    }
+
+    /// A record that keeps its key from ever running, for `retention`.
+    pub fn cancelled(id: KeyId, token: Token, request: String, retention: Duration) -> Self {
+        Self { id, token, request, is_cancellation: true, lasts: retention }
+    }
+
+    /// The stored state's name.
+    #[cfg(any(feature = "sqlite", feature = "postgres", feature = "redis", feature = "memory"))]
+    fn state(&self) -> &'static str {
+        if self.is_cancellation { "cancelled" } else { "running" }
+    }
+}
+
+/// What a store holds for one key.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Record {
+    /// The claim's token.
+    pub token: Token,
+    /// The claim's summary of the request.
+    pub request: String,
+    /// When it was claimed.
+    pub claimed_at: SystemTime,
+    /// How far it has come.
+    pub state: State,
+}
+
+impl Record {
+    /// A record with these fields.
+    pub fn new(token: Token, request: String, claimed_at: SystemTime, state: State) -> Self {
+        Self { token, request, claimed_at, state }
+    }
+}
+
+/// How far a key has come.
+#[derive(Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum State {
+    /// It is claimed, and its lease holds.
+    Running,
+    /// It is claimed, and its lease has ended.
+    Unknown,
+    /// It has this answer.
+    Done(Bytes),
+    /// It will never run.
+    Cancelled,
+}
+
+impl fmt::Debug for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Running => "Running",
+            Self::Unknown => "Unknown",
+            Self::Done(_) => "Done(..)",
+            Self::Cancelled => "Cancelled",
+        })
+    }
+}
+
+/// A store failed. The message reaches logs, so it must hold no password.
+#[derive(Clone, Debug)]
+pub struct StoreError(String);
+
+impl StoreError {
+    /// An error with this message.
+    pub fn new(message: impl fmt::Display) -> Self {
+        Self(message.to_string())
+    }
+}
+
+impl fmt::Display for StoreError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for StoreError {}
+
+/// What the stores of this crate have in common.
+#[cfg(any(feature = "sqlite", feature = "postgres", feature = "redis", feature = "memory"))]
+#[allow(dead_code, reason = "each store uses a part")]
+mod row;

@@ -1,0 +1,128 @@
+//! Keys in a SQLite file.
+
+mod open;
+mod writer;
+
+use std::{path::Path, time::Duration};
+
+use rusqlite::{Connection, OptionalExtension, Params, params};
+
+use self::writer::Writer;
+use super::{
+    Claim, KeyId, Record, Store, StoreError, Token, async_trait,
+    row::{self, millis, now},
+};
+
+/// Keys in a SQLite file, for the guards of one machine.
+///
+/// It uses WAL with `synchronous=FULL`. One thread commits the operations that are waiting as a
+/// group, and none of them returns before that commit. Other processes may open the file at the
+/// same time, but not over a network file system. Clones share the thread.
+#[derive(Clone, Debug)]
+pub struct SqliteStore(Writer);
+
+impl SqliteStore {
+    /// Opens the file at `path`, or makes it. Only its owner can read it.
+    ///
+    /// # Errors
+    ///
+    /// If it cannot be opened, or is corrupt, another program's or of a newer format. Such a file is
+    /// left as it is.
+    pub async fn open(path: impl AsRef<Path>) -> Result<Self, StoreError> {
+        let path = path.as_ref().to_owned();
+        let opening = move || {
+            let opened = open::connection(&path).and_then(Writer::start);
+            opened.map(Self).map_err(|error| {
+                StoreError::new(format!("cannot use {} as a key store: {error}", path.display()))
+            })
+        };
+        tokio::task::spawn_blocking(opening).await.map_err(StoreError::new)?
+    }
+}
+
+fn changes(db: &Connection, sql: &str, params: impl Params) -> rusqlite::Result<usize> {
+    db.prepare_cached(sql)?.execute(params)
+}
+
+#[async_trait]
+impl Store for SqliteStore {
+    async fn claim(&self, claim: &Claim) -> Result<bool, StoreError> {
+        const SQL: &str = "INSERT INTO keys (id, token, state, request, claimed_at, ends_at) VALUES (?1, ?2, ?3, ?4, ?5, ?5 + ?6)
+            ON CONFLICT (id) DO UPDATE SET token = ?2, state = ?3, request = ?4, claimed_at = ?5, ends_at = ?5 + ?6, answer = NULL
+            WHERE state <> 'running' AND ends_at <= ?5";
+        let claim = claim.clone();
+        let insert = move |db: &Connection| {
+            changes(
+                db,
+                SQL,
+                params![
+                    claim.id.as_bytes(),
+                    claim.token.as_bytes(),
+                    claim.state(),
+                    claim.request,
+                    now(),
+                    millis(claim.lasts)
+                ],
+            )
+        };
+        Ok(self.0.run(insert).await? == 1)
+    }
+
+    async fn get(&self, id: &KeyId) -> Result<Option<Record>, StoreError> {
+        const SQL: &str = "SELECT token, request, claimed_at, state, answer, ends_at <= ?2 FROM keys WHERE id = ?1";
+        let id = *id;
+        let select = move |db: &Connection| {
+            db.prepare_cached(SQL)?
+                .query_row(params![id.as_bytes(), now()], |row| row.try_into())
+                .optional()
+        };
+        row::record(self.0.run(select).await?)
+    }
+
+    async fn renew(&self, id: &KeyId, token: &Token, lease: Duration) -> Result<bool, StoreError> {
+        const SQL: &str =
+            "UPDATE keys SET ends_at = ?3 WHERE id = ?1 AND token = ?2 AND state = 'running'";
+        let (id, token) = (*id, *token);
+        Ok(self
+            .0
+            .run(move |db| {
+                changes(db, SQL, params![id.as_bytes(), token.as_bytes(), now() + millis(lease)])
+            })
+            .await?
+            == 1)
+    }
+
+    async fn finish(
+        &self,
+        id: &KeyId,
+        token: &Token,
+        answer: &[u8],
+        retention: Duration,
+    ) -> Result<bool, StoreError> {
+        const SQL: &str = "UPDATE keys SET state = 'done', answer = ?3, ends_at = ?4 WHERE id = ?1 AND token = ?2 AND state = 'running'";
+        let (id, token, answer) = (*id, *token, answer.to_vec());
+        Ok(self
+            .0
+            .run(move |db| {
+                changes(
+                    db,
+                    SQL,
+                    params![id.as_bytes(), token.as_bytes(), answer, now() + millis(retention)],
+                )
+            })
+            .await?
+            == 1)
+    }
+
+    async fn release(&self, id: &KeyId, token: &Token) -> Result<bool, StoreError> {
+        const SQL: &str = "DELETE FROM keys WHERE id = ?1 AND token = ?2 AND state = 'running'";
+        let (id, token) = (*id, *token);
+        Ok(self.0.run(move |db| changes(db, SQL, params![id.as_bytes(), token.as_bytes()])).await?
+            == 1)
+    }
+
+    async fn purge(&self, limit: u32) -> Result<u32, StoreError> {
+        const SQL: &str = "DELETE FROM keys WHERE rowid IN (SELECT rowid FROM keys WHERE state <> 'running' AND ends_at <= ?1 LIMIT ?2)";
+        Ok(self.0.run(move |db| changes(db, SQL, params![now(), limit])).await? as u32)
+    }
+}

@@ -1,0 +1,100 @@
+//! The one thread that touches the database. It commits whatever is waiting as a group, so that one
+//! `fsync` serves many requests.
+
+use std::sync::mpsc;
+
+use rusqlite::{Connection, ErrorCode, TransactionBehavior};
+use tokio::sync::oneshot;
+
+use crate::store::StoreError;
+
+const MAX_GROUP: usize = 512;
+
+#[derive(Clone, Debug)]
+pub(super) struct Writer(mpsc::Sender<Box<dyn Job>>);
+
+trait Job: Send {
+    /// Runs in an open transaction, and keeps its result to itself.
+    fn run(&mut self, db: &Connection) -> rusqlite::Result<()>;
+    /// Hands the result over, once the transaction has ended.
+    fn answer(self: Box<Self>, committed: Result<(), StoreError>);
+    fn is_abandoned(&self) -> bool;
+}
+
+struct Pending<F, T> {
+    work: F,
+    result: Option<T>,
+    caller: oneshot::Sender<Result<T, StoreError>>,
+}
+
+impl<F: Fn(&Connection) -> rusqlite::Result<T> + Send, T: Send> Job for Pending<F, T> {
+    fn run(&mut self, db: &Connection) -> rusqlite::Result<()> {
+        self.result = Some((self.work)(db)?);
+        Ok(())
+    }
+
+    fn answer(self: Box<Self>, committed: Result<(), StoreError>) {
+        let Self { result, caller, .. } = *self;
+        let _ = caller.send(committed.and_then(|()| result.ok_or_else(stopped)));
+    }
+
+    fn is_abandoned(&self) -> bool {
+        self.caller.is_closed()
+    }
+}
+
+fn stopped() -> StoreError {
+    StoreError::new("its writer has stopped")
+}
+
+impl Writer {
+    /// The thread ends with the last clone.
+    pub(super) fn start(mut db: Connection) -> Result<Self, StoreError> {
+        let (sender, jobs) = mpsc::channel::<Box<dyn Job>>();
+        let serve = move || {
+            while let Ok(first) = jobs.recv() {
+                let waiting = std::iter::once(first).chain(jobs.try_iter());
+                serve_group(
+                    &mut db,
+                    waiting.filter(|job| !job.is_abandoned()).take(MAX_GROUP).collect(),
+                );
+            }
+        };
+        std::thread::Builder::new()
+            .name("stormless-sqlite".into())
+            .spawn(serve)
+            .map_err(StoreError::new)?;
+        Ok(Self(sender))
+    }
+
+    /// Returns what `work` made, once that is committed. It may run again after a rollback.
+    pub(super) async fn run<T: Send + 'static>(
+        &self,
+        work: impl Fn(&Connection) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T, StoreError> {
+        let (caller, answer) = oneshot::channel();
+        self.0.send(Box::new(Pending { work, result: None, caller })).map_err(|_| stopped())?;
+        answer.await.map_err(|_| stopped())?
+    }
+}
+
+fn serve_group(db: &mut Connection, mut group: Vec<Box<dyn Job>>) {
+    match commit(db, &mut group) {
+        // One answer that does not fit on the disk must not fail the others.
+        Err(error)
+            if group.len() > 1 && error.sqlite_error_code() != Some(ErrorCode::DatabaseBusy) =>
+        {
+            group.into_iter().for_each(|job| serve_group(db, vec![job]));
+        }
+        committed => {
+            let committed = committed.map_err(StoreError::new);
+            group.into_iter().for_each(|job| job.answer(committed.clone()));
+        }
+    }
+}
+
+fn commit(db: &mut Connection, group: &mut [Box<dyn Job>]) -> rusqlite::Result<()> {
+    let transaction = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
+    group.iter_mut().try_for_each(|job| job.run(&transaction))?;
+    transaction.commit()
+}

@@ -1,0 +1,12 @@
+//! The guard as a layer, and its stores. The cases that need a process and sockets are with the
+//! `stormless` command's tests.
+
+#![allow(clippy::unwrap_used, reason = "a failed test panics")]
+#![allow(clippy::print_stdout, clippy::print_stderr, reason = "some tests print what they measure")]
+
+mod admission;
+mod formats;
+mod layer;
+mod rig;
+mod stores;
+mod transaction;
