@@ -18,6 +18,10 @@ use clap::{
 
 use crate::exit::{Exit, Usage};
 
+/// A forwarded request makes some dozens of short-lived allocations.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// A call's last response, if its length is known and up to this, is read inside its attempt, so that a cut in it can
 /// be retried.
 const BUFFERED_RESPONSE: u64 = 256 << 10;

@@ -2,11 +2,16 @@
 
 use std::{
     future::poll_fn,
-    pin::pin,
+    pin::Pin,
     sync::Arc,
-    task::{Poll, Wake, Waker},
+    task::{Context, Poll, Wake, Waker},
     thread::{self, Thread},
     time::Instant,
+};
+
+use tokio::{
+    task::coop::{Unconstrained, unconstrained},
+    time::{Sleep, sleep_until},
 };
 
 /// How a face tells the time and waits.
@@ -61,15 +66,33 @@ impl Clock for Blocking {
 }
 
 /// Runs `work` until `until`. Work that is done at once costs no timer.
-pub(crate) async fn within<T>(until: Instant, work: impl Future<Output = T>) -> Option<T> {
-    let mut work = pin!(work);
-    // Unconstrained, or busy work could use up the task's turns and starve its own timer.
-    let mut timer = pin!(tokio::task::coop::unconstrained(async {
-        tokio::time::sleep_until(until.into()).await
-    }));
-    poll_fn(|cx| match work.as_mut().poll(cx) {
-        Poll::Ready(done) => Poll::Ready(Some(done)),
-        Poll::Pending => timer.as_mut().poll(cx).map(|()| None),
-    })
-    .await
+pub(crate) fn within<F: Future>(until: Instant, work: F) -> Within<F> {
+    Within { work, until, timer: None }
+}
+
+pin_project_lite::pin_project! {
+    /// Written by hand, because an `async fn` would hold room for `work` twice, in every call.
+    pub(crate) struct Within<F> {
+        #[pin]
+        work: F,
+        until: Instant,
+        // Unconstrained, or busy work could use up the task's turns and starve its own timer.
+        #[pin]
+        timer: Option<Unconstrained<Sleep>>,
+    }
+}
+
+impl<F: Future> Future for Within<F> {
+    type Output = Option<F::Output>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let mut this = self.project();
+        if let Poll::Ready(done) = this.work.poll(cx) {
+            return Poll::Ready(Some(done));
+        }
+        if this.timer.is_none() {
+            this.timer.set(Some(unconstrained(sleep_until((*this.until).into()))));
+        }
+        this.timer.as_pin_mut().map_or(Poll::Pending, |timer| timer.poll(cx).map(|()| None))
+    }
 }

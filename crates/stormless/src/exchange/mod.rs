@@ -4,7 +4,7 @@ pub(crate) mod failure;
 mod identity;
 
 use std::{
-    pin::pin,
+    pin::{Pin, pin},
     time::{Duration, Instant},
 };
 
@@ -268,14 +268,16 @@ impl<C: Client> Exchange<'_, C> {
         let probe =
             Probe::new(self.plan.route.safety.is_write(), self.after_fault, limits.idle_timeout);
         let connect_by = later(now, limits.connect_timeout).min(until);
-        let sent = self.client.send(Sendable {
-            headers,
-            body: self.body.reader(),
-            probe: &probe,
-            connect_timeout: limits.connect_timeout,
-            until,
-        });
-        let response = in_time(sent, &probe, connect_by, until).await;
+        let response = {
+            let sendable = Sendable {
+                headers,
+                body: self.body.reader(),
+                probe: &probe,
+                connect_timeout: limits.connect_timeout,
+                until,
+            };
+            in_time(pin!(self.client.send(sendable)), &probe, connect_by, until).await
+        };
         self.after_fault = response.is_err();
         let (head, body) = match response {
             Ok(response) => response.into_parts(),
@@ -345,12 +347,11 @@ impl<C: Client> Exchange<'_, C> {
 
 /// Runs `sent` until `until`, or until `connect_by` if it has then provably not left.
 async fn in_time<T>(
-    sent: impl Future<Output = Result<T, Failure>>,
+    mut sent: Pin<&mut impl Future<Output = Result<T, Failure>>>,
     probe: &Probe,
     connect_by: Instant,
     until: Instant,
 ) -> Result<T, Failure> {
-    let mut sent = pin!(sent);
     for limit in [connect_by, until] {
         match within(limit, &mut sent).await {
             Some(result) => return result,
