@@ -2,6 +2,7 @@
 
 use bytes::{Buf, BufMut, Bytes};
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode, header, request, response};
+use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 use stormless_core::{Key, wire};
 
@@ -28,12 +29,10 @@ impl Summary {
         scope: &Scope,
         fingerprint: String,
     ) -> Self {
-        let segments = head
-            .uri
-            .path()
-            .split('/')
-            .map(|segment| if segment == key.expose() { "{key}" } else { segment });
-        let mut path = segments.collect::<Vec<_>>().join("/");
+        let masked = head.uri.path().replace(key.expose(), "{key}");
+        let decoded = percent_decode_str(&masked).decode_utf8_lossy();
+        let hides_key = decoded != masked && decoded.contains(key.expose());
+        let mut path = if hides_key { decoded.replace(key.expose(), "{key}") } else { masked };
         path.truncate(path.floor_char_boundary(MAX_PATH));
         let id =
             wire::correlation_id(&head.headers).and_then(|id| wire::loggable(id, [key.expose()]));

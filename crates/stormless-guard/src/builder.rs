@@ -22,6 +22,10 @@ const PURGE_BATCH: u32 = 1000;
 const MAX_PURGE_INTERVAL: Duration = Duration::from_secs(30);
 /// The claims whose fate is unclear that are being released at once.
 const MAX_CLEANUPS: usize = 256;
+/// The large bodies that are fingerprinted at once. JSON takes up to six times its size for that.
+const MAX_HASHERS: usize = 2;
+/// The answers that may wait for the store to come back.
+const MAX_UNRECORDED_BYTES: usize = 256 << 20;
 
 type ScopeFn = Box<dyn Fn(&Parts) -> Option<Scope> + Send + Sync>;
 
@@ -39,6 +43,8 @@ pub(crate) struct Shared {
     pub turns: Turns,
     pub memory: Memory,
     pub cleanups: Arc<Semaphore>,
+    pub hashers: Arc<Semaphore>,
+    pub unrecorded: Memory,
     /// Each task that a shutdown must wait for holds a receiver.
     work: watch::Sender<()>,
     purging: Once,
@@ -141,7 +147,8 @@ impl GuardBuilder {
     }
 
     /// The statuses, 400 to 599, that the service sends **only before doing anything**. They are
-    /// not stored, and they free the key. Default: 401, 403 and 429.
+    /// not stored, and they free the key. Other numbers are ignored.
+    /// Default: 401, 403 and 429.
     pub fn release_on(self, statuses: impl IntoIterator<Item = u16>) -> Self {
         self.with(|settings| settings.release_on = statuses.into_iter().collect())
     }
@@ -209,6 +216,8 @@ impl GuardBuilder {
             turns: Turns::new(settings.max_in_flight, settings.max_queued),
             memory: Memory::new(settings.max_buffered.max(settings.max_body)),
             cleanups: Arc::new(Semaphore::new(MAX_CLEANUPS)),
+            hashers: Arc::new(Semaphore::new(MAX_HASHERS)),
+            unrecorded: Memory::new(MAX_UNRECORDED_BYTES),
             work: watch::Sender::new(()),
             purging: Once::new(),
             settings,

@@ -49,6 +49,8 @@ pub(crate) async fn handle<S: Inner<B>, B: Content>(
         route(&guard, inner, request).await.unwrap_or_else(|refusal| refuse(&guard, refusal));
     if let Some((NotApplied, id)) = response.extensions_mut().remove().zip(attempt_id) {
         response.headers_mut().insert(wire::NOT_APPLIED, id);
+        // Lets a guard further out tell this proof from its own service's, should it be relayed.
+        response.headers_mut().entry(wire::OUTCOME).or_insert(HeaderValue::from_static("failed"));
     }
     response
 }
@@ -80,8 +82,17 @@ async fn route<S: Inner<B>, B: Content>(
         if is_covered && settings.require_key {
             return Err(Refusal::KeyMissing);
         }
+        // A server does not notice a hang-up behind a body that is unread, and a stalled upload
+        // would hold its turn. One of unknown length may be a conversation, and is left to stream.
+        let (head, body) = request.into_parts();
+        let is_read_first = settings.max_in_flight.is_some() && body.size_hint().exact().is_some();
+        let (body, _memory) = if is_read_first {
+            receive(guard, body).await?
+        } else {
+            (Body::passed(body), Reserved::default())
+        };
         let turn = guard.turns.wait(deadline).await?;
-        return pass_on(guard, inner, request.map(Body::passed), turn, is_covered).await;
+        return pass_on(guard, inner, Request::from_parts(head, body), turn, is_covered).await;
     };
 
     let (head, body) = request.into_parts();
@@ -107,6 +118,19 @@ async fn route<S: Inner<B>, B: Content>(
     task.await.unwrap_or(Err(Refusal::KeyUnknown))
 }
 
+/// Reads a request's body, unless it is over the limit.
+async fn receive<B: Content>(guard: &Shared, body: B) -> Result<(Body<B>, Reserved), Refusal> {
+    let mut memory = Reserved::default();
+    let read =
+        Body::read(body, guard.settings.max_body, |bytes| guard.memory.reserve(&mut memory, bytes));
+    match timeout(guard.settings.upload_timeout, read).await {
+        Ok(Ok(body)) => Ok((body, memory)),
+        Ok(Err(Unread::Broken)) => Err(Refusal::BodyBroken),
+        Ok(Err(Unread::NoMemory)) => Err(Refusal::Overloaded),
+        Err(_) => Err(Refusal::BodyTooSlow),
+    }
+}
+
 /// Reads and fingerprints a keyed request. Nothing is claimed unless all of it arrives.
 async fn take_in<B: Content>(
     guard: &Shared,
@@ -116,24 +140,18 @@ async fn take_in<B: Content>(
 ) -> Result<(Keyed, Body<B>), Refusal> {
     let settings = &guard.settings;
     let scope = (guard.scope)(head).ok_or(Refusal::ScopeMissing)?;
-    let mut memory = Reserved::default();
-    let read =
-        Body::read(body, settings.max_body, |bytes| guard.memory.reserve(&mut memory, bytes));
-    let body = timeout(settings.upload_timeout, read)
-        .await
-        .map_err(|_| Refusal::BodyTooSlow)?
-        .map_err(|unread| match unread {
-            Unread::Broken => Refusal::BodyBroken,
-            Unread::NoMemory => Refusal::Overloaded,
-        })?;
+    let (body, memory) = receive(guard, body).await?;
     let (subject, data) = (Subject::of(head), body.whole().ok_or(Refusal::BodyTooLarge)?.0.clone());
     let (fingerprint, memory) = if data.len() <= INLINE_HASH_LIMIT {
         (subject.fingerprint(&data), memory)
     } else {
-        // The memory stays reserved until the hash is done, even if the caller leaves.
-        tokio::task::spawn_blocking(move || (subject.fingerprint(&data), memory))
-            .await
-            .map_err(|_| Refusal::Overloaded)?
+        // Both stay taken until the hash is done, even if the caller leaves.
+        let place = guard.hashers.clone().acquire_owned().await;
+        let hash = move || {
+            let _place = place;
+            (subject.fingerprint(&data), memory)
+        };
+        tokio::task::spawn_blocking(hash).await.map_err(|_| Refusal::Overloaded)?
     };
     let keyed = Keyed {
         id: scope.id_of(key),

@@ -35,6 +35,7 @@ pub struct Guarded<S> {
 pub trait Inner<B>:
     Service<Request<Body<B>>, Response = Response<Self::Body>, Future: Send> + Clone + Send + 'static
 {
+    /// The body of its responses.
     type Body: Content;
 }
 

@@ -50,11 +50,11 @@ mod run;
 pub mod scope;
 pub mod store;
 
-pub use body::Body;
+pub use body::{Body, Content};
 pub use builder::{Guard, GuardBuilder};
 pub use handler::{CallerDeadline, InDoubt, NotApplied};
 #[cfg(feature = "postgres")]
 pub use hold::transaction::{Transaction, TransactionEnded, TransactionLock};
-pub use layer::{Guarded, ResponseFuture};
+pub use layer::{Guarded, Inner, ResponseFuture};
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;

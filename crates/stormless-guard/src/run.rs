@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use http::{HeaderValue, Request, Response, header};
+use http::{HeaderMap, HeaderValue, Request, Response, header};
 use stormless_core::wire;
 use tokio::time::{Instant, timeout};
 
@@ -106,6 +106,10 @@ impl Run<'_> {
             }
             Settled::Unknown => {
                 keyed.inspect(|keyed| log_unknown(keyed, "a run broke off, so its key is unknown"));
+                if response.status().as_u16() < 400 {
+                    response = Refusal::RunFailed.into_response();
+                }
+                response.extensions_mut().remove::<NotApplied>();
                 mark_unknown(response.headers_mut());
             }
             Settled::Uncertain => return Refusal::CommitUncertain.into_response(),
@@ -133,14 +137,9 @@ async fn capture<S: Inner<B>, B: Content>(
 
     let (mut head, body) = call(inner, request).await?.into_parts();
     let echo = head.headers.remove(wire::NOT_APPLIED);
-    // An echo beside an outcome comes from a stormless proxy that the service handed our id to,
-    // and speaks only of that inner call.
-    let gives_proof = echo.is_some()
-        && echo == attempt_id
-        && !head.headers.contains_key(wire::OUTCOME)
-        && head.status.as_u16() >= 400;
-    let says_unknown = wire::has_member(&head.headers, &wire::OUTCOME, "unknown");
-    let is_refusal = guard.settings.release_on.contains(head.status) && !says_unknown;
+    let is_own = !is_relayed(&head.headers);
+    let gives_proof = is_own && echo.is_some() && echo == attempt_id && head.status.as_u16() >= 400;
+    let is_refusal = is_own && guard.settings.release_on.contains(head.status);
     if head.extensions.get::<InDoubt>().is_some() {
         return Ok(Ran::Lost(Response::from_parts(head, Body::passed(body))));
     }
@@ -157,6 +156,12 @@ async fn capture<S: Inner<B>, B: Content>(
     Ok(Ran::Answered(Response::from_parts(head, body)))
 }
 
+/// An outcome comes from a stormless proxy or guard that the service has called. That answer speaks
+/// only of the inner call, even if it is a 429, or echoes an id that the service handed on.
+fn is_relayed(headers: &HeaderMap) -> bool {
+    headers.contains_key(wire::OUTCOME)
+}
+
 /// Runs a request that holds neither a key nor a transaction.
 pub(crate) async fn unguarded<S: Inner<B>, B: Content>(
     guard: &Shared,
@@ -166,7 +171,12 @@ pub(crate) async fn unguarded<S: Inner<B>, B: Content>(
 ) -> Response<Body<S::Body>> {
     observe::request("passed");
     match contained(guard.settings.run_timeout, call(inner, request)).await {
-        Ok(response) => response.map(Body::passed),
+        Ok(mut response) => {
+            if is_relayed(response.headers()) {
+                response.headers_mut().remove(wire::NOT_APPLIED);
+            }
+            response.map(Body::passed)
+        }
         Err(refusal) => refusal.into_response(),
     }
 }

@@ -18,10 +18,19 @@ impl Subject {
         let line =
             head.headers.get(header::CONTENT_TYPE).map(|line| line.as_bytes()).unwrap_or_default();
         let line: String = line.iter().map(|byte| char::from(*byte)).collect();
-        let mut pieces = line.split(';').map(str::trim);
+        let (mut is_quoted, mut is_escaped) = (false, false);
+        let ends_piece = |c| {
+            is_quoted ^= c == '"' && !is_escaped;
+            is_escaped = is_quoted && c == '\\' && !is_escaped;
+            c == ';' && !is_quoted
+        };
+        let mut pieces = line.split(ends_piece).map(str::trim);
         let essence = pieces.next().unwrap_or_default().to_ascii_lowercase();
         let (mut parameters, mut boundary) = (Vec::new(), None);
-        for (name, value) in pieces.filter_map(|piece| piece.split_once('=')) {
+        for (name, value) in pieces
+            .filter(|piece| !piece.is_empty())
+            .map(|piece| piece.split_once('=').unwrap_or((piece, "")))
+        {
             let (name, value) = (name.trim().to_ascii_lowercase(), value.trim().trim_matches('"'));
             match name.as_str() {
                 "boundary" if essence.starts_with("multipart/") => {
@@ -139,6 +148,10 @@ mod tests {
             of("text/plain", "[1,2]"),
             of("text/plain", "[1, 2]"),
             of("application/json;v=2", "[1,2]"),
+            of("a/b;p=\"a;v1\"", ""),
+            of("a/b;p=\"a;v2\"", ""),
+            of("a/b;v1", ""),
+            of("a/b;v2", ""),
         ]);
         let count = all.len();
         all.sort();

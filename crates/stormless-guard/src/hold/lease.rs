@@ -5,7 +5,7 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 use async_trait::async_trait;
 use tokio::time::{Instant, sleep};
 
-use super::{Claimed, Hold, Keeper, Settled, Settlement, timed};
+use super::{Claimed, Hold, Keeper, Settled, Settlement, insisting};
 use crate::{
     admission::Reserved,
     builder::Shared,
@@ -15,6 +15,8 @@ use crate::{
 
 /// How long a settlement that the store did not take is offered again.
 const PERSISTENCE: Duration = Duration::from_secs(15 * 60);
+/// How long a store that answers again is watched for a claim that lands late.
+const WATCH_TIME: Duration = Duration::from_secs(30);
 const MAX_PAUSE: Duration = Duration::from_secs(2);
 
 pub(crate) struct Leases(pub Box<dyn Store>);
@@ -27,14 +29,14 @@ impl Keeper for Leases {
 
     async fn claim(&self, guard: &Arc<Shared>, claim: Claim) -> Result<Claimed, StoreError> {
         let lease = || Lease { guard: guard.clone(), id: claim.id, token: claim.token };
-        let contend = async || -> Result<Claimed, StoreError> {
+        let contend = || async {
             // A record can be released, or expire, between the two steps.
             for _ in 0..3 {
                 if self.0.claim(&claim).await? {
                     return Ok(Claimed::Ours(Box::new(lease())));
                 }
                 match self.0.get(&claim.id).await? {
-                    // The first try got through after all.
+                    // An earlier try got through after all.
                     Some(record) if record.token == claim.token => {
                         return Ok(Claimed::Ours(Box::new(lease())));
                     }
@@ -44,17 +46,10 @@ impl Keeper for Leases {
             }
             Ok(Claimed::Busy)
         };
-        // The second try gets past a pooled connection that had died.
-        let twice = async {
-            match contend().await {
-                Err(_) => contend().await,
-                claimed => claimed,
-            }
-        };
-        timed("take a claim", twice).await.inspect_err(|_| {
+        insisting("take a claim", contend).await.inspect_err(|_| {
             // The claim may be stored though nothing will run, and would turn unknown.
             if let Ok(place) = guard.cleanups.clone().try_acquire_owned() {
-                tokio::spawn(lease().persist(Settlement::Release, place));
+                tokio::spawn(lease().withdraw(place));
             }
         })
     }
@@ -72,16 +67,32 @@ impl Lease {
         let (store, id, token) = (self.guard.keeper.store(), &self.id, &self.token);
         match settlement {
             Settlement::Keep(answer) => {
-                timed(
-                    "record an answer",
-                    store.finish(id, token, answer, self.guard.settings.retention),
-                )
+                insisting("record an answer", || {
+                    store.finish(id, token, answer, self.guard.settings.retention)
+                })
                 .await
             }
-            Settlement::Release => timed("release a key", store.release(id, token)).await,
+            Settlement::Release => insisting("release a key", || store.release(id, token)).await,
             Settlement::Abandon => {
-                timed("end a lease", store.renew(id, token, Duration::ZERO)).await
+                insisting("end a lease", || store.renew(id, token, Duration::ZERO)).await
             }
+        }
+    }
+
+    /// Releases a claim that may be stored, or may yet be: one that a stalled store has not
+    /// answered can land after the store has said that it holds none.
+    async fn withdraw(self, _place: impl Send) {
+        let started = Instant::now();
+        let mut watched_since = None;
+        while started.elapsed() < PERSISTENCE
+            && watched_since.is_none_or(|since: Instant| since.elapsed() < WATCH_TIME)
+        {
+            match self.write(&Settlement::Release).await {
+                Ok(true) => return,
+                Ok(false) => watched_since = watched_since.or(Some(Instant::now())),
+                Err(_) => watched_since = None,
+            }
+            sleep(Duration::from_millis(500)).await;
         }
     }
 
@@ -106,10 +117,9 @@ impl Hold for Lease {
         loop {
             sleep((lease / 3).max(Duration::from_millis(1))).await;
             // A lease that lapses leaves the key unknown, which is safe, so the run goes on.
-            let _ = timed(
-                "renew a lease",
-                self.guard.keeper.store().renew(&self.id, &self.token, lease),
-            )
+            let _ = insisting("renew a lease", || {
+                self.guard.keeper.store().renew(&self.id, &self.token, lease)
+            })
             .await;
         }
     }
@@ -124,7 +134,7 @@ impl Hold for Lease {
         match self.write(&settlement).await {
             Ok(true) => {}
             Ok(false) => {
-                tracing::error!(target: TARGET, %id, "a run ended after its key had been resolved or lost; its result is not recorded")
+                tracing::warn!(target: TARGET, %id, "a run ended to find its key already settled, so its result may not be the recorded one")
             }
             // Its lease lapses by itself.
             Err(_) if matches!(settlement, Settlement::Abandon) => {}
@@ -132,10 +142,10 @@ impl Hold for Lease {
             // nothing runs twice.
             Err(_) => {
                 let mut memory = Reserved::default();
-                let has_room = guard.memory.reserve(&mut memory, size.max(1024));
+                let has_room = guard.unrecorded.reserve(&mut memory, size.max(1024));
                 guard.spawn(async move {
                     if !(has_room && self.persist(settlement, memory).await) {
-                        tracing::error!(target: TARGET, %id, "a run's result could not be recorded, so its key is unknown");
+                        tracing::error!(target: TARGET, %id, "a run's result could not be recorded, so its key may be unknown");
                     }
                 });
             }

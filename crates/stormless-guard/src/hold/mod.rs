@@ -18,6 +18,7 @@ use crate::{
 
 /// A store that takes longer than this counts as unavailable.
 pub(crate) const STORE_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_TRIES: u32 = 32;
 
 #[async_trait]
 pub(crate) trait Keeper: Send + Sync {
@@ -88,4 +89,22 @@ pub(crate) async fn timed<T>(
         observe::store_error();
         tracing::warn!(target: TARGET, "the key store could not {operation}: {error}");
     })
+}
+
+/// As [`timed`], but `work` is done again after a lost connection. A whole pool can have died while
+/// its server is well.
+pub(crate) async fn insisting<T, F>(operation: &str, work: impl Fn() -> F) -> Result<T, StoreError>
+where
+    F: Future<Output = Result<T, StoreError>>,
+{
+    let tries = async {
+        for _ in 1..MAX_TRIES {
+            match work().await {
+                Err(error) if error.is_disconnect() => {}
+                result => return result,
+            }
+        }
+        work().await
+    };
+    timed(operation, tries).await
 }

@@ -12,7 +12,7 @@ use http::{Extensions, StatusCode, request::Parts};
 use sqlx::{PgConnection, Postgres};
 use tokio::sync::{Mutex, OwnedMappedMutexGuard, OwnedMutexGuard};
 
-use super::{Claimed, Hold, Keeper, STORE_TIMEOUT, Settled, Settlement, timed};
+use super::{Claimed, Hold, Keeper, STORE_TIMEOUT, Settled, Settlement, insisting, timed};
 use crate::{
     Guard, GuardBuilder,
     builder::Shared,
@@ -21,6 +21,10 @@ use crate::{
 };
 
 type Open = sqlx::Transaction<'static, Postgres>;
+
+/// The mark ends with the transaction, which shows if a handler has ended that.
+const BEGIN: &str = "BEGIN; SET LOCAL stormless.open = 'yes'";
+const IS_OPEN: &str = "SELECT coalesce(current_setting('stormless.open', true) = 'yes', false)";
 
 impl Guard {
     /// Starts a guard whose handlers write in the transaction that holds their key, so that their
@@ -61,7 +65,8 @@ impl Guard {
 /// A request extension under [`Guard::in_transaction`]: the transaction to write in. Every request
 /// of a covered method has one, keyed or not.
 ///
-/// The guard commits it or rolls it back. A handler must not do either in SQL; savepoints are fine.
+/// The guard commits it or rolls it back. A handler must not do either; if it has, its caller is
+/// told that the outcome is unknown.
 #[derive(Clone)]
 pub struct Transaction(Arc<Mutex<Option<Open>>>);
 
@@ -124,8 +129,8 @@ impl Keeper for Transactions {
     }
 
     async fn claim(&self, guard: &Arc<Shared>, claim: Claim) -> Result<Claimed, StoreError> {
-        timed("take a claim", async {
-            let mut open = self.0.pool().begin().await?;
+        insisting("take a claim", || async {
+            let mut open = self.0.pool().begin_with(BEGIN).await?;
             // Until it commits, a claim cannot be seen and would make a second one wait. The lock
             // can be seen, and is mixed with the table, as schemas share a database's locks. The
             // timeout frees it if this machine vanishes without closing.
@@ -153,8 +158,8 @@ impl Keeper for Transactions {
     }
 
     async fn without_key(&self, guard: &Shared) -> Result<Option<Box<dyn Hold>>, StoreError> {
-        timed("begin a transaction", async {
-            Ok(Some(held(guard, self.0.pool().begin().await?, None)))
+        insisting("begin a transaction", || async {
+            Ok(Some(held(guard, self.0.pool().begin_with(BEGIN).await?, None)))
         })
         .await
     }
@@ -175,29 +180,29 @@ struct Held {
 }
 
 impl Held {
-    /// Takes the transaction back from the handler, and adds the answer to it.
-    async fn prepare(&self, settlement: Settlement) -> Result<Option<Open>, StoreError> {
-        let Some(mut open) = self.transaction.0.lock().await.take() else { return Ok(None) };
-        let Settlement::Keep(answer) = settlement else {
-            // Waited for, so that the retry does not meet this run's lock.
-            open.rollback().await?;
-            return Ok(None);
+    /// Takes the transaction back from the handler and adds the answer to it, or else says what
+    /// has become of it.
+    async fn prepare(&self, settlement: Settlement) -> Result<Result<Open, Settled>, StoreError> {
+        let Some(mut open) = self.transaction.0.lock().await.take() else {
+            return Ok(Err(Settled::Released));
         };
         // After a failed statement PostgreSQL turns COMMIT into ROLLBACK without an error. Any
-        // other statement does fail, so one runs even where there is no key.
-        let written = match &self.key {
-            Some((id, token)) => {
-                postgres::finish(&mut open, id, token, &answer, self.retention).await
+        // other statement does fail, so one runs in every case.
+        let is_intact = match (&settlement, &self.key) {
+            (Settlement::Keep(answer), Some((id, token))) => {
+                postgres::finish(&mut open, id, token, answer, self.retention).await
             }
-            None => {
-                sqlx::query("SELECT 1").execute(&mut *open).await.map(|_| true).map_err(Into::into)
-            }
+            _ => sqlx::query_scalar(IS_OPEN).fetch_one(&mut *open).await.map_err(Into::into),
         };
-        if let Ok(true) = written {
-            return Ok(Some(open));
-        }
-        open.rollback().await?;
-        written.map(|_| None)
+        let settled = match (is_intact, settlement) {
+            (Ok(true), Settlement::Keep(_)) => return Ok(Ok(open)),
+            // What the handler wrote after ending the transaction has been committed.
+            (Ok(false), _) => Settled::Unknown,
+            _ => Settled::Released,
+        };
+        // Waited for, so that the retry does not meet this run's lock.
+        let _ = open.rollback().await;
+        Ok(Err(settled))
     }
 }
 
@@ -213,11 +218,25 @@ impl Hold for Held {
 
     async fn settle(self: Box<Self>, settlement: Settlement) -> Settled {
         // Whatever goes wrong before the COMMIT, none will ever be sent.
-        let Ok(Some(open)) = timed("record an answer", self.prepare(settlement)).await else {
-            return Settled::Released;
-        };
-        timed("commit", async { Ok(open.commit().await?) })
+        let open = match timed("record an answer", self.prepare(settlement))
             .await
-            .map_or(Settled::Uncertain, |()| Settled::Kept)
+            .unwrap_or(Err(Settled::Released))
+        {
+            Ok(open) => open,
+            Err(settled) => return settled,
+        };
+        // A deferred constraint, a serialization failure or a deadlock is a certain rollback.
+        let is_rollback = |code: &str| code.starts_with("23") || matches!(code, "40001" | "40P01");
+        let commit = async {
+            match open.commit().await {
+                Err(sqlx::Error::Database(error))
+                    if error.code().is_some_and(|code| is_rollback(&code)) =>
+                {
+                    Ok(Settled::Released)
+                }
+                committed => Ok(committed.map(|()| Settled::Kept)?),
+            }
+        };
+        timed("commit", commit).await.unwrap_or(Settled::Uncertain)
     }
 }

@@ -105,7 +105,8 @@ impl<S: Store + ?Sized> Store for Arc<S> {
     }
 }
 
-/// A hash of a key and its scope. It gives neither away, so it may be logged; it displays as hex.
+/// A hash of a key and its scope. It displays as hex. It gives neither away unless both can be
+/// guessed, so it may be logged.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct KeyId([u8; 32]);
 
@@ -238,18 +239,31 @@ impl fmt::Debug for State {
 
 /// A store failed. The message reaches logs, so it must hold no password.
 #[derive(Clone, Debug)]
-pub struct StoreError(String);
+pub struct StoreError {
+    message: String,
+    is_disconnect: bool,
+}
 
 impl StoreError {
     /// An error with this message.
     pub fn new(message: impl fmt::Display) -> Self {
-        Self(message.to_string())
+        Self { message: message.to_string(), is_disconnect: false }
+    }
+
+    /// A connection that had been open turned out to be lost. The guard tries again at once, as the
+    /// store itself may be well.
+    pub fn disconnected(message: impl fmt::Display) -> Self {
+        Self { is_disconnect: true, ..Self::new(message) }
+    }
+
+    pub(crate) fn is_disconnect(&self) -> bool {
+        self.is_disconnect
     }
 }
 
 impl fmt::Display for StoreError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
+        f.write_str(&self.message)
     }
 }
 

@@ -43,7 +43,7 @@ impl PostgresStore {
             .map_err(|_| StoreError::new("it did not answer in time"))
             .and_then(|first| Ok(first?));
         first.map_err(unusable)?.close().await?;
-        // Testing a connection would cost a round trip. The guard tries a claim twice instead.
+        // Testing a connection would cost a round trip. The guard tries again after a lost one instead.
         let pool = PgPoolOptions::new()
             .max_connections(POOL_SIZE)
             .acquire_timeout(STORE_TIMEOUT)
@@ -103,6 +103,13 @@ impl From<sqlx::Error> for StoreError {
         match error {
             // Its text can repeat a part of the URL.
             sqlx::Error::Configuration(_) => Self::new("its connection settings are not valid"),
+            // Class 57 is how a server says goodbye, as at a restart.
+            sqlx::Error::Database(error)
+                if error.code().is_some_and(|code| code.starts_with("57P")) =>
+            {
+                Self::disconnected(error.message())
+            }
+            sqlx::Error::Io(error) => Self::disconnected(error),
             // The message alone: the detail can quote a row.
             sqlx::Error::Database(error) => Self::new(error.message()),
             other => Self::new(other),

@@ -1,5 +1,10 @@
 -- Every operation on one key's record, atomically. ARGV is the operation, then its arguments.
 local record, operation, token = KEYS[1], ARGV[1], ARGV[2]
+-- Without this mark the server has lost its keys, and each of them would run again.
+if redis.call("GET", KEYS[2]) ~= "1" then
+    return redis.error_reply("LOST it was emptied or upgraded under this guard; restart the guard to accept that")
+end
+
 local time = redis.call("TIME")
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 

@@ -112,7 +112,12 @@ impl RedisStore {
         arguments: impl ToRedisArgs + Send,
     ) -> Result<T, StoreError> {
         let mut invocation = SCRIPT.key(format!("stormless:key:{id}"));
-        invocation.arg(arguments).invoke_async(&mut self.0.clone()).await.map_err(failed)
+        invocation
+            .key(FORMAT_KEY)
+            .arg(arguments)
+            .invoke_async(&mut self.0.clone())
+            .await
+            .map_err(failed)
     }
 }
 
@@ -122,6 +127,8 @@ fn failed(error: RedisError) -> StoreError {
         || error.kind() == ::redis::ErrorKind::UnexpectedReturnType
     {
         StoreError::new("a record is damaged")
+    } else if error.is_connection_dropped() && !error.is_connection_refusal() {
+        StoreError::disconnected(error)
     } else {
         StoreError::new(error)
     }

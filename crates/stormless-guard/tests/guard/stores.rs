@@ -108,7 +108,7 @@ impl Store for Flawed {
                 self.0.claim(claim).await
             }
             (Flaw::LosesReplies(count), _) if self.2.fetch_add(1, SeqCst) < count => {
-                self.0.claim(claim).await.and(Err(StoreError::new("lost")))
+                self.0.claim(claim).await.and(Err(StoreError::disconnected("lost")))
             }
             _ => self.0.claim(claim).await,
         }
@@ -163,7 +163,7 @@ async fn the_conformance_checks_catch_a_flawed_store() {
 #[tokio::test(start_paused = true)]
 async fn a_claim_whose_reply_was_lost_runs_once_or_is_released() {
     for (lost, expected) in
-        [(1, ["201 x", "201 x replayed"]), (2, ["503 store-unavailable proof", "201 x"])]
+        [(20, ["201 x", "201 x replayed"]), (32, ["503 store-unavailable proof", "201 x"])]
     {
         let rig =
             Rig::new(Guard::builder(flawed(Flaw::LosesReplies(lost)), anyone), |_, _| async {
@@ -292,12 +292,18 @@ async fn a_corrupt_foreign_or_newer_file_is_refused_and_left_untouched() {
     fs::write(at("cut"), &good[..good.len() / 2]).unwrap();
     fs::write(at("scrambled"), [&good[..8192], &[0xa5; 8192], &good[16_384..]].concat()).unwrap();
 
+    let mut unindexed = good.clone();
+    // Page 3 is the index of ids, and its last cell lies at its end.
+    unindexed[3 * 4096 - 9] ^= 1;
+    fs::write(at("unindexed"), unindexed).unwrap();
+
     for (name, words) in [
         ("text", "not a SQLite database"),
         ("foreign", "another program's"),
         ("newer", "upgrade stormless"),
         ("cut", "corrupt"),
         ("scrambled", "corrupt"),
+        ("unindexed", "corrupt"),
     ] {
         let state = || (fs::read(at(name)).unwrap(), fs::metadata(at(name)).unwrap().permissions());
         let (before, message) =
@@ -393,4 +399,69 @@ async fn redis_refuses_a_newer_format() {
     let (url, mut connection) = redis(3).await;
     redis::cmd("SET").arg("stormless:format").arg(2).exec_async(&mut connection).await.unwrap();
     assert!(RedisStore::connect(&url).await.unwrap_err().to_string().contains("upgrade stormless"));
+}
+
+#[cfg(unix)]
+#[tokio::test]
+async fn a_sqlite_file_that_is_deleted_under_the_guard_runs_nothing_more() {
+    for name in ["keys.db", "keys.db-wal"] {
+        let folder = tempfile::tempdir().unwrap();
+        let rig = Rig::new(
+            Guard::builder(SqliteStore::open(folder.path().join("keys.db")).await.unwrap(), anyone),
+            |_, _| async { reply(201, "x") },
+        );
+        assert_eq!(rig.post("a").await, "201 x");
+        fs::remove_file(folder.path().join(name)).unwrap();
+        assert_eq!((rig.post("b").await.as_str(), rig.runs()), ("503 store-unavailable proof", 1));
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Redis: run .ci/with-stores"]
+async fn a_redis_that_is_emptied_under_the_guard_runs_nothing_more() {
+    let (url, mut connection) = redis(4).await;
+    let rig =
+        Rig::new(Guard::builder(RedisStore::connect(&url).await.unwrap(), anyone), |_, _| async {
+            reply(201, "x")
+        });
+    rig.post("k").await;
+    redis::cmd("FLUSHDB").exec_async(&mut connection).await.unwrap();
+    assert_eq!((rig.post("k").await.as_str(), rig.runs()), ("503 store-unavailable proof", 1));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL: run .ci/with-stores"]
+async fn a_postgres_pool_that_dies_during_a_run_still_records_it_before_the_answer() {
+    let (url, name) = (postgres_url().await, fastrand::u64(..));
+    let store = PostgresStore::connect(&format!("{url}&application_name={name}")).await.unwrap();
+    let warm: JoinSet<_> = (0..12).map(|_| store.pool().acquire()).collect();
+    drop(warm.join_all().await);
+    let kill = format!(
+        "SELECT pg_terminate_backend(pid, 2000) FROM pg_stat_activity WHERE application_name = '{name}'"
+    );
+    let rig = Rig::new(Guard::builder(store, anyone), move |_, _| {
+        let (url, kill) = (url.clone(), kill.clone());
+        async move {
+            sql(&url, &kill).await;
+            reply(201, "x")
+        }
+    });
+    assert_eq!([rig.post("k").await, rig.post("k").await], ["201 x", "201 x replayed"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL: run .ci/with-stores"]
+async fn claims_that_land_after_a_postgres_stall_are_withdrawn() {
+    let store = PostgresStore::connect(&postgres_url().await).await.unwrap();
+    let rig = Rig::new(Guard::builder(store.clone(), anyone), |_, _| async { reply(201, "x") });
+    let mut stall = store.pool().begin().await.unwrap();
+    sqlx::query("LOCK TABLE stormless_keys").execute(&mut *stall).await.unwrap();
+    let four =
+        async || tokio::join!(rig.post("a"), rig.post("b"), rig.post("c"), rig.post("d")).into();
+    let refused: [String; 4] = four().await;
+    assert_eq!(refused, ["503 store-unavailable proof"; 4]);
+    tokio::time::sleep(ms(500)).await;
+    stall.rollback().await.unwrap();
+    tokio::time::sleep(ms(3000)).await;
+    assert_eq!(four().await, ["201 x"; 4]);
 }

@@ -101,7 +101,7 @@ async fn a_success_is_never_given_for_rows_that_did_not_commit() {
     for (statements, status, expected) in [
         ("INSERT INTO orders VALUES (1); SELECT 1 / 0", 201, "503 rolled-back proof"),
         ("INSERT INTO orders VALUES (1); SELECT 1 / 0", 409, "409 x proof"),
-        ("INSERT INTO orders VALUES (1), (1)", 201, "503 commit-uncertain"),
+        ("INSERT INTO orders VALUES (1), (1)", 201, "503 rolled-back proof"),
     ] {
         let shop = Shop::open().await;
         let rig = Rig::new(shop.guard(), move |_, request| async move {
@@ -162,4 +162,33 @@ async fn a_caller_who_hangs_up_does_not_roll_back_and_a_late_writer_is_refused()
     rig.guard.drained().await;
     assert_eq!((rig.post("k").await.as_str(), shop.counts().await), ("201 x replayed", (1, 1)));
     assert!(transaction.lock().await.is_err());
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL: run .ci/with-stores"]
+async fn a_handler_that_ends_the_transaction_itself_gets_no_proof_and_no_success() {
+    for (status, expected) in [(201, "500 run-failed unknown"), (500, "500 x unknown")] {
+        let shop = Shop::open().await;
+        let rig = Rig::new(shop.guard(), move |_, request| async move {
+            write(request, "ROLLBACK; INSERT INTO orders VALUES (NULL)").await;
+            reply(status, "x")
+        });
+        assert_eq!([rig.post("k").await, rig.post("").await], [expected; 2]);
+        assert_eq!(shop.counts().await.0, 2);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL: run .ci/with-stores"]
+async fn a_commit_whose_fate_is_not_known_gives_no_proof() {
+    let shop = Shop::open().await;
+    let die_at_commit = "CREATE FUNCTION die() RETURNS trigger LANGUAGE plpgsql AS
+            'BEGIN PERFORM pg_terminate_backend(pg_backend_pid()), pg_sleep(1); RETURN NULL; END';
+        CREATE CONSTRAINT TRIGGER die AFTER INSERT ON orders INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION die()";
+    sqlx::raw_sql(die_at_commit).execute(shop.0.pool()).await.unwrap();
+    let rig = Rig::new(shop.guard(), |_, request| async {
+        write(request, INSERT).await;
+        reply(201, "x")
+    });
+    assert_eq!(rig.post("k").await, "503 commit-uncertain");
 }

@@ -270,8 +270,12 @@ async fn a_failure_that_the_service_relays_from_its_own_proxy_keeps_the_key(keys
     let inner = Proxy::to(&dead, &["--max-attempts", "1"]).await;
     let failure =
         inner.call(inner.request("POST", "/").header("stormless-attempt-id", "inner"), "x").await;
-    // The second service even hands its own request's id to its proxy, which then echoes that.
-    for (name, passes_id_on) in [("own", false), ("passed", true)] {
+    let inner_guard = keys.guard(&dead, &[]).await;
+    let guards_failure = inner_guard.call(keys.request(&inner_guard, "inner"), "x").await;
+    // Some services even hand their own request's id on, so that it is echoed.
+    for (name, failure, passes_id_on) in
+        [("own", &failure, false), ("passed", &failure, true), ("guard", &guards_failure, true)]
+    {
         let headers = failure.headers.clone();
         let service = Server::builder().start_with(move |request| {
             let relayed = headers
@@ -298,6 +302,20 @@ async fn a_failure_that_the_service_relays_from_its_own_proxy_keeps_the_key(keys
             (keys.post(&guard, name).await.as_str(), service.request_count()),
             ("502  replayed final", 1)
         );
+        assert_eq!(
+            verdict(
+                &guard
+                    .call(guard.request("POST", "/").header("stormless-attempt-id", "mine"), "sku")
+                    .await
+            ),
+            "502 "
+        );
+    }
+
+    let service = server([Step::status(429).header("stormless-outcome", "failed")]);
+    let guard = keys.guard(&service, &[]).await;
+    for expected in ["429 ", "429  replayed"] {
+        assert_eq!(keys.post(&guard, "throttled").await, expected);
     }
 }
 
@@ -431,7 +449,7 @@ async fn no_key_credential_query_or_request_body_is_stored_or_logged(keys: Keys)
     let mut seen = String::new();
     for key in [key.clone(), format!("{key}-2")] {
         let request = guard
-            .request("POST", &format!("/orders/{key}?hunter2"))
+            .request("POST", &format!("/orders/{key}/{}.json?hunter2", key.replace('-', "%2D")))
             .header("x-request-id", &key)
             .header("idempotency-key", &key);
         guard.call(request.header("authorization", "hunter2"), "hunter2").await;

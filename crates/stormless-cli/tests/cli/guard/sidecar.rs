@@ -87,11 +87,17 @@ async fn queued_requests_whose_callers_have_left_are_never_forwarded() {
         server([Step::status(200).after(ms(3000)), Step::status(200)]),
     );
     let guard = keys.guard(&service, &["--max-in-flight", "1", "--admin", "0"]).await;
+    let _stalled = guard.raw("POST / HTTP/1.1\r\ncontent-length: 9\r\n\r\nx").await;
     let mut running = guard.raw("GET / HTTP/1.1\r\n\r\n").await;
     until("it runs", || service.request_count() == 1).await;
     let waiting = (
         guard.raw(keys.raw("k")).await,
-        guard.raw("POST / HTTP/1.1\r\ncontent-length: 1\r\n\r\nx").await,
+        guard
+            .raw(
+                [&b"POST / HTTP/1.1\r\ncontent-length: 300000\r\n\r\n"[..], &noise(300_000)]
+                    .concat(),
+            )
+            .await,
     );
     guard.until_metric("stormless_guard_queued", 2.0).await;
     drop(waiting);

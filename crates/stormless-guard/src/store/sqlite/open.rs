@@ -73,8 +73,8 @@ fn prepare(db: &mut Connection, path: &Path) -> rusqlite::Result<Result<(), Stor
     if checked.is_err() {
         return Ok(checked);
     }
-    // A store that has lost a key would run it again.
-    if db.query_row("PRAGMA quick_check(1)", [], |row| row.get::<_, String>(0))? != "ok" {
+    // A store that has lost a key, if only from its index, would run it again.
+    if db.query_row("PRAGMA integrity_check(1)", [], |row| row.get::<_, String>(0))? != "ok" {
         return Ok(Err(StoreError::new(CORRUPT)));
     }
     db.prepare("SELECT id FROM keys")?;
@@ -135,4 +135,17 @@ fn make_private(path: &Path) -> io::Result<()> {
         }
     }
     Ok(())
+}
+
+/// What tells the file at `path` from another that has taken its name.
+pub(super) fn identity(path: &str) -> Option<(u64, u64)> {
+    #[cfg(unix)]
+    use std::os::unix::fs::MetadataExt;
+
+    let about = fs::metadata(path).ok()?;
+    #[cfg(unix)]
+    return Some((about.dev(), about.ino()));
+    // Elsewhere an open file cannot be replaced.
+    #[cfg(not(unix))]
+    return about.is_file().then_some((0, 0));
 }

@@ -51,13 +51,24 @@ impl Writer {
     /// The thread ends with the last clone.
     pub(super) fn start(mut db: Connection) -> Result<Self, StoreError> {
         let (sender, jobs) = mpsc::channel::<Box<dyn Job>>();
+        // SQLite goes on committing to a file that has been deleted.
+        let paths =
+            db.path().map(|path| [path.to_owned(), format!("{path}-wal")]).unwrap_or_default();
+        let identities = move || paths.each_ref().map(|path| super::open::identity(path));
+        commit(&mut db, &mut []).map_err(StoreError::new)?;
+        let opened = identities();
         let serve = move || {
             while let Ok(first) = jobs.recv() {
                 let waiting = std::iter::once(first).chain(jobs.try_iter());
-                serve_group(
-                    &mut db,
-                    waiting.filter(|job| !job.is_abandoned()).take(MAX_GROUP).collect(),
-                );
+                let group: Vec<_> =
+                    waiting.filter(|job| !job.is_abandoned()).take(MAX_GROUP).collect();
+                if identities() == opened {
+                    serve_group(&mut db, group);
+                } else {
+                    group.into_iter().for_each(|job| {
+                        job.answer(Err(StoreError::new("its file has been deleted or replaced")))
+                    });
+                }
             }
         };
         std::thread::Builder::new()
