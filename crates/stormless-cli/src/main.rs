@@ -3,11 +3,13 @@
 mod args;
 mod exit;
 mod guard;
+mod keys;
 mod log;
 mod plan;
 mod proxy;
 mod send;
 mod sidecar;
+mod store;
 
 use std::process::ExitCode;
 
@@ -42,6 +44,8 @@ enum Command {
     Proxy(Box<proxy::Args>),
     /// Run a sidecar that makes a service honour Idempotency-Key
     Guard(Box<guard::Args>),
+    /// Look at a guard's keys, and settle the unknown ones
+    Keys(keys::Args),
     /// Apply the retry rule to JSON lines
     Plan(plan::Args),
     /// Print a shell's completion script
@@ -56,6 +60,7 @@ fn main() -> ExitCode {
         Command::Send(args) => send::run(*args),
         Command::Proxy(args) => proxy::run(*args),
         Command::Guard(args) => guard::run(*args),
+        Command::Keys(args) => keys::run(&args),
         Command::Plan(args) => plan::run(&args),
         Command::Completions { shell } => Ok(completions(shell)),
     });

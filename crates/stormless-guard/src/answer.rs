@@ -95,6 +95,10 @@ impl Answer {
         Self { status: head.status, headers, trailers, body: content.map(|(body, _)| body.clone()) }
     }
 
+    pub(crate) fn status(&self) -> StatusCode {
+        self.status
+    }
+
     pub(crate) fn encode(&self) -> Bytes {
         let mut bytes = Vec::with_capacity(256 + self.body.as_ref().map_or(0, Bytes::len));
         bytes.put_u16(self.status.as_u16());

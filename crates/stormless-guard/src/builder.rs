@@ -13,12 +13,12 @@ use tokio::sync::{Semaphore, watch};
 use crate::{
     admission::{Memory, Turns},
     hold::{Keeper, lease::Leases, timed},
+    keys::PURGE_BATCH,
     observe,
     scope::Scope,
     store::Store,
 };
 
-const PURGE_BATCH: u32 = 1000;
 const MAX_PURGE_INTERVAL: Duration = Duration::from_secs(30);
 /// The claims whose fate is unclear that are being released at once.
 const MAX_CLEANUPS: usize = 256;
@@ -252,11 +252,13 @@ impl Shared {
     }
 }
 
-/// Purges in small batches, which requests can get between, for as long as the guard lives.
+/// Counts the unknown keys and purges the expired ones, for as long as the guard lives. Each batch
+/// has a time limit of its own.
 async fn purge(guard: Weak<Shared>, interval: Duration) {
     loop {
         tokio::time::sleep(interval).await;
         let Some(guard) = guard.upgrade() else { return };
+        observe::count_unknown(guard.keeper.store()).await;
         while timed("purge", guard.keeper.store().purge(PURGE_BATCH))
             .await
             .is_ok_and(|purged| purged >= PURGE_BATCH)

@@ -5,16 +5,17 @@
 //!
 //! # #[tokio::main(flavor = "current_thread")]
 //! # async fn main() -> Result<(), conformance::Violation> {
-//! let store = MemoryStore::new(1000);
+//! let store = MemoryStore::new(2000);
 //! conformance::check(store.clone(), store).await?;
 //! # Ok(())
 //! # }
 //! ```
 //!
-//! They take about two seconds, and leave some records with random ids behind. They cannot show
+//! They take some seconds, need room for 2,000 keys, and leave records with random ids behind. They cannot show
 //! that a store is durable: for that, kill it.
 
 use std::{
+    collections::HashSet,
     fmt,
     sync::Arc,
     time::{Duration, SystemTime},
@@ -64,6 +65,7 @@ pub async fn check<S: Store>(first: S, second: S) -> Checked {
     only_the_owner_changes_a_claim(a, b).await?;
     a_lapsed_claim_is_unknown_and_stays(a, b).await?;
     retention_ends_and_not_before(a, b).await?;
+    listing_finds_every_record(&stores).await?;
     one_of_many_wins(&stores).await
 }
 
@@ -121,6 +123,10 @@ async fn records_come_back_as_they_went_in(a: &impl Store, b: &impl Store) -> Ch
         expect(
             record.token == claim.token && record.request == REQUEST,
             "the token and the summary come back unchanged",
+        )?;
+        expect(
+            record.ends_at > record.claimed_at + LONG / 2,
+            "a record has the end of its retention",
         )?;
         let hour = Duration::from_secs(3600);
         expect(
@@ -212,6 +218,33 @@ async fn retention_ends_and_not_before(a: &impl Store, b: &impl Store) -> Checke
         state(b, &kept).await? == Some(State::Done("kept".into())),
         "an answer is kept for its retention, whatever its lease was",
     )
+}
+
+async fn listing_finds_every_record<S: Store>([a, b]: &[Arc<S>; 2]) -> Checked {
+    // Enough for more than one page.
+    let claims: JoinSet<_> =
+        (0..1100).map(|_| a.clone()).map(|a| async move { claimed(&a, LONG).await }).collect();
+    let claims = claims.join_all().await.into_iter().collect::<Result<Vec<_>, _>>()?;
+    let (done, released, running) = (&claims[0], &claims[1], &claims[2..]);
+    a.finish(&done.id, &done.token, b"", LONG).await?;
+    a.release(&released.id, &released.token).await?;
+    for only_claimed in [false, true] {
+        let (mut page, mut ids) = (b.list(only_claimed, None).await?, HashSet::new());
+        ids.extend(page.ids);
+        while let Some(cursor) = page.next {
+            page = b.list(only_claimed, Some(&cursor)).await?;
+            ids.extend(page.ids);
+        }
+        expect(
+            running.iter().all(|claim| ids.contains(&claim.id)),
+            "every claimed record is listed",
+        )?;
+        expect(
+            ids.contains(&done.id) != only_claimed && !ids.contains(&released.id),
+            "a record that is done is listed, but not as claimed",
+        )?;
+    }
+    Ok(())
 }
 
 async fn one_of_many_wins<S: Store>(stores: &[Arc<S>; 2]) -> Checked {

@@ -19,6 +19,7 @@ use crate::{
     observe::{self, TARGET},
     refusal::Refusal,
     run::{self, Run},
+    status,
     store::{Claim, KeyId, Record, State, Token},
 };
 
@@ -70,6 +71,11 @@ async fn route<S: Inner<B>, B: Content>(
     inner: S,
     request: Request<B>,
 ) -> Handled<S::Body> {
+    if status::segment(request.uri().path()).is_some() {
+        let head = request.into_parts().0;
+        return status::answer(guard, &head, status::segment(head.uri.path()).unwrap_or_default())
+            .await;
+    }
     let (settings, deadline) =
         (&guard.settings, request.extensions().get::<CallerDeadline>().copied());
     let is_covered = settings.methods.contains(request.method());

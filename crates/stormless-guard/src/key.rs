@@ -16,8 +16,13 @@ pub(crate) fn read(headers: &HeaderMap, name: &HeaderName) -> Result<Option<Key>
         (Some(line), None) => line.to_str().map_err(|_| Malformed)?.trim(),
         (Some(_), Some(_)) => return Err(Malformed),
     };
+    parse(line).map(Some)
+}
+
+/// The key in its quoted or its bare form.
+pub(crate) fn parse(line: &str) -> Result<Key, Malformed> {
     if !line.starts_with('"') {
-        return line.parse().map(Some).map_err(|_| Malformed);
+        return line.parse().map_err(|_| Malformed);
     }
     // Ignoring a key that does not parse would silently take the protection away.
     let mut key = None;
@@ -26,7 +31,7 @@ pub(crate) fn read(headers: &HeaderMap, name: &HeaderName) -> Result<Option<Key>
         sfv::visitor::Ignored
     };
     sfv::Parser::new(line).parse_item_with_visitor(visitor).map_err(|_| Malformed)?;
-    key.map(Some).ok_or(Malformed)
+    key.ok_or(Malformed)
 }
 
 #[cfg(test)]

@@ -22,6 +22,9 @@
 //! the caller gets it. If the process dies in between, the key is *unknown* and is never run again
 //! by itself. With PostgreSQL, `Guard::in_transaction` closes that window too.
 //!
+//! The guard also answers `GET` and `DELETE /.stormless/keys/{key}`, below any prefix, with which a
+//! caller looks a key up or cancels it. [`keys`] is for operators.
+//!
 //! Put the guard inside your authentication, so that a replay is authenticated too, and outside
 //! any router that strips a prefix, so that it sees the whole path.
 //!
@@ -43,11 +46,13 @@ mod handler;
 mod hash;
 mod hold;
 mod key;
+pub mod keys;
 mod layer;
 mod observe;
 mod refusal;
 mod run;
 pub mod scope;
+mod status;
 pub mod store;
 
 pub use body::{Body, Content};

@@ -26,6 +26,10 @@ pub(crate) fn describe() {
             "The time of a keyed request's run"
         );
         describe_gauge!("stormless_guard_queued", "Requests that wait for a turn");
+        describe_gauge!(
+            "stormless_guard_unknown_keys",
+            "Keys in the store whose write may or may not have happened"
+        );
         counter!("stormless_guard_requests_total", "result" => "unknown").increment(0);
         counter!("stormless_guard_requests_total", "result" => "key-unknown").increment(0);
         counter!("stormless_guard_store_errors_total").increment(0);
@@ -50,4 +54,24 @@ pub(crate) fn ran(time: Duration) {
 pub(crate) fn queued(change: f64) {
     #[cfg(feature = "metrics")]
     metrics::gauge!("stormless_guard_queued").increment(change);
+}
+
+/// Counts the store's unknown keys, those of guards that have died too.
+pub(crate) async fn count_unknown(store: &dyn crate::store::Store) {
+    #[cfg(feature = "metrics")]
+    {
+        /// An alert needs no more, and the count costs a look-up for each.
+        const MOST: u32 = 1000;
+        let mut unknown = 0;
+        let visit = |entry: crate::keys::Entry| {
+            unknown += u32::from(entry.state == "unknown");
+            unknown < MOST
+        };
+        if crate::hold::timed("count the unknown keys", crate::keys::list(store, true, visit))
+            .await
+            .is_ok()
+        {
+            metrics::gauge!("stormless_guard_unknown_keys").set(unknown);
+        }
+    }
 }

@@ -10,6 +10,7 @@ pub(crate) enum Refusal {
     KeyMissing,
     KeyMalformed,
     ScopeMissing,
+    MethodNotAllowed,
     BodyTooLarge,
     BodyBroken,
     BodyTooSlow,
@@ -38,6 +39,9 @@ impl Refusal {
             }
             Self::ScopeMissing => {
                 (400, "scope-missing", "The request does not say whose key it is")
+            }
+            Self::MethodNotAllowed => {
+                (405, "method-not-allowed", "A key is read with GET, and cancelled with DELETE")
             }
             Self::BodyTooLarge => {
                 (413, "body-too-large", "The body is over the limit for a keyed request")
@@ -102,6 +106,11 @@ impl Refusal {
         let mut response = self.problem().into_response().map(Body::of_bytes);
         match self {
             Self::KeyUnknown | Self::RecordDamaged => mark_unknown(response.headers_mut()),
+            Self::MethodNotAllowed => {
+                response
+                    .headers_mut()
+                    .insert(header::ALLOW, HeaderValue::from_static("GET, HEAD, DELETE"));
+            }
             Self::KeyCancelled => mark_final(response.headers_mut()),
             Self::KeyInUse
             | Self::StoreUnavailable

@@ -1,7 +1,6 @@
 //! `stormless guard`: the guard as a sidecar, in front of a service in any language.
 
 mod service;
-mod store;
 
 use std::io::Write;
 
@@ -19,12 +18,13 @@ use stormless_guard::{
 use stormless_net::signals::Signals;
 use tower::Layer;
 
-use self::{service::Service, store::StoreName};
+use self::service::Service;
 use crate::{
     args::NetworkArgs,
     exit::{Exit, Usage},
     log::LogArgs,
     sidecar::{self, ServingArgs},
+    store::StoreName,
 };
 
 #[derive(clap::Args)]

@@ -38,6 +38,7 @@ use self::{
     request::Hop,
     transport::{Transport, Witness},
 };
+pub use self::{payload::read_whole, request::apply_headers};
 use crate::{
     args::{ConfigArgs, NetworkArgs, PolicyArgs, parse_first_sent},
     exit::{self, Exit, Usage},

@@ -85,6 +85,14 @@ impl Payload {
     }
 }
 
+/// The bytes that `argument` stands for, as with `-d`.
+pub fn read_whole(argument: &OsStr, limit: u64) -> Result<Bytes, Usage> {
+    match Payload::open(argument, limit)? {
+        Payload { start, rest: Rest::None } => Ok(start),
+        _ => Err(Usage::new(format!("the body is over {} MiB", limit >> 20))),
+    }
+}
+
 fn pump(mut source: impl Read, sender: &mpsc::Sender<io::Result<Bytes>>) {
     let mut buffer = vec![0; CHUNK];
     loop {

@@ -148,7 +148,7 @@ impl Hop {
 
 /// Lays the `-H` flags over the default headers. As in curl, `Name:` sends no such header, and
 /// `Name;` an empty one. An error names a header by its place, since its text may be a secret.
-fn apply_headers(headers: &mut HeaderMap, flags: &[String]) -> Result<(), Usage> {
+pub fn apply_headers(headers: &mut HeaderMap, flags: &[String]) -> Result<(), Usage> {
     let mut lines = Vec::new();
     for (number, flag) in (1..).zip(flags) {
         let Some(path) = flag.strip_prefix('@') else {

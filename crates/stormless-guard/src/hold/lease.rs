@@ -5,7 +5,7 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 use async_trait::async_trait;
 use tokio::time::{Instant, sleep};
 
-use super::{Claimed, Hold, Keeper, Settled, Settlement, insisting};
+use super::{Claimed, Hold, Keeper, Seen, Settled, Settlement, insisting};
 use crate::{
     admission::Reserved,
     builder::Shared,
@@ -25,6 +25,19 @@ pub(crate) struct Leases(pub Box<dyn Store>);
 impl Keeper for Leases {
     fn store(&self) -> &dyn Store {
         &*self.0
+    }
+
+    async fn look(&self, id: &KeyId, cancellation: Option<&Claim>) -> Result<Seen, StoreError> {
+        insisting("look a key up", || async {
+            if let Some(cancellation) = cancellation {
+                self.0.claim(cancellation).await?;
+            }
+            // A claim that kept the cancellation out has since been released. The key can still
+            // run, so the caller must ask again.
+            let missing = if cancellation.is_some() { Seen::Busy } else { Seen::Absent };
+            Ok(self.0.get(id).await?.map_or(missing, Seen::Record))
+        })
+        .await
     }
 
     async fn claim(&self, guard: &Arc<Shared>, claim: Claim) -> Result<Claimed, StoreError> {

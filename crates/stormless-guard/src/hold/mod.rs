@@ -13,7 +13,7 @@ use http::{Extensions, StatusCode};
 use crate::{
     builder::Shared,
     observe::{self, TARGET},
-    store::{Claim, Record, Store, StoreError},
+    store::{Claim, KeyId, Record, Store, StoreError},
 };
 
 /// A store that takes longer than this counts as unavailable.
@@ -26,10 +26,20 @@ pub(crate) trait Keeper: Send + Sync {
 
     async fn claim(&self, guard: &Arc<Shared>, claim: Claim) -> Result<Claimed, StoreError>;
 
+    /// How far a key has come, after `cancellation` has been stored if the key was absent.
+    async fn look(&self, id: &KeyId, cancellation: Option<&Claim>) -> Result<Seen, StoreError>;
+
     /// What a request with no key runs under, if anything.
     async fn without_key(&self, _guard: &Shared) -> Result<Option<Box<dyn Hold>>, StoreError> {
         Ok(None)
     }
+}
+
+pub(crate) enum Seen {
+    Absent,
+    Record(Record),
+    /// As [`Claimed::Busy`].
+    Busy,
 }
 
 pub(crate) enum Claimed {

@@ -12,7 +12,7 @@ use http::{Extensions, StatusCode, request::Parts};
 use sqlx::{PgConnection, Postgres};
 use tokio::sync::{Mutex, OwnedMappedMutexGuard, OwnedMutexGuard};
 
-use super::{Claimed, Hold, Keeper, STORE_TIMEOUT, Settled, Settlement, insisting, timed};
+use super::{Claimed, Hold, Keeper, STORE_TIMEOUT, Seen, Settled, Settlement, insisting, timed};
 use crate::{
     Guard, GuardBuilder,
     builder::Shared,
@@ -131,22 +131,7 @@ impl Keeper for Transactions {
     async fn claim(&self, guard: &Arc<Shared>, claim: Claim) -> Result<Claimed, StoreError> {
         insisting("take a claim", || async {
             let mut open = self.0.pool().begin_with(BEGIN).await?;
-            // Until it commits, a claim cannot be seen and would make a second one wait. The lock
-            // can be seen, and is mixed with the table, as schemas share a database's locks. The
-            // timeout frees it if this machine vanishes without closing.
-            let is_locked: bool = sqlx::query_scalar(
-                "SELECT pg_try_advisory_xact_lock($1 # 'stormless_keys'::regclass::oid::bigint),
-                        set_config('idle_in_transaction_session_timeout', $2, true)",
-            )
-            .bind(postgres::lock_number(&claim.id))
-            .bind(
-                (guard.settings.run_timeout + STORE_TIMEOUT * 2)
-                    .as_millis()
-                    .min(i32::MAX as u128)
-                    .to_string(),
-            )
-            .fetch_one(&mut *open)
-            .await?;
+            let is_locked = try_lock(&mut open, &claim.id, guard.settings.run_timeout).await?;
             if is_locked && postgres::claim(&mut open, &claim).await? {
                 return Ok(Claimed::Ours(held(guard, open, Some((claim.id, claim.token)))));
             }
@@ -157,12 +142,41 @@ impl Keeper for Transactions {
         .await
     }
 
+    async fn look(&self, id: &KeyId, cancellation: Option<&Claim>) -> Result<Seen, StoreError> {
+        insisting("look a key up", || async {
+            // The read must see a run that committed just before the lock was taken.
+            let mut open = self.0.pool().begin_with("BEGIN ISOLATION LEVEL READ COMMITTED").await?;
+            let is_locked = try_lock(&mut open, id, Duration::ZERO).await?;
+            if let Some(cancellation) = cancellation.filter(|_| is_locked) {
+                postgres::claim(&mut open, cancellation).await?;
+            }
+            let record = postgres::get(&mut open, id).await?;
+            open.commit().await?;
+            Ok(record.map_or(if is_locked { Seen::Absent } else { Seen::Busy }, Seen::Record))
+        })
+        .await
+    }
+
     async fn without_key(&self, guard: &Shared) -> Result<Option<Box<dyn Hold>>, StoreError> {
         insisting("begin a transaction", || async {
             Ok(Some(held(guard, self.0.pool().begin_with(BEGIN).await?, None)))
         })
         .await
     }
+}
+
+/// Takes the lock that stands for a key, unless a run holds it.
+///
+/// Until it commits, a claim cannot be seen, and would make a second one wait. The lock can be seen.
+/// It is mixed with the table, as schemas share a database's locks. The timeout frees it soon after
+/// `run_time` if this machine vanishes without closing.
+async fn try_lock(open: &mut Open, id: &KeyId, run_time: Duration) -> Result<bool, StoreError> {
+    let lock = sqlx::query_scalar(
+        "SELECT pg_try_advisory_xact_lock($1 # 'stormless_keys'::regclass::oid::bigint),
+                set_config('idle_in_transaction_session_timeout', $2, true)",
+    );
+    let timeout = (run_time + STORE_TIMEOUT * 2).as_millis().min(i32::MAX as u128).to_string();
+    Ok(lock.bind(postgres::lock_number(id)).bind(timeout).fetch_one(&mut **open).await?)
 }
 
 fn held(guard: &Shared, open: Open, key: Option<(KeyId, Token)>) -> Box<dyn Hold> {

@@ -10,7 +10,7 @@ use std::{
 use stormless_core::time::FOREVER;
 use tokio::time::Instant;
 
-use super::{Claim, KeyId, Record, Store, StoreError, Token, async_trait, row};
+use super::{Claim, KeyId, Page, Record, Store, StoreError, Token, async_trait, row};
 
 /// Keys in this process's memory, for tests. **A restart forgets them**, which brings duplicates
 /// back. When it is full it refuses new claims; it never evicts a live key. Clones share the keys.
@@ -103,6 +103,7 @@ impl Store for MemoryStore {
                     *claimed_at,
                     (*state).to_owned(),
                     answer.clone(),
+                    row::now() + row::millis(*ends - Instant::now()),
                     *ends <= Instant::now(),
                 )
             },
@@ -132,6 +133,12 @@ impl Store for MemoryStore {
 
     async fn release(&self, id: &KeyId, token: &Token) -> Result<bool, StoreError> {
         self.if_claimed(id, token, |_| None)
+    }
+
+    async fn list(&self, only_claimed: bool, _cursor: Option<&str>) -> Result<Page, StoreError> {
+        let entries = self.entries();
+        let listed = entries.iter().filter(|(_, entry)| !only_claimed || entry.state == "running");
+        Ok(Page::new(listed.map(|(id, _)| *id).collect(), None))
     }
 
     async fn purge(&self, limit: u32) -> Result<u32, StoreError> {

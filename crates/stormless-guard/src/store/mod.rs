@@ -15,6 +15,7 @@ mod sqlite;
 
 use std::{
     fmt,
+    str::FromStr,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -67,6 +68,11 @@ pub trait Store: Send + Sync + 'static {
     /// Removes the record, if it is claimed with `token`, and says whether it was.
     async fn release(&self, id: &KeyId, token: &Token) -> Result<bool, StoreError>;
 
+    /// Some of the ids, in any order: all of them, or with `only_claimed` those of the claimed
+    /// records, which must be quick however many others there are. `cursor` is the previous page's
+    /// `next`. An id may come twice, or be absent by now.
+    async fn list(&self, only_claimed: bool, cursor: Option<&str>) -> Result<Page, StoreError>;
+
     /// Removes up to `limit` expired records, and says how many. A store in which they vanish by
     /// themselves returns 0.
     async fn purge(&self, limit: u32) -> Result<u32, StoreError>;
@@ -100,6 +106,10 @@ impl<S: Store + ?Sized> Store for Arc<S> {
         (**self).release(id, token).await
     }
 
+    async fn list(&self, only_claimed: bool, cursor: Option<&str>) -> Result<Page, StoreError> {
+        (**self).list(only_claimed, cursor).await
+    }
+
     async fn purge(&self, limit: u32) -> Result<u32, StoreError> {
         (**self).purge(limit).await
     }
@@ -125,6 +135,18 @@ impl KeyId {
 impl fmt::Display for KeyId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&hex(&self.0))
+    }
+}
+
+impl FromStr for KeyId {
+    type Err = StoreError;
+
+    fn from_str(text: &str) -> Result<Self, StoreError> {
+        let digits: Option<Vec<_>> = text.chars().map(|digit| digit.to_digit(16)).collect();
+        let digits = digits
+            .filter(|digits| digits.len() == 64)
+            .ok_or_else(|| StoreError::new("an id is 64 hex digits"))?;
+        Ok(Self(std::array::from_fn(|at| (digits[2 * at] << 4 | digits[2 * at + 1]) as u8)))
     }
 }
 
@@ -154,6 +176,23 @@ impl Token {
     pub(crate) fn random() -> Option<Self> {
         let mut bytes = [0; 16];
         getrandom::fill(&mut bytes).ok().map(|()| Self(bytes))
+    }
+}
+
+/// One page of [`Store::list`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Page {
+    /// Its ids. There may be none, though more follow.
+    pub ids: Vec<KeyId>,
+    /// Where the next page starts, unless this is the last.
+    pub next: Option<String>,
+}
+
+impl Page {
+    /// A page with these fields.
+    pub fn new(ids: Vec<KeyId>, next: Option<String>) -> Self {
+        Self { ids, next }
     }
 }
 
@@ -201,14 +240,22 @@ pub struct Record {
     pub request: String,
     /// When it was claimed.
     pub claimed_at: SystemTime,
+    /// When its lease or its retention ends.
+    pub ends_at: SystemTime,
     /// How far it has come.
     pub state: State,
 }
 
 impl Record {
     /// A record with these fields.
-    pub fn new(token: Token, request: String, claimed_at: SystemTime, state: State) -> Self {
-        Self { token, request, claimed_at, state }
+    pub fn new(
+        token: Token,
+        request: String,
+        claimed_at: SystemTime,
+        ends_at: SystemTime,
+        state: State,
+    ) -> Self {
+        Self { token, request, claimed_at, ends_at, state }
     }
 }
 
@@ -226,14 +273,21 @@ pub enum State {
     Cancelled,
 }
 
+impl State {
+    /// The name that the status routes and `stormless keys` use.
+    pub fn as_str(&self) -> &'static str {
+        match self {
+            Self::Running => "running",
+            Self::Unknown => "unknown",
+            Self::Done(_) => "done",
+            Self::Cancelled => "cancelled",
+        }
+    }
+}
+
 impl fmt::Debug for State {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Running => "Running",
-            Self::Unknown => "Unknown",
-            Self::Done(_) => "Done(..)",
-            Self::Cancelled => "Cancelled",
-        })
+        f.write_str(self.as_str())
     }
 }
 

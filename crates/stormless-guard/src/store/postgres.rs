@@ -8,7 +8,7 @@ use sqlx::{
 };
 
 use super::{
-    Claim, KeyId, Record, Store, StoreError, Token, async_trait,
+    Claim, KeyId, Page, Record, Store, StoreError, Token, async_trait,
     row::{self, check_format, millis},
 };
 use crate::{hold::STORE_TIMEOUT, observe::TARGET};
@@ -142,7 +142,8 @@ pub(crate) async fn claim(db: &mut PgConnection, claim: &Claim) -> Result<bool, 
 
 pub(crate) async fn get(db: &mut PgConnection, id: &KeyId) -> Result<Option<Record>, StoreError> {
     let select = sqlx::query_as(
-        "SELECT token, request, (extract(epoch FROM claimed_at) * 1000)::bigint, state, answer, ends_at <= clock_timestamp()
+        "SELECT token, request, (extract(epoch FROM claimed_at) * 1000)::bigint, state, answer,
+             (extract(epoch FROM ends_at) * 1000)::bigint, ends_at <= clock_timestamp()
          FROM stormless_keys WHERE id = $1",
     );
     row::record(select.bind(id.as_bytes()).fetch_optional(db).await?)
@@ -216,6 +217,16 @@ impl Store for PostgresStore {
             .await?
             .rows_affected()
             == 1)
+    }
+
+    async fn list(&self, only_claimed: bool, cursor: Option<&str>) -> Result<Page, StoreError> {
+        let select = sqlx::query_scalar(match only_claimed {
+            true => {
+                "SELECT id FROM stormless_keys WHERE state = 'running' AND id > $1 ORDER BY id LIMIT $2"
+            }
+            false => "SELECT id FROM stormless_keys WHERE id > $1 ORDER BY id LIMIT $2",
+        });
+        row::page(select.bind(row::after(cursor)?).bind(row::PAGE_SIZE).fetch_all(&self.0).await?)
     }
 
     async fn purge(&self, limit: u32) -> Result<u32, StoreError> {

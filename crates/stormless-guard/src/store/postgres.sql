@@ -15,3 +15,4 @@ CREATE TABLE stormless_keys (
     answer bytea
 );
 CREATE INDEX stormless_keys_by_expiry ON stormless_keys (ends_at) WHERE state <> 'running';
+CREATE INDEX stormless_keys_claimed ON stormless_keys (id) WHERE state = 'running';

@@ -1,5 +1,5 @@
 -- Every operation on one key's record, atomically. ARGV is the operation, then its arguments.
-local record, operation, token = KEYS[1], ARGV[1], ARGV[2]
+local record, claimed, operation, token = KEYS[1], KEYS[3], ARGV[1], ARGV[2]
 -- Without this mark the server has lost its keys, and each of them would run again.
 if redis.call("GET", KEYS[2]) ~= "1" then
     return redis.error_reply("LOST it was emptied or upgraded under this guard; restart the guard to accept that")
@@ -17,7 +17,7 @@ if operation == "get" then
     if not found[1] then
         return false
     end
-    found[6] = tonumber(found[6]) <= now and 1 or 0
+    found[7] = tonumber(found[6]) <= now and 1 or 0
     return found
 end
 
@@ -33,6 +33,7 @@ if operation == "claim" then
     redis.call("HDEL", record, "answer")
     if state == "running" then
         redis.call("PERSIST", record)
+        redis.call("SADD", claimed, record)
     else
         redis.call("PEXPIREAT", record, ends)
     end
@@ -46,7 +47,9 @@ elseif operation == "renew" then
 elseif operation == "finish" then
     redis.call("HSET", record, "state", "done", "answer", ARGV[4], "ends_at", after(ARGV[3]))
     redis.call("PEXPIREAT", record, after(ARGV[3]))
+    redis.call("SREM", claimed, record)
 elseif operation == "release" then
     redis.call("DEL", record)
+    redis.call("SREM", claimed, record)
 end
 return 1

@@ -9,12 +9,15 @@ use ::redis::{
 };
 
 use super::{
-    Claim, KeyId, Record, Store, StoreError, Token, async_trait,
+    Claim, KeyId, Page, Record, Store, StoreError, Token, async_trait,
     row::{self, FORMAT, check_format, millis},
 };
 use crate::{hold::STORE_TIMEOUT, observe::TARGET};
 
 const FORMAT_KEY: &str = "stormless:format";
+/// The set of the names of the claimed records.
+const CLAIMED_KEY: &str = "stormless:claimed";
+const RECORD_PREFIX: &str = "stormless:key:";
 
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("redis.lua")));
 
@@ -111,9 +114,10 @@ impl RedisStore {
         id: &KeyId,
         arguments: impl ToRedisArgs + Send,
     ) -> Result<T, StoreError> {
-        let mut invocation = SCRIPT.key(format!("stormless:key:{id}"));
+        let mut invocation = SCRIPT.key(format!("{RECORD_PREFIX}{id}"));
         invocation
             .key(FORMAT_KEY)
+            .key(CLAIMED_KEY)
             .arg(arguments)
             .invoke_async(&mut self.0.clone())
             .await
@@ -170,6 +174,19 @@ impl Store for RedisStore {
 
     async fn release(&self, id: &KeyId, token: &Token) -> Result<bool, StoreError> {
         self.run(id, ("release", &token.as_bytes()[..])).await
+    }
+
+    async fn list(&self, only_claimed: bool, cursor: Option<&str>) -> Result<Page, StoreError> {
+        let mut scan = cmd(if only_claimed { "SSCAN" } else { "SCAN" });
+        scan.arg(only_claimed.then_some(CLAIMED_KEY)).arg(cursor.unwrap_or("0"));
+        scan.arg("MATCH").arg(format!("{RECORD_PREFIX}*")).arg("COUNT").arg(row::PAGE_SIZE);
+        let (next, names): (String, Vec<String>) =
+            scan.query_async(&mut self.0.clone()).await.map_err(failed)?;
+        let ids = names
+            .iter()
+            .map(|name| name.trim_start_matches(RECORD_PREFIX).parse())
+            .collect::<Result<_, _>>()?;
+        Ok(Page::new(ids, (next != "0").then_some(next)))
     }
 
     /// The server expires records by itself.

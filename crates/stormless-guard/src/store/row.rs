@@ -4,19 +4,44 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use stormless_core::time::FOREVER;
 
-use super::{Record, State, StoreError, Token};
+use super::{KeyId, Page, Record, State, StoreError, Token};
 
 /// The version of everything that is stored: the tables, the summary, the answer and the hashes.
 pub(super) const FORMAT: i64 = 1;
 
-/// The token, the summary, the claim's time in milliseconds since 1970, the state's name, the
-/// answer, and whether the lease or the retention has ended.
-pub(super) type Row = (Vec<u8>, String, i64, String, Option<Vec<u8>>, bool);
+/// The token, the summary, the claim's time, the state's name, the answer, the end of the lease or
+/// the retention, and whether that has passed. Times are in milliseconds since 1970.
+pub(super) type Row = (Vec<u8>, String, i64, String, Option<Vec<u8>>, i64, bool);
+
+pub(super) const PAGE_SIZE: i64 = 1000;
+
+/// Where a listing in the order of ids goes on. The empty id comes before all others.
+pub(super) fn after(cursor: Option<&str>) -> Result<Vec<u8>, StoreError> {
+    Ok(cursor
+        .map(str::parse::<KeyId>)
+        .transpose()?
+        .map(|id| id.as_bytes().to_vec())
+        .unwrap_or_default())
+}
+
+/// A page of such a listing.
+pub(super) fn page(ids: Vec<Vec<u8>>) -> Result<Page, StoreError> {
+    let ids = ids.into_iter().map(|id| id.try_into().map(KeyId::from_bytes).map_err(|_| damaged()));
+    let ids = ids.collect::<Result<Vec<_>, _>>()?;
+    let next = ids.last().filter(|_| ids.len() as i64 == PAGE_SIZE).map(ToString::to_string);
+    Ok(Page::new(ids, next))
+}
+
+fn damaged() -> StoreError {
+    StoreError::new("a record is damaged")
+}
 
 /// A row that makes no sense is an error, and never an absent key.
 pub(super) fn record(row: Option<Row>) -> Result<Option<Record>, StoreError> {
-    let Some((token, request, claimed_at, state, answer, has_ended)) = row else { return Ok(None) };
-    let damaged = || StoreError::new("a record is damaged");
+    let Some((token, request, claimed_at, state, answer, ends_at, has_ended)) = row else {
+        return Ok(None);
+    };
+
     let state = match (state.as_str(), has_ended) {
         ("running", false) => State::Running,
         ("running", true) => State::Unknown,
@@ -25,15 +50,14 @@ pub(super) fn record(row: Option<Row>) -> Result<Option<Record>, StoreError> {
         ("cancelled", false) => State::Cancelled,
         _ => return Err(damaged()),
     };
-    let claimed_at = u64::try_from(claimed_at)
-        .ok()
-        .and_then(|millis| UNIX_EPOCH.checked_add(Duration::from_millis(millis)));
-    Ok(Some(Record::new(
-        Token::from_bytes(token.try_into().map_err(|_| damaged())?),
-        request,
-        claimed_at.ok_or_else(damaged)?,
-        state,
-    )))
+    let time = |millis: i64| {
+        u64::try_from(millis)
+            .ok()
+            .and_then(|millis| UNIX_EPOCH.checked_add(Duration::from_millis(millis)))
+            .ok_or_else(damaged)
+    };
+    let token = Token::from_bytes(token.try_into().map_err(|_| damaged())?);
+    Ok(Some(Record::new(token, request, time(claimed_at)?, time(ends_at)?, state)))
 }
 
 pub(super) fn millis(time: Duration) -> i64 {

@@ -91,7 +91,8 @@ async fn a_sqlite_file_of_format_1_replays() {
         "PRAGMA application_id = 1398035021; PRAGMA user_version = 1;
          CREATE TABLE keys (id BLOB NOT NULL UNIQUE, token BLOB NOT NULL, state TEXT NOT NULL, claimed_at INTEGER NOT NULL,
              ends_at INTEGER NOT NULL, request TEXT NOT NULL, answer BLOB) STRICT;
-         CREATE INDEX keys_by_expiry ON keys (ends_at) WHERE state <> 'running'",
+         CREATE INDEX keys_by_expiry ON keys (ends_at) WHERE state <> 'running';
+         CREATE INDEX keys_claimed ON keys (id) WHERE state = 'running'",
     )
     .unwrap();
     old.execute(

@@ -14,7 +14,7 @@ use stormless_guard::{
     Guard, conformance,
     scope::Scope,
     store::{
-        Claim, KeyId, MemoryStore, PostgresStore, Record, RedisStore, SqliteStore, Store,
+        Claim, KeyId, MemoryStore, Page, PostgresStore, Record, RedisStore, SqliteStore, Store,
         StoreError, Token, async_trait,
     },
 };
@@ -48,7 +48,7 @@ async fn redis(database: u8) -> (String, redis::aio::MultiplexedConnection) {
 
 #[tokio::test]
 async fn memory_conforms_and_survives_a_panic() {
-    let store = MemoryStore::new(1000);
+    let store = MemoryStore::new(2000);
     check_store(store.clone(), store).await;
 }
 
@@ -137,13 +137,17 @@ impl Store for Flawed {
         self.0.release(id, token).await
     }
 
+    async fn list(&self, only_claimed: bool, cursor: Option<&str>) -> Result<Page, StoreError> {
+        self.0.list(only_claimed, cursor).await
+    }
+
     async fn purge(&self, limit: u32) -> Result<u32, StoreError> {
         self.0.purge(limit).await
     }
 }
 
 fn flawed(flaw: Flaw) -> Flawed {
-    Flawed(MemoryStore::new(1000), flaw, Arc::default())
+    Flawed(MemoryStore::new(2000), flaw, Arc::default())
 }
 
 #[tokio::test(start_paused = true)]

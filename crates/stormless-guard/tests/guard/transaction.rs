@@ -135,11 +135,27 @@ async fn fifty_at_once_over_two_guards_run_once_and_none_waits_for_the_first() {
     for _ in 0..49 {
         assert_eq!(calls.join_next().await.unwrap().unwrap().summary(), "409 key-in-use");
     }
+    let ask = async |method, key| {
+        rigs[1]
+            .send(post("").method(method).uri(format!("/.stormless/keys/{key}")), "")
+            .await
+            .status
+    };
+    assert_eq!(
+        [
+            ask("GET", "k").await,
+            ask("DELETE", "k").await,
+            ask("GET", "new").await,
+            ask("DELETE", "new").await
+        ],
+        [202, 202, 404, 410]
+    );
+    assert_eq!(rigs[0].post("new").await, "410 key-cancelled");
     finish.send_replace(true);
     assert_eq!(calls.join_next().await.unwrap().unwrap().summary(), "201 x");
     assert!(fifty().join_all().await.iter().all(|answer| answer.summary() == "201 x replayed"));
     assert_eq!(rigs[0].send(post("k"), "other").await.summary(), "422 key-reused");
-    assert_eq!(shop.counts().await, (1, 1));
+    assert_eq!((ask("DELETE", "k").await, shop.counts().await), (200, (1, 2)));
 }
 
 #[tokio::test]
@@ -191,4 +207,33 @@ async fn a_commit_whose_fate_is_not_known_gives_no_proof() {
         reply(201, "x")
     });
     assert_eq!(rig.post("k").await, "503 commit-uncertain");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL: run .ci/with-stores"]
+async fn a_cancel_that_races_the_original_leaves_one_truth() {
+    let shop = Shop::open().await;
+    let rig = Rig::new(shop.guard(), |_, request| async {
+        write(request, INSERT).await;
+        reply(201, "x")
+    });
+    let mut applied = 0;
+    for key in (0..1000).map(|key| key.to_string()) {
+        let ask =
+            |method| rig.send(post("").method(method).uri(format!("/.stormless/keys/{key}")), "");
+        let (posted, cancelled) =
+            (tokio::spawn(rig.send(post(&key), "sku")), tokio::spawn(ask("DELETE")));
+        let (posted, cancelled, after) = (
+            posted.await.unwrap().status,
+            cancelled.await.unwrap().status,
+            ask("GET").await.status,
+        );
+        // A 409 is the original meeting the cancel's own lock.
+        assert!(
+            matches!((posted, cancelled, after), (201, 200 | 202, 200) | (409 | 410, 410, 410)),
+            "{posted} {cancelled} {after}"
+        );
+        applied += i64::from(posted == 201);
+    }
+    assert_eq!(shop.counts().await, (applied, 1000));
 }

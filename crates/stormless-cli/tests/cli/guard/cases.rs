@@ -4,10 +4,7 @@ use std::{sync::Arc, time::Instant};
 
 use rustix::process::Signal;
 use stormless_faults::{Server, Step};
-use stormless_guard::{
-    scope::Scope,
-    store::{Claim, State, Token},
-};
+use stormless_guard::{scope::Scope, store::State};
 use tokio::task::JoinSet;
 
 use super::rig::{Keys, Kind, on_stores, verdict};
@@ -419,23 +416,6 @@ async fn a_retry_that_does_not_accept_gzip_can_read_the_replay(keys: Keys) {
         "201 plain"
     );
     assert_eq!(keys.post(&guard, "k").await, "201 plain replayed");
-}
-
-on_stores!(a_cancelled_key_never_runs, durable);
-async fn a_cancelled_key_never_runs(keys: Keys) {
-    let service = counting();
-    let (guard, store) = (keys.guard(&service, &[]).await, keys.open().await);
-    let id = Scope::anonymous().id_of(&keys.key("k").parse().unwrap());
-    assert!(
-        store
-            .claim(&Claim::cancelled(id, Token::from_bytes([1; 16]), String::new(), ms(60_000)))
-            .await
-            .unwrap()
-    );
-    assert_eq!(
-        (keys.post(&guard, "k").await.as_str(), service.request_count()),
-        ("410 key-cancelled final", 0)
-    );
 }
 
 on_stores!(no_key_credential_query_or_request_body_is_stored_or_logged, durable);

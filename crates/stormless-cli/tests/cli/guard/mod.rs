@@ -3,4 +3,5 @@
 mod cases;
 mod crashes;
 mod rig;
+mod settling;
 mod sidecar;

@@ -102,6 +102,14 @@ impl Keys {
         Self { kind, url, prefix, folder, is_up: watch::Sender::new(true) }
     }
 
+    /// Moves to a Redis database that no other test uses, for a test that lists every key.
+    pub fn apart(mut self, database: u8) -> Self {
+        if self.kind == Kind::Redis {
+            self.url += &format!("/{database}");
+        }
+        self
+    }
+
     /// Puts a relay before the server, which an outage cuts.
     pub async fn behind_relay(mut self) -> Self {
         let Some((_, rest)) = self.url.split_once('@') else { return self };

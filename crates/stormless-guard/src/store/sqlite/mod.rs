@@ -9,7 +9,7 @@ use rusqlite::{Connection, OptionalExtension, Params, params};
 
 use self::writer::Writer;
 use super::{
-    Claim, KeyId, Record, Store, StoreError, Token, async_trait,
+    Claim, KeyId, Page, Record, Store, StoreError, Token, async_trait,
     row::{self, millis, now},
 };
 
@@ -69,7 +69,7 @@ impl Store for SqliteStore {
     }
 
     async fn get(&self, id: &KeyId) -> Result<Option<Record>, StoreError> {
-        const SQL: &str = "SELECT token, request, claimed_at, state, answer, ends_at <= ?2 FROM keys WHERE id = ?1";
+        const SQL: &str = "SELECT token, request, claimed_at, state, answer, ends_at, ends_at <= ?2 FROM keys WHERE id = ?1";
         let id = *id;
         let select = move |db: &Connection| {
             db.prepare_cached(SQL)?
@@ -119,6 +119,23 @@ impl Store for SqliteStore {
         let (id, token) = (*id, *token);
         Ok(self.0.run(move |db| changes(db, SQL, params![id.as_bytes(), token.as_bytes()])).await?
             == 1)
+    }
+
+    async fn list(&self, only_claimed: bool, cursor: Option<&str>) -> Result<Page, StoreError> {
+        let sql = match only_claimed {
+            true => "SELECT id FROM keys WHERE state = 'running' AND id > ?1 ORDER BY id LIMIT ?2",
+            false => "SELECT id FROM keys WHERE id > ?1 ORDER BY id LIMIT ?2",
+        };
+        let after = row::after(cursor)?;
+        row::page(
+            self.0
+                .run(move |db| {
+                    db.prepare_cached(sql)?
+                        .query_map(params![after, row::PAGE_SIZE], |row| row.get(0))?
+                        .collect()
+                })
+                .await?,
+        )
     }
 
     async fn purge(&self, limit: u32) -> Result<u32, StoreError> {

@@ -30,7 +30,8 @@ CREATE TABLE keys (
     request TEXT NOT NULL,
     answer BLOB
 ) STRICT;
-CREATE INDEX keys_by_expiry ON keys (ends_at) WHERE state <> 'running';";
+CREATE INDEX keys_by_expiry ON keys (ends_at) WHERE state <> 'running';
+CREATE INDEX keys_claimed ON keys (id) WHERE state = 'running';";
 
 pub(super) fn connection(path: &Path) -> Result<Connection, StoreError> {
     // An absolute path is never one of SQLite's special names, such as `:memory:`.

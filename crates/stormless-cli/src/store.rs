@@ -29,6 +29,24 @@ impl<'a> StoreName<'a> {
                 .then_some(Self::Sqlite(DEFAULT_FILE))
                 .ok_or_else(|| Usage::of("--store", problem));
         };
+        Self::parse(text)
+    }
+
+    /// A store that a guard has already made. A mistyped path must not look like one with no keys.
+    pub fn existing(text: Option<&'a str>) -> Result<Self, Usage> {
+        match text.map_or(Ok(Self::Sqlite(DEFAULT_FILE)), |text| Self::parse(text.trim()))? {
+            Self::Memory => Err(Usage::of(
+                "--store",
+                "a memory store can be reached only by its guard's own process",
+            )),
+            Self::Sqlite(path) if !std::path::Path::new(path).exists() => {
+                Err(Usage::of("--store", format_args!("{path} does not exist")))
+            }
+            store => Ok(store),
+        }
+    }
+
+    fn parse(text: &'a str) -> Result<Self, Usage> {
         match text
             .split_once(':')
             .map_or((text, ""), |(scheme, rest)| (scheme, rest.strip_prefix("//").unwrap_or(rest)))

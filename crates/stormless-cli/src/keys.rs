@@ -1,0 +1,268 @@
+//! `stormless keys`: looks at a guard's keys, and settles the unknown ones.
+
+use std::{
+    collections::HashSet,
+    ffi::OsString,
+    io::{self, Write},
+    time::SystemTime,
+};
+
+use clap::{Subcommand, ValueEnum};
+use http::{HeaderMap, Response, StatusCode};
+use serde_json::{Value, json};
+use stormless_core::{
+    Key, date,
+    file::values::{Count, Limit, Wait},
+};
+use stormless_guard::{
+    keys::{self, Entry, Finding},
+    scope::Scope,
+    store::{KeyId, Store},
+};
+use stormless_net::BoxError;
+
+use crate::{
+    exit::{Exit, Usage},
+    log,
+    send::{apply_headers, read_whole},
+    store::StoreName,
+};
+
+const MAX_ANSWER: u64 = 16 << 20;
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  stormless keys list --state unknown
+  stormless keys show --key order-17 --scope account-4
+  stormless keys resolve ID --applied 201 -H 'Content-Type: application/json' -d '{\"id\":17}'
+  stormless keys resolve ID --not-applied")]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+    /// The guard's store [default: sqlite:stormless-keys.db]
+    #[arg(
+        long,
+        global = true,
+        value_name = "STORE",
+        env = "STORMLESS_STORE",
+        hide_env_values = true
+    )]
+    store: Option<String>,
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// List keys, the oldest first
+    List(Filter),
+    /// Show one key
+    Show(Which),
+    /// Settle an unknown key, once you know whether its write happened
+    Resolve(Box<Resolution>),
+    /// Remove the expired keys now. A running guard does that by itself
+    Purge,
+}
+
+#[derive(clap::Args)]
+struct Filter {
+    /// Only keys in this state
+    #[arg(long)]
+    state: Option<StateName>,
+    /// Only keys that were claimed at least this long ago
+    #[arg(long, value_name = "DURATION")]
+    older_than: Option<Wait>,
+    /// Stop looking after this many
+    #[arg(long, value_name = "N", default_value = "1000")]
+    limit: Count,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum StateName {
+    Running,
+    Unknown,
+    Done,
+    Cancelled,
+}
+
+#[derive(clap::Args)]
+struct Which {
+    /// The id that `list` or the guard's log shows
+    #[arg(required_unless_present = "key", conflicts_with = "key")]
+    id: Option<String>,
+    /// The key itself
+    #[arg(long, allow_hyphen_values = true)]
+    key: Option<String>,
+    /// Whose key it is, where the guard scopes keys by identity
+    #[arg(long, value_name = "IDENTITY", conflicts_with = "id")]
+    scope: Option<String>,
+}
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("finding").required(true).args(["applied", "not_applied"]))]
+struct Resolution {
+    #[command(flatten)]
+    which: Which,
+    /// The write happened; replay an answer with this status
+    #[arg(long, value_name = "STATUS", value_parser = clap::value_parser!(u16).range(200..600))]
+    applied: Option<u16>,
+    /// The write did not happen; free the key, so that its next request runs
+    #[arg(long, conflicts_with_all = ["headers", "data"])]
+    not_applied: bool,
+    /// A header of that answer, as 'Name: value', or @FILE with one on each line
+    #[arg(short = 'H', long = "header", value_name = "HEADER")]
+    headers: Vec<String>,
+    /// That answer's body: DATA, @FILE, or @- for standard input
+    #[arg(short, long, value_name = "DATA", allow_hyphen_values = true)]
+    data: Option<OsString>,
+    /// How long that answer is replayed. Give at least the guard's --retention
+    #[arg(long, value_name = "DURATION", default_value = "24h")]
+    retention: Limit,
+}
+
+impl Which {
+    fn id(&self) -> Result<KeyId, Usage> {
+        let Some(key) = &self.key else {
+            return Ok(self.id.as_deref().unwrap_or_default().trim().parse()?);
+        };
+        let key: Key = key.parse().map_err(|error| Usage::of("--key", error))?;
+        // Where keys are bound to credentials, those are no part of the id.
+        Ok(self.scope.as_ref().map_or_else(Scope::anonymous, Scope::identity).id_of(&key))
+    }
+}
+
+impl Resolution {
+    fn finding(&self) -> Result<Finding, Usage> {
+        let Some(status) = self.applied else { return Ok(Finding::NotApplied) };
+        let (mut headers, body) = (
+            HeaderMap::new(),
+            self.data.as_deref().map(|data| read_whole(data, MAX_ANSWER)).transpose()?,
+        );
+        apply_headers(&mut headers, &self.headers)?;
+        let mut answer = Response::new(body.unwrap_or_default());
+        (*answer.status_mut(), *answer.headers_mut()) = (StatusCode::from_u16(status)?, headers);
+        Ok(Finding::Applied(Box::new(answer), self.retention.0))
+    }
+}
+
+/// A command whose arguments have been checked.
+enum Job<'a> {
+    List(&'a Filter),
+    Show(KeyId),
+    Resolve(KeyId, Finding),
+    Purge,
+}
+
+pub fn run(args: &Args) -> Result<Exit, Usage> {
+    let job = match &args.command {
+        Command::List(filter) => Job::List(filter),
+        Command::Show(which) => Job::Show(which.id()?),
+        Command::Resolve(resolution) => Job::Resolve(resolution.which.id()?, resolution.finding()?),
+        Command::Purge => Job::Purge,
+    };
+    let store = StoreName::existing(args.store.as_deref())?;
+    crate::block_on(1, async {
+        Ok(match carry_out(job, &*store.open().await?).await {
+            Ok((json, text)) => Exit::after_output(
+                io::stdout()
+                    .write_all(if args.json { format!("{json:#}\n") } else { text }.as_bytes()),
+            ),
+            Err(error) => {
+                log::say(format_args!("error: {error}"));
+                Exit::Failure
+            }
+        })
+    })
+}
+
+/// Returns the result as JSON and as text.
+async fn carry_out(job: Job<'_>, store: &dyn Store) -> Result<(Value, String), BoxError> {
+    Ok(match job {
+        Job::List(filter) => {
+            let entries = list(filter, store).await?;
+            (entries.iter().map(to_json).collect(), table(&entries))
+        }
+        Job::Show(id) => {
+            let entry = keys::show(store, id)
+                .await?
+                .ok_or("there is no such key: it was never claimed, was freed, or has expired")?;
+            let json = to_json(&entry);
+            let lines = json
+                .as_object()
+                .into_iter()
+                .flatten()
+                .map(|(name, value)| format!("{name:<15} {}\n", cell(value)));
+            (json.clone(), lines.collect())
+        }
+        Job::Resolve(id, finding) => {
+            let state = if matches!(finding, Finding::NotApplied) { "absent" } else { "done" };
+            keys::resolve(store, id, finding).await?;
+            (json!({ "id": id.to_string(), "state": state }), format!("{id} is now {state}\n"))
+        }
+        Job::Purge => {
+            let purged = keys::purge(store).await?;
+            (json!({ "purged": purged }), format!("expired keys removed: {purged}\n"))
+        }
+    })
+}
+
+async fn list(filter: &Filter, store: &dyn Store) -> Result<Vec<Entry>, BoxError> {
+    let state = filter.state.and_then(|state| state.to_possible_value());
+    let (now, limit) = (SystemTime::now(), filter.limit.0 as usize);
+    let (mut entries, mut seen) = (Vec::new(), HashSet::new());
+    let visit = |entry: Entry| {
+        let age = now.duration_since(entry.claimed_at).unwrap_or_default();
+        let is_wanted = state.as_ref().is_none_or(|state| state.get_name() == entry.state)
+            && filter.older_than.as_ref().is_none_or(|least| age >= least.0);
+        if is_wanted && seen.insert(entry.id) {
+            entries.push(entry);
+        }
+        entries.len() <= limit
+    };
+    keys::list(store, matches!(filter.state, Some(StateName::Running | StateName::Unknown)), visit)
+        .await?;
+    entries.sort_by_key(|entry| entry.claimed_at);
+    if entries.len() > limit {
+        entries.truncate(limit);
+        log::say(format_args!(
+            "stormless: there are more than these {limit}, and some may be older; raise --limit"
+        ));
+    }
+    Ok(entries)
+}
+
+fn to_json(entry: &Entry) -> Value {
+    json!({
+        "id": entry.id.to_string(),
+        "state": entry.state,
+        "status": entry.status.map(|status| status.as_u16()),
+        "claimed_at": date::format(entry.claimed_at),
+        "ends_at": date::format(entry.ends_at),
+        "method": entry.method,
+        "path": entry.path,
+        "correlation_id": entry.correlation_id,
+    })
+}
+
+/// A path is a caller's text, and must not steer the terminal.
+fn cell(value: &Value) -> String {
+    match value {
+        Value::Null => "-".into(),
+        Value::String(text) => text.escape_debug().to_string(),
+        other => other.to_string(),
+    }
+}
+
+fn table(entries: &[Entry]) -> String {
+    const COLUMNS: [&str; 7] =
+        ["id", "state", "status", "claimed_at", "method", "path", "correlation_id"];
+    let rows = entries.iter().map(to_json).map(|json| COLUMNS.map(|name| cell(&json[name])));
+    let line = |[id, state, status, claimed, method, path, correlation]: [String; 7]| {
+        format!(
+            "{id:<64}  {state:<9}  {status:<6}  {claimed:<24}  {method:<6}  {path:<24}  {correlation}\n"
+        )
+    };
+    std::iter::once(COLUMNS.map(str::to_uppercase)).chain(rows).map(line).collect()
+}

@@ -1,0 +1,186 @@
+//! What whoever runs a guard can do with its keys. `stormless keys` is built on this.
+
+use std::{
+    fmt,
+    time::{Duration, SystemTime},
+};
+
+use bytes::Bytes;
+use http::{HeaderMap, Response, StatusCode};
+use stormless_core::wire;
+
+use crate::{
+    answer::{Answer, Summary},
+    refusal::mark_final,
+    store::{KeyId, Record, State, Store, StoreError},
+};
+
+pub(crate) const PURGE_BATCH: u32 = 1000;
+
+/// A record, as far as it helps to look its write up. It holds no key, query or body.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Entry {
+    /// Where it is stored.
+    pub id: KeyId,
+    /// `running`, `unknown`, `done` or `cancelled`.
+    pub state: &'static str,
+    /// The stored answer's status.
+    pub status: Option<StatusCode>,
+    /// The request's method, unless the record is damaged.
+    pub method: Option<String>,
+    /// The request's path, unless the record is damaged.
+    pub path: Option<String>,
+    /// The request's `X-Request-Id` or `traceparent`.
+    pub correlation_id: Option<String>,
+    /// When it was claimed.
+    pub claimed_at: SystemTime,
+    /// When its lease or its retention ends.
+    pub ends_at: SystemTime,
+}
+
+impl Entry {
+    fn new(id: KeyId, record: Record) -> Self {
+        let (method, path, correlation_id) = match Summary::decode(&record.request) {
+            Some(summary) => (Some(summary.method), Some(summary.path), summary.correlation_id),
+            None => (None, None, None),
+        };
+        let state = record.state.as_str();
+        let status = if let State::Done(answer) = record.state {
+            Answer::decode(answer).map(|answer| answer.status())
+        } else {
+            None
+        };
+        Self {
+            id,
+            state,
+            status,
+            method,
+            path,
+            correlation_id,
+            claimed_at: record.claimed_at,
+            ends_at: record.ends_at,
+        }
+    }
+}
+
+/// What an operator has found out about an unknown key.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Finding {
+    /// The write happened. Retries get this answer, for this long.
+    Applied(Box<Response<Bytes>>, Duration),
+    /// It did not, and its guard is no longer running it. The next request with the key runs.
+    NotApplied,
+}
+
+/// A key could not be resolved.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum ResolveError {
+    /// It is not unknown, but in this state, or `absent`. Nothing was changed.
+    NotUnknown(&'static str),
+    /// The store failed, and may or may not have taken the change.
+    Store(StoreError),
+}
+
+impl fmt::Display for ResolveError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NotUnknown(state) => {
+                write!(f, "only an unknown key can be resolved, and this one is {state}")
+            }
+            Self::Store(error) => error.fmt(f),
+        }
+    }
+}
+
+impl std::error::Error for ResolveError {}
+
+/// The record of `id`.
+///
+/// # Errors
+///
+/// If the store fails.
+pub async fn show(store: &dyn Store, id: KeyId) -> Result<Option<Entry>, StoreError> {
+    Ok(store.get(&id).await?.map(|record| Entry::new(id, record)))
+}
+
+/// Gives `visit` each record, in no order, until it returns false. With `only_claimed`, those are
+/// the running and the unknown ones, which is quick however many others there are.
+///
+/// # Errors
+///
+/// If the store fails.
+pub async fn list(
+    store: &dyn Store,
+    only_claimed: bool,
+    mut visit: impl FnMut(Entry) -> bool,
+) -> Result<(), StoreError> {
+    let mut cursor = None;
+    loop {
+        let page = store.list(only_claimed, cursor.as_deref()).await?;
+        for id in page.ids {
+            if show(store, id).await?.is_some_and(|entry| !visit(entry)) {
+                return Ok(());
+            }
+        }
+        cursor = page.next;
+        if cursor.is_none() {
+            return Ok(());
+        }
+    }
+}
+
+/// Settles an unknown key. Its late owner, should it wake, can then change nothing.
+///
+/// # Errors
+///
+/// If the key is not unknown, or the store fails.
+pub async fn resolve(store: &dyn Store, id: KeyId, finding: Finding) -> Result<(), ResolveError> {
+    let token = match store.get(&id).await.map_err(ResolveError::Store)? {
+        Some(record) if record.state == State::Unknown => record.token,
+        other => {
+            return Err(ResolveError::NotUnknown(
+                other.map_or("absent", |record| record.state.as_str()),
+            ));
+        }
+    };
+    let is_settled = match finding {
+        Finding::NotApplied => store.release(&id, &token).await,
+        Finding::Applied(response, retention) => {
+            let (mut head, body) = response.into_parts();
+            // A length that does not fit the body would break every replay.
+            head.headers.remove(http::header::CONTENT_LENGTH);
+            if head.status.as_u16() >= 500 {
+                mark_final(&mut head.headers);
+            }
+            let answer =
+                Answer::new(&head, Some((&body, &HeaderMap::new())), &wire::IDEMPOTENCY_KEY);
+            store.finish(&id, &token, &answer.encode(), retention).await
+        }
+    };
+    if is_settled.map_err(ResolveError::Store)? {
+        Ok(())
+    } else {
+        Err(ResolveError::NotUnknown("already settled"))
+    }
+}
+
+/// Removes every expired record now, and says how many. Unknown keys never expire.
+///
+/// # Errors
+///
+/// If the store fails.
+pub async fn purge(store: &dyn Store) -> Result<u64, StoreError> {
+    let mut total = 0;
+    loop {
+        // In small batches, which requests can get between.
+        let purged = store.purge(PURGE_BATCH).await?;
+        total += u64::from(purged);
+        if purged < PURGE_BATCH {
+            return Ok(total);
+        }
+        tokio::task::yield_now().await;
+    }
+}
