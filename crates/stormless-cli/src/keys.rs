@@ -108,7 +108,7 @@ struct Resolution {
     /// The write happened; replay an answer with this status
     #[arg(long, value_name = "STATUS", value_parser = clap::value_parser!(u16).range(200..600))]
     applied: Option<u16>,
-    /// The write did not happen; free the key, so that its next request runs
+    /// The write did not happen, and its run is over; free the key, so that its next request runs
     #[arg(long, conflicts_with_all = ["headers", "data"])]
     not_applied: bool,
     /// A header of that answer, as 'Name: value', or @FILE with one on each line
@@ -127,6 +127,12 @@ impl Which {
         let Some(key) = &self.key else {
             return Ok(self.id.as_deref().unwrap_or_default().trim().parse()?);
         };
+        if key.starts_with('"') {
+            return Err(Usage::of(
+                "--key",
+                "give it without the header's quotes, or give the record's id",
+            ));
+        }
         let key: Key = key.parse().map_err(|error| Usage::of("--key", error))?;
         // Where keys are bound to credentials, those are no part of the id.
         Ok(self.scope.as_ref().map_or_else(Scope::anonymous, Scope::identity).id_of(&key))
@@ -164,7 +170,7 @@ pub fn run(args: &Args) -> Result<Exit, Usage> {
     };
     let store = StoreName::existing(args.store.as_deref())?;
     crate::block_on(1, async {
-        Ok(match carry_out(job, &*store.open().await?).await {
+        Ok(match carry_out(job, &*store.open_existing().await?).await {
             Ok((json, text)) => Exit::after_output(
                 io::stdout()
                     .write_all(if args.json { format!("{json:#}\n") } else { text }.as_bytes()),

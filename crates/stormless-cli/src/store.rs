@@ -64,6 +64,15 @@ impl<'a> StoreName<'a> {
         }
     }
 
+    /// Opens a store from [`existing`](Self::existing), and sets up nothing on a server.
+    pub async fn open_existing(&self) -> Result<Arc<dyn Store>, Usage> {
+        Ok(match *self {
+            Self::Postgres(url) => Arc::new(PostgresStore::connect_existing(url).await?),
+            Self::Redis(url) => Arc::new(RedisStore::connect_existing(url).await?),
+            Self::Sqlite(_) | Self::Memory => self.open().await?,
+        })
+    }
+
     pub async fn open(&self) -> Result<Arc<dyn Store>, Usage> {
         Ok(match *self {
             Self::Sqlite(path) => Arc::new(SqliteStore::open(path).await?),

@@ -20,7 +20,7 @@ pub(crate) fn read(headers: &HeaderMap, name: &HeaderName) -> Result<Option<Key>
 }
 
 /// The key in its quoted or its bare form.
-pub(crate) fn parse(line: &str) -> Result<Key, Malformed> {
+fn parse(line: &str) -> Result<Key, Malformed> {
     if !line.starts_with('"') {
         return line.parse().map_err(|_| Malformed);
     }

@@ -3,13 +3,14 @@
 use http::{HeaderValue, Method, Response, StatusCode, header, request::Parts};
 use percent_encoding::percent_decode_str;
 use serde_json::json;
+use stormless_core::Key;
 
 use crate::{
     Body,
     answer::{Answer, Summary},
     builder::Shared,
     hold::Seen,
-    key, observe,
+    observe,
     refusal::Refusal,
     store::{Claim, State, Token},
 };
@@ -33,7 +34,9 @@ pub(crate) async fn answer<R>(
         return Err(Refusal::MethodNotAllowed);
     }
     let text = percent_decode_str(segment).decode_utf8().map_err(|_| Refusal::KeyMalformed)?;
-    let key = key::parse(&text).map_err(|_| Refusal::KeyMalformed)?;
+    // A leading quote could be the header's or the key's own, and a wrong guess cancels another key.
+    let key =
+        text.parse::<Key>().ok().filter(|_| !text.starts_with('"')).ok_or(Refusal::KeyMalformed)?;
     let scope = (guard.scope)(head).ok_or(Refusal::ScopeMissing)?;
     let id = scope.id_of(&key);
     let mut cancellation = None;

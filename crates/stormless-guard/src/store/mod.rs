@@ -179,6 +179,26 @@ impl Token {
     }
 }
 
+/// Whether a server that holds no store is given one.
+#[cfg(any(feature = "postgres", feature = "redis"))]
+#[derive(Clone, Copy)]
+enum Opening {
+    Existing,
+    OrCreate,
+}
+
+#[cfg(any(feature = "postgres", feature = "redis"))]
+impl Opening {
+    fn may_create(self) -> Result<(), StoreError> {
+        match self {
+            Self::OrCreate => Ok(()),
+            Self::Existing => {
+                Err(StoreError::new("no guard has set this database up, or it has been emptied"))
+            }
+        }
+    }
+}
+
 /// One page of [`Store::list`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]

@@ -8,7 +8,7 @@ use sqlx::{
 };
 
 use super::{
-    Claim, KeyId, Page, Record, Store, StoreError, Token, async_trait,
+    Claim, KeyId, Opening, Page, Record, Store, StoreError, Token, async_trait,
     row::{self, check_format, millis},
 };
 use crate::{hold::STORE_TIMEOUT, observe::TARGET};
@@ -35,6 +35,20 @@ impl PostgresStore {
     ///
     /// If the URL is not valid or the server cannot be reached, or as `with_pool`.
     pub async fn connect(url: &str) -> Result<Self, StoreError> {
+        Self::open(url, Opening::OrCreate).await
+    }
+
+    /// As [`connect`](Self::connect), for an operator's tool. It makes no tables, so a mistyped
+    /// database does not look like one with no keys.
+    ///
+    /// # Errors
+    ///
+    /// As `connect`, or if the tables are not there.
+    pub async fn connect_existing(url: &str) -> Result<Self, StoreError> {
+        Self::open(url, Opening::Existing).await
+    }
+
+    async fn open(url: &str, opening: Opening) -> Result<Self, StoreError> {
         let options: PgConnectOptions =
             url.parse().map_err(|_| StoreError::new("the PostgreSQL URL is not valid"))?;
         // A pool would only say that it had timed out.
@@ -48,7 +62,9 @@ impl PostgresStore {
             .max_connections(POOL_SIZE)
             .acquire_timeout(STORE_TIMEOUT)
             .test_before_acquire(false);
-        Self::with_pool(pool.connect_lazy_with(options)).await
+        let pool = pool.connect_lazy_with(options);
+        set_up(&pool, opening).await.map_err(unusable)?;
+        Ok(Self(pool))
     }
 
     /// Uses your own pool, and makes the tables unless they are there. Any number of guards may do
@@ -58,7 +74,7 @@ impl PostgresStore {
     ///
     /// If the tables cannot be made, or are of a newer format or another program's.
     pub async fn with_pool(pool: PgPool) -> Result<Self, StoreError> {
-        set_up(&pool).await.map_err(unusable)?;
+        set_up(&pool, Opening::OrCreate).await.map_err(unusable)?;
         Ok(Self(pool))
     }
 
@@ -72,7 +88,7 @@ fn unusable(error: StoreError) -> StoreError {
     StoreError::new(format!("cannot use PostgreSQL as a key store: {error}"))
 }
 
-async fn set_up(pool: &PgPool) -> Result<(), StoreError> {
+async fn set_up(pool: &PgPool, opening: Opening) -> Result<(), StoreError> {
     // Whatever the default is, each statement must see what the guard before it has committed.
     let mut setup = pool.begin_with("BEGIN ISOLATION LEVEL READ COMMITTED").await?;
     sqlx::query("SELECT pg_advisory_xact_lock($1)").bind(SETUP_LOCK).execute(&mut *setup).await?;
@@ -84,6 +100,7 @@ async fn set_up(pool: &PgPool) -> Result<(), StoreError> {
     .fetch_one(&mut *setup)
     .await?;
     if tables == 0 {
+        opening.may_create()?;
         sqlx::raw_sql(PostgresStore::SCHEMA).execute(&mut *setup).await?;
     }
     let format: Option<i64> = sqlx::query_scalar("SELECT max(version) FROM stormless_format")

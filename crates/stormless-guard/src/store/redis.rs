@@ -9,7 +9,7 @@ use ::redis::{
 };
 
 use super::{
-    Claim, KeyId, Page, Record, Store, StoreError, Token, async_trait,
+    Claim, KeyId, Opening, Page, Record, Store, StoreError, Token, async_trait,
     row::{self, FORMAT, check_format, millis},
 };
 use crate::{hold::STORE_TIMEOUT, observe::TARGET};
@@ -36,9 +36,23 @@ impl RedisStore {
     ///
     /// If the URL is not valid, the server cannot be reached, or its keys are of a newer format.
     pub async fn connect(url: &str) -> Result<Self, StoreError> {
+        Self::open(url, Opening::OrCreate).await
+    }
+
+    /// As [`connect`](Self::connect), for an operator's tool. It writes nothing, so a guard whose
+    /// server has lost its keys goes on refusing to run.
+    ///
+    /// # Errors
+    ///
+    /// As `connect`, or if no guard has set the database up.
+    pub async fn connect_existing(url: &str) -> Result<Self, StoreError> {
+        Self::open(url, Opening::Existing).await
+    }
+
+    async fn open(url: &str, opening: Opening) -> Result<Self, StoreError> {
         let client =
             Client::open(url).map_err(|_| StoreError::new("the Redis URL is not valid"))?;
-        let store = Self::set_up(client).await.map_err(|error| {
+        let store = Self::set_up(client, opening).await.map_err(|error| {
             StoreError::new(format!("cannot use Redis as a key store: {error}"))
         })?;
         for risk in store.risks().await {
@@ -47,7 +61,7 @@ impl RedisStore {
         Ok(store)
     }
 
-    async fn set_up(client: Client) -> Result<Self, StoreError> {
+    async fn set_up(client: Client, opening: Opening) -> Result<Self, StoreError> {
         // The guard does its own retrying, and must not be kept waiting for the client's.
         let config = ConnectionManagerConfig::new()
             .set_number_of_retries(0)
@@ -62,6 +76,7 @@ impl RedisStore {
             command.query_async::<Option<String>>(&mut connection).await.map_err(failed)
         };
         if read(cmd("GET").arg(FORMAT_KEY)).await?.is_none() {
+            opening.may_create()?;
             read(cmd("SET").arg(FORMAT_KEY).arg(FORMAT).arg("NX")).await?;
         }
         check_format(

@@ -152,6 +152,8 @@ async fn a_key_with_slashes_and_marks_is_one_encoded_segment_and_a_refusal_is_ne
     ] {
         assert_eq!(ask(&keys, &guard, method, name).await, expected);
     }
+    let quoted = guard.request("DELETE", "/.stormless/keys/%22k%22").header("authorization", "ann");
+    assert_eq!(verdict(&guard.call(quoted, "").await), "400 key-malformed");
     assert_eq!(service.request_count(), 1);
 }
 
@@ -250,6 +252,7 @@ async fn keys_refuses_bad_usage_and_makes_no_store() {
         (&["list"][..], "does not exist"),
         (&["list", "--store", "memory"], "its guard's own process"),
         (&["show", "hunter2"], "64 hex digits"),
+        (&["show", "--key", "\"hunter2\""], "without the header's quotes"),
         (&["resolve", &id], "--applied"),
         (&["resolve", &id, "--applied", "101"], "200"),
         (&["resolve", &id, "--not-applied", "-d", "x"], "cannot be used with"),
@@ -262,4 +265,16 @@ async fn keys_refuses_bad_usage_and_makes_no_store() {
         );
     }
     assert!(!sandbox.path("stormless-keys.db").exists());
+}
+
+on_stores!(keys_sets_up_no_store_that_a_guard_would_then_trust, durable);
+async fn keys_sets_up_no_store_that_a_guard_would_then_trust(keys: Keys) {
+    let keys = keys.apart(15);
+    // The second would succeed if the first had left a store behind.
+    for _ in 0..2 {
+        let ran = operate(&keys, &["list"]).await;
+        let is_missing =
+            ["does not exist", "no guard has set"].map(|words| ran.stderr.contains(words));
+        assert!(ran.code == 2 && is_missing.contains(&true), "{}", ran.stderr);
+    }
 }
