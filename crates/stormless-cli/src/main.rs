@@ -1,14 +1,20 @@
 //! The `stormless` command: arguments in, text out, and the wiring of the other crates.
 
 mod args;
+mod check;
+mod drill;
 mod exit;
+mod faults;
 mod guard;
+mod init;
 mod keys;
 mod log;
 mod plan;
 mod proxy;
+mod reconcile;
 mod send;
 mod sidecar;
+mod simulate;
 mod store;
 
 use std::process::ExitCode;
@@ -46,6 +52,18 @@ enum Command {
     Guard(Box<guard::Args>),
     /// Look at a guard's keys, and settle the unknown ones
     Keys(keys::Args),
+    /// Find out whether a write that ended unknown was applied
+    Reconcile(Box<reconcile::Args>),
+    /// Write a first stormless.toml, from an OpenAPI document if you have one
+    Init(Box<init::Args>),
+    /// Audit stormless.toml, and show how ready each endpoint is
+    Check(Box<check::Args>),
+    /// Try a client, a server or your own policy with real faults
+    Drill(Box<drill::Args>),
+    /// Run a proxy that injects faults, for your own tests
+    Faults(Box<faults::Args>),
+    /// Compare retry policies in a simulated outage
+    Simulate(Box<simulate::Args>),
     /// Apply the retry rule to JSON lines
     Plan(plan::Args),
     /// Print a shell's completion script
@@ -61,6 +79,12 @@ fn main() -> ExitCode {
         Command::Proxy(args) => proxy::run(*args),
         Command::Guard(args) => guard::run(*args),
         Command::Keys(args) => keys::run(&args),
+        Command::Reconcile(args) => reconcile::run(*args),
+        Command::Init(args) => init::run(*args),
+        Command::Check(args) => check::run(*args),
+        Command::Drill(args) => drill::run(*args),
+        Command::Faults(args) => faults::run(*args),
+        Command::Simulate(args) => simulate::run(*args),
         Command::Plan(args) => plan::run(&args),
         Command::Completions { shell } => Ok(completions(shell)),
     });

@@ -9,15 +9,21 @@
 
 mod bodies;
 mod callers;
+mod check;
+mod drill;
 mod faces;
+mod faults;
 mod forwarding;
 mod guard;
 mod hints;
 mod http2;
+mod init;
 mod operations;
 mod plan;
 mod secrets;
 mod send;
+mod settling;
+mod simulate;
 mod storm_control;
 mod storms;
 mod support;

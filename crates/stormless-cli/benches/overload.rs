@@ -1,0 +1,3 @@
+//! The overload scenario on real sockets.
+
+fn main() {}

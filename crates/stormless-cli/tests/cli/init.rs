@@ -1,0 +1,1 @@
+//! `stormless init`.

@@ -1,0 +1,1 @@
+//! Status checks and `stormless reconcile`.

@@ -1,0 +1,1 @@
+//! Tries a client or a server with real faults.
