@@ -185,6 +185,14 @@ impl Routes {
     }
 }
 
+/// For each of one upstream's `endpoints`, why it cannot stand beside those before it, if it cannot.
+/// Each reason is a phrase that follows the endpoint's name.
+pub fn refusals(endpoints: &[Endpoint]) -> Vec<Option<String>> {
+    let site = Site::new(None, &Upstream::named(UNLISTED), &Limits::default());
+    site.map(|mut site| endpoints.iter().map(|endpoint| site.add(endpoint).err()).collect())
+        .unwrap_or_default()
+}
+
 impl<'a> Origin<'a> {
     /// The origin of `url`.
     pub fn of(url: &'a BaseUrl) -> Self {
