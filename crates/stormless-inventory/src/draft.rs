@@ -1,1 +1,246 @@
 //! Writes a first `stormless.toml`.
+
+use std::{
+    collections::{HashMap, HashSet},
+    path::Path,
+};
+
+use indexmap::IndexMap;
+use stormless_core::{
+    Config, ConfigError, Endpoint, Safety, Upstream, file,
+    routes::{self, Routes},
+    upstream::BaseUrl,
+};
+
+use crate::{
+    openapi::{Api, Carrier, Key, Operation, Server},
+    template,
+    text::{count, one_line, toml_string},
+};
+
+/// The file for a user who has no OpenAPI document.
+pub const STARTER: &str = include_str!("starter.toml");
+
+const PREAMBLE: &str = "\
+# Drafted by `stormless init` from an OpenAPI document. It holds only what the document says, and
+# `stormless check` asks for the rest: each write's `owner` and `on_unknown`, and each key's
+# `retention`, `scope` and `concurrent`. Delete the endpoints that you never call.
+#
+# With no `safety`, the method decides: GET is a read, PUT and DELETE are idempotent, and a POST or
+# PATCH that may have arrived is never sent again.
+";
+
+/// An inventory drafted from a document.
+#[derive(Debug)]
+pub struct Draft {
+    /// The file, which loads as it is.
+    pub text: String,
+    /// How many endpoints it has, and how many of them have a key.
+    pub summary: String,
+    /// What its user should know, a line each.
+    pub warnings: Vec<String>,
+}
+
+/// An operation on its way to becoming an endpoint.
+struct Entry<'a> {
+    operation: &'a Operation,
+    path: String,
+    key: Option<&'a Key>,
+    /// Why it cannot be an endpoint.
+    refusal: Option<String>,
+    remark: Option<String>,
+}
+
+impl Draft {
+    /// Drafts an endpoint for each operation of `api`. `url` stands in for the document's server,
+    /// and takes its base path unless it has one.
+    ///
+    /// # Errors
+    ///
+    /// If the draft would not load, as when it is too large.
+    pub fn of(api: &Api, url: Option<&BaseUrl>) -> Result<Self, ConfigError> {
+        let mut groups: IndexMap<Option<&Server>, Vec<Entry<'_>>> = IndexMap::new();
+        groups.insert(None, Vec::new());
+        for operation in &api.operations {
+            groups.entry(operation.server.as_ref()).or_default().push(Entry::new(operation));
+        }
+        groups.retain(|_, entries| !entries.is_empty() || api.operations.is_empty());
+
+        let mut draft =
+            Self { text: PREAMBLE.into(), summary: String::new(), warnings: Vec::new() };
+        let name = slug(api.title.as_deref().unwrap_or_default());
+        for (index, (server, entries)) in groups.iter_mut().enumerate() {
+            let name = if index == 0 { name.clone() } else { format!("{name}-{}", index + 1) };
+            match server {
+                // A relative server is on the same host as the rest.
+                Some(server) => {
+                    let url = url.filter(|_| server.url.is_none());
+                    draft.upstream(&name, std::slice::from_ref(server), url);
+                }
+                None => draft.upstream(&name, &api.servers, url),
+            }
+            fit(entries)?;
+            entries.iter().for_each(|entry| draft.endpoint(entry));
+        }
+        if api.operations.is_empty() {
+            draft.warnings.push("the document has no operations".into());
+        }
+        let kept = || groups.values().flatten().filter(|entry| entry.refusal.is_none());
+        let keyed = kept().filter(|entry| entry.key.is_some()).count();
+        draft.summary = format!("{}, {keyed} with a key", count(kept().count(), "endpoint"));
+        if let left_out @ 1.. = api.operations.len() - kept().count() {
+            draft.summary += &format!("; {} left out", count(left_out, "operation"));
+        }
+        let _ = file::from_bytes(draft.text.as_bytes(), Path::new("the draft"))?;
+        Ok(draft)
+    }
+
+    fn set(&mut self, key: &str, value: &str) {
+        self.text += &format!("{key} = {}\n", toml_string(value));
+    }
+
+    fn comment(&mut self, comment: &str) {
+        self.text += &format!("# {}\n", one_line(comment));
+    }
+
+    fn upstream(&mut self, name: &str, servers: &[Server], given: Option<&BaseUrl>) {
+        self.text += "\n[[upstream]]\n";
+        self.set("name", name);
+        let base_path = servers.first().map_or("", |server| &server.base_path);
+        let mut urls = servers.iter().filter_map(|server| server.url.as_deref());
+        let url = match given {
+            Some(url) if url.path().is_empty() => Some(format!("{url}{base_path}")),
+            Some(url) => Some(url.to_string()),
+            None => urls.next().map(str::to_owned),
+        };
+        match url.filter(|url| url.parse::<BaseUrl>().is_ok() && !url.contains('{')) {
+            Some(url) => {
+                self.set("url", &url);
+                let mut seen = HashSet::from([url.as_str()]);
+                let others: Vec<_> = urls.filter(|other| seen.insert(other)).collect();
+                others
+                    .iter()
+                    .for_each(|other| self.comment(&format!("url = {}", toml_string(other))));
+                if given.is_none() && !others.is_empty() {
+                    self.warnings.push(format!(
+                        "the document lists {} servers, and the draft uses the first: {url}",
+                        others.len() + 1
+                    ));
+                }
+            }
+            None => {
+                self.comment(&format!(
+                    "url = {}",
+                    toml_string(&format!("https://HOST{base_path}"))
+                ));
+                self.warnings.push(format!(
+                    "the document gives no whole URL for `{name}`; set its `url`, or pass --url"
+                ));
+            }
+        }
+        self.comment("listen = \"127.0.0.1:7400\"");
+    }
+
+    fn endpoint(&mut self, entry: &Entry<'_>) {
+        let Operation { method, summary, .. } = entry.operation;
+        self.text.push('\n');
+        if let Some(refusal) = &entry.refusal {
+            let report = one_line(&format!("{} is left out, as it {refusal}", entry.name()));
+            self.comment(&report);
+            return self.warnings.push(report);
+        }
+        let by_method = Safety::of_method(method);
+        self.text += "[[upstream.endpoint]]\n";
+        self.set("method", method.as_str());
+        self.set("path", &entry.path);
+        if let Some(summary) = summary {
+            self.set("effect", summary);
+        }
+        if let Some(key) = entry.key {
+            // A read needs no key. To call it a write would turn its failures into `unknown`.
+            if by_method.is_write() {
+                self.set("safety", Safety::Key.as_str());
+            }
+            self.text += &format!("key = {}\n", key_table(key));
+        }
+        if let Some(remark) = entry.remark.as_ref().filter(|_| by_method.is_write()) {
+            self.comment(&format!("No key is set: {remark}."));
+            self.warnings.push(one_line(&format!("{} has no key set: {remark}", entry.name())));
+        }
+    }
+}
+
+impl<'a> Entry<'a> {
+    fn new(operation: &'a Operation) -> Self {
+        Self {
+            operation,
+            path: template::from_openapi(&operation.path),
+            key: operation.keys.first(),
+            refusal: None,
+            remark: operation.lead.clone(),
+        }
+    }
+
+    fn name(&self) -> String {
+        let path = self.operation.path.split('?').next().unwrap_or_default();
+        format!("`{} {path}`", self.operation.method)
+    }
+
+    fn endpoint(&self) -> Endpoint {
+        Endpoint::new(self.operation.method.clone(), &self.path)
+    }
+}
+
+/// Marks the entries that the router does not take. Their requests may then match another
+/// endpoint, which keeps its key only if they declare the same.
+fn fit(entries: &mut [Entry<'_>]) -> Result<(), ConfigError> {
+    let endpoints: Vec<_> = entries.iter().map(Entry::endpoint).collect();
+    let (mut upstream, mut by_name) = (Upstream::named("draft"), HashMap::new());
+    for (index, refusal) in routes::refusals(&endpoints).into_iter().enumerate() {
+        let entry = &mut entries[index];
+        if refusal.is_none() {
+            upstream = upstream.endpoint(entry.endpoint());
+            by_name.insert(format!("{} {}", entry.operation.method, entry.path.trim()), index);
+        }
+        entry.refusal = refusal;
+    }
+    let routes = Routes::new(&Config::new().upstream(upstream))?;
+    for index in 0..entries.len() {
+        let entry = &entries[index];
+        if entry.refusal.is_none() {
+            continue;
+        }
+        let (method, keys, name) = (&entry.operation.method, &entry.operation.keys, entry.name());
+        let route = routes.site_named("draft").route(method, &template::sample(&entry.path));
+        let Some(reached) = route.contract.name.as_deref().and_then(|name| by_name.get(name))
+        else {
+            continue;
+        };
+        let reached = &mut entries[*reached];
+        if reached.key.take_if(|key| !keys.contains(key)).is_some() {
+            reached.remark = Some(format!("{name} matches it too, and does not declare the same"));
+        }
+    }
+    Ok(())
+}
+
+fn key_table(key: &Key) -> String {
+    let mut terms = vec![match &key.carrier {
+        Carrier::Header(name) => format!("header = {}", toml_string(name)),
+        Carrier::Json(pointer) => format!("json = {}", toml_string(pointer)),
+    }];
+    terms.extend(
+        key.first_sent_header
+            .iter()
+            .map(|name| format!("first_sent_header = {}", toml_string(name))),
+    );
+    terms.extend(key.max_length.map(|length| format!("max_length = {length}")));
+    format!("{{ {} }}", terms.join(", "))
+}
+
+/// A name for logs and metrics.
+fn slug(title: &str) -> String {
+    let words = title.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty());
+    let slug: String = words.take(5).collect::<Vec<_>>().join("-").chars().take(60).collect();
+    if slug.is_empty() { "api".into() } else { slug.to_lowercase() }
+}

@@ -5,3 +5,6 @@
 pub mod check;
 pub mod draft;
 pub mod openapi;
+
+mod template;
+mod text;

@@ -1,1 +1,222 @@
-//! Reads the operations of an OpenAPI document.
+//! Reads the operations of an OpenAPI 3 or Swagger 2.0 document.
+
+mod files;
+mod keys;
+mod servers;
+mod tree;
+
+use std::{fmt, path::Path};
+
+use http::Method;
+
+use self::{files::Files, tree::Id};
+use crate::text::one_line;
+
+const METHODS: [&str; 9] =
+    ["get", "put", "post", "delete", "options", "head", "patch", "trace", "query"];
+const MAX_OPERATIONS: usize = 50_000;
+/// A first sentence that is longer is no summary.
+const MAX_SENTENCE: usize = 200;
+
+/// What a document says about an API.
+#[derive(Debug)]
+pub struct Api {
+    /// Its name.
+    pub title: Option<String>,
+    /// Where it is served. There is at least one, though it may have no URL.
+    pub servers: Vec<Server>,
+    /// Its operations, in the document's order. Webhooks and callbacks are not among them.
+    pub operations: Vec<Operation>,
+    /// What is amiss in the document, though it could be read.
+    pub warnings: Vec<Problem>,
+}
+
+/// A place where an API is served.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Server {
+    /// The origin and the base path, without credentials, if the document gives all of them.
+    pub url: Option<String>,
+    /// Empty, or with a slash at its start and none at its end.
+    pub base_path: String,
+}
+
+/// One method on one path.
+#[derive(Debug)]
+pub struct Operation {
+    /// Its method.
+    pub method: Method,
+    /// Its path below the server's URL, as the document writes it.
+    pub path: String,
+    /// Its summary, or else the first sentence of its description.
+    pub summary: Option<String>,
+    /// The idempotency keys that it declares, headers first.
+    pub keys: Vec<Key>,
+    /// Something that may be a key, and why it is not among `keys`.
+    pub lead: Option<String>,
+    /// Where it is served, if not with the rest of the API.
+    pub server: Option<Server>,
+}
+
+/// An idempotency key, as a document declares it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Key {
+    /// Where a request carries it.
+    pub carrier: Carrier,
+    /// Its greatest length.
+    pub max_length: Option<u32>,
+    /// The header that must go with it, and says when the request was first sent.
+    pub first_sent_header: Option<String>,
+}
+
+/// Where a request carries its key.
+#[derive(Clone, Debug, Eq)]
+pub enum Carrier {
+    /// In the header of this name, in any letter case.
+    Header(String),
+    /// In the JSON body, at this pointer.
+    Json(String),
+}
+
+impl PartialEq for Carrier {
+    fn eq(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Header(one), Self::Header(other)) => one.eq_ignore_ascii_case(other),
+            (Self::Json(one), Self::Json(other)) => one == other,
+            _ => false,
+        }
+    }
+}
+
+impl fmt::Display for Carrier {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Header(name) => write!(f, "the header {name}"),
+            Self::Json(pointer) => write!(f, "the JSON field {pointer}"),
+        }
+    }
+}
+
+/// Something wrong with a document. It names the file and the place, on one line.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Problem(String);
+
+impl Problem {
+    pub(crate) fn new(message: impl AsRef<str>) -> Self {
+        Self(one_line(message.as_ref()))
+    }
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Problem {}
+
+/// Reads the document at `path`, and the local files that it refers to. `-` is standard input.
+///
+/// # Errors
+///
+/// If it is not OpenAPI, passes a limit, or has a broken reference that an operation's request
+/// depends on.
+pub fn load(path: &Path) -> Result<Api, Problem> {
+    let (mut files, root) = Files::open(path)?;
+    let mut servers = if is_swagger(&mut files, root)? {
+        vec![servers::of_swagger(&mut files, root)?]
+    } else {
+        servers::listed(&mut files, root)?
+    };
+    if servers.is_empty() {
+        servers.push(Server::default());
+    }
+    let title = match files.get(root, "info")? {
+        Some(info) => files.text(info, "title")?.map(|title| title.trim().to_owned()),
+        None => None,
+    };
+    let operations = operations(&mut files, root, &servers)?;
+    files.sweep(root);
+    Ok(Api { title, servers, operations, warnings: files.warnings.into_iter().collect() })
+}
+
+fn is_swagger(files: &mut Files, root: Id) -> Result<bool, Problem> {
+    for (field, major) in [("openapi", "3"), ("swagger", "2")] {
+        let Some(node) = files.get(root, field)? else { continue };
+        let version = files.as_text(node)?.unwrap_or_default();
+        return if version.trim().split('.').next() == Some(major) {
+            Ok(field == "swagger")
+        } else {
+            Err(files.problem(node, "this version is not known; expected OpenAPI 3 or Swagger 2.0"))
+        };
+    }
+    Err(files.problem(root, "not an OpenAPI document: it has no `openapi` or `swagger` field"))
+}
+
+fn operations(files: &mut Files, root: Id, servers: &[Server]) -> Result<Vec<Operation>, Problem> {
+    let (mut operations, mut finder) = (Vec::new(), keys::Finder::new(root));
+    // Azure keeps the paths that differ only in their query apart.
+    for section in ["paths", "x-ms-paths"] {
+        let Some(paths) = files.get(root, section)? else { continue };
+        expect_map(files, paths, "paths")?;
+        for (path, item) in files.entries(paths)? {
+            if path.starts_with("x-") {
+                continue;
+            }
+            for (method, operation) in methods(files, item)? {
+                if operations.len() == MAX_OPERATIONS {
+                    let problem =
+                        "the document has more than 50,000 operations, which is the limit";
+                    return Err(files.problem(operation, problem));
+                }
+                expect_map(files, operation, "an operation's fields")?;
+                let mut own = servers::listed(files, operation)?;
+                if own.is_empty() {
+                    own = servers::listed(files, item)?;
+                }
+                let keys::Found { keys, lead } = finder.find(files, item, operation)?;
+                let is_with_the_rest = own.iter().any(|own| servers.first() == Some(own));
+                operations.push(Operation {
+                    method,
+                    path: path.to_string(),
+                    summary: summary(files, operation)?,
+                    lead: lead.filter(|_| keys.is_empty()),
+                    keys,
+                    server: own.into_iter().next().filter(|_| !is_with_the_rest),
+                });
+            }
+        }
+    }
+    Ok(operations)
+}
+
+fn methods(files: &mut Files, item: Id) -> Result<Vec<(Method, Id)>, Problem> {
+    expect_map(files, item, "methods")?;
+    let mut named = files.entries(item)?;
+    named.retain(|name, _| METHODS.iter().any(|method| name.eq_ignore_ascii_case(method)));
+    named.extend(files.entries_at(item, "additionalOperations")?);
+    let method = |(name, operation): (&std::rc::Rc<str>, &Id)| {
+        let method = name.to_ascii_uppercase().parse().ok().filter(|_| !name.contains(['*', '|']));
+        Ok((method.ok_or_else(|| files.problem(*operation, "not an HTTP method"))?, *operation))
+    };
+    named.iter().map(method).collect()
+}
+
+/// To pass over something that holds operations would leave them out without a word.
+fn expect_map(files: &mut Files, node: Id, of: &str) -> Result<(), Problem> {
+    if files.is_whole_map(node)? {
+        return Ok(());
+    }
+    let problem = format!("expected a mapping of {of}, or a reference to one in a local file");
+    Err(files.problem(node, &problem))
+}
+
+fn summary(files: &mut Files, operation: Id) -> Result<Option<String>, Problem> {
+    if let Some(summary) = files.text(operation, "summary")? {
+        return Ok(Some(summary.trim().replace("\r\n", "\n")));
+    }
+    Ok(files.text(operation, "description")?.and_then(|description| {
+        let line = description.trim().lines().next()?.trim();
+        let sentence = line.find(". ").map_or(line, |stop| &line[..=stop]);
+        (sentence.len() <= MAX_SENTENCE).then(|| sentence.to_owned())
+    }))
+}

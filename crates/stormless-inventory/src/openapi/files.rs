@@ -1,0 +1,324 @@
+//! The files of a document, and the references between them.
+
+use std::{
+    collections::{HashMap, HashSet},
+    fs::{self, File},
+    io::{self, Read},
+    path::{Path, PathBuf},
+    rc::Rc,
+};
+
+use indexmap::{IndexMap, IndexSet};
+use percent_encoding::percent_decode_str;
+
+use super::{
+    Problem,
+    tree::{Id, Place, Tree, Value},
+};
+
+/// The most bytes in all of a document's files together.
+const MAX_BYTES: u64 = 64 << 20;
+const MAX_FILES: usize = 20_000;
+/// The longest run of references that lead straight to other references.
+const MAX_CHAIN: usize = 64;
+/// References and aliases let a small document stand for a vast one. This bounds the reading.
+const MAX_STEPS: usize = 20_000_000;
+
+/// A document, read through its references: a mapping has its own entries, and then those of
+/// what its `$ref` leads to.
+#[derive(Default)]
+pub(super) struct Files {
+    tree: Tree,
+    /// By each file's number.
+    files: Vec<Source>,
+    /// By canonical path, so that a cycle through links or `..` ends.
+    roots: HashMap<PathBuf, Result<Id, Problem>>,
+    targets: HashMap<(usize, Rc<str>), Result<Option<Id>, Problem>>,
+    bytes: u64,
+    steps: usize,
+    /// What is amiss, though the reading could go on.
+    pub warnings: IndexSet<Problem>,
+}
+
+struct Source {
+    name: PathBuf,
+    root: Option<Id>,
+    anchors: Option<HashMap<Rc<str>, Id>>,
+}
+
+impl Files {
+    /// Reads the first file, and returns its root. `-` is standard input.
+    pub fn open(path: &Path) -> Result<(Self, Id), Problem> {
+        let mut files = Self::default();
+        let root = if path.as_os_str() == "-" {
+            files.read(Path::new("standard input"), Ok(io::stdin()))?
+        } else {
+            files.read(path, File::open(path))?
+        };
+        files.roots.extend(fs::canonicalize(path).map(|path| (path, Ok(root))));
+        Ok((files, root))
+    }
+
+    fn read(&mut self, name: &Path, source: io::Result<impl Read>) -> Result<Id, Problem> {
+        let refuse = |problem: &str| Problem::new(format!("{}: {problem}", name.display()));
+        if self.files.len() == MAX_FILES {
+            return Err(refuse("the document has more than 20,000 files, which is the limit"));
+        }
+        let (mut bytes, room) = (Vec::new(), MAX_BYTES.saturating_sub(self.bytes));
+        source
+            .and_then(|source| source.take(room + 1).read_to_end(&mut bytes))
+            .map_err(|error| Problem::new(format!("cannot read {}: {error}", name.display())))?;
+        self.bytes += bytes.len() as u64;
+        if self.bytes > MAX_BYTES {
+            return Err(refuse("the document is larger than 64 MiB, which is the limit"));
+        }
+        let file = self.files.len();
+        self.files.push(Source { name: name.into(), root: None, anchors: None });
+        let text = decode(bytes).map_err(|line| {
+            self.problem_at(Place { file, line, column: 1 }, "not UTF-8 text; save it as UTF-8")
+        })?;
+        let text = text.trim_start_matches('\u{feff}');
+        // A YAML file may start with a brace too. Other files get JSON's stricter reading.
+        let is_yaml = name.extension().is_some_and(|end| end == "yaml" || end == "yml");
+        let root = if text.trim_start().starts_with(['{', '[']) {
+            match self.tree.read_json(text, file) {
+                Err(_) if is_yaml => self.tree.read_yaml(text, file),
+                read => read,
+            }
+        } else {
+            self.tree.read_yaml(text, file)
+        };
+        let root = root.map_err(|(place, problem)| self.problem_at(place, &problem))?;
+        self.files[file].root = Some(root);
+        Ok(root)
+    }
+
+    fn problem_at(&self, Place { file, line, column }: Place, problem: &str) -> Problem {
+        Problem::new(format!("{}:{line}:{column}: {problem}", self.files[file].name.display()))
+    }
+
+    /// A problem with `node`.
+    pub fn problem(&self, node: Id, problem: &str) -> Problem {
+        self.problem_at(self.tree.place(node), problem)
+    }
+
+    pub fn warn(&mut self, node: Id, problem: &str) {
+        self.warnings.insert(self.problem(node, problem));
+    }
+
+    /// What the `$ref` of `node` leads to, if it has one that may be followed.
+    fn target(&mut self, node: Id) -> Result<Option<Id>, Problem> {
+        let Some(at) = self.tree.child(node, "$ref") else { return Ok(None) };
+        let Some(reference) = self.tree.text(at).cloned() else { return Ok(None) };
+        let key = (self.tree.place(at).file, reference);
+        if let Some(known) = self.targets.get(&key) {
+            return known.clone();
+        }
+        let target = if is_remote(&key.1) {
+            self.warn(at, "this reference is not followed, as only local files are read");
+            Ok(None)
+        } else {
+            let mut detours = MAX_CHAIN;
+            self.resolve(key.0, &key.1, &mut detours).map(Some).map_err(|why| {
+                let shown: String = key.1.chars().take_while(|c| *c != '?').take(200).collect();
+                self.problem(at, &format!("the reference `{shown}` is broken: {why}"))
+            })
+        };
+        self.targets.insert(key, target.clone());
+        target
+    }
+
+    /// Follows `reference` from the file with the number `from`. Documents that are split up expect
+    /// a pointer to pass through other references, which it may do `detours` times.
+    fn resolve(&mut self, from: usize, reference: &str, detours: &mut usize) -> Result<Id, String> {
+        let decoded = |text| percent_decode_str(text).decode_utf8_lossy();
+        let (file, fragment) = reference.trim().split_once('#').unwrap_or((reference.trim(), ""));
+        let mut node = match self.files[from].root {
+            Some(root) if file.is_empty() => root,
+            _ => self.beside(from, &decoded(file).replace('\\', "/")).map_err(|why| why.0)?,
+        };
+        let fragment = decoded(fragment);
+        if !fragment.is_empty() && !fragment.contains('/') {
+            let source = &mut self.files[self.tree.place(node).file];
+            let anchors = source.anchors.get_or_insert_with(|| self.tree.anchors(node));
+            if let Some(schema) = anchors.get(&*fragment) {
+                return Ok(*schema);
+            }
+        }
+        for token in fragment.split('/').filter(|token| !token.is_empty()) {
+            let name = token.replace("~1", "/").replace("~0", "~");
+            node = loop {
+                if let Some(child) = self.tree.child(node, &name) {
+                    break child;
+                }
+                let onward = self.tree.child(node, "$ref").and_then(|at| self.tree.text(at));
+                let Some(onward) = onward.filter(|to| *detours > 0 && !is_remote(to)).cloned()
+                else {
+                    return Err(format!("there is no `{name}`"));
+                };
+                *detours -= 1;
+                node = self.resolve(self.tree.place(node).file, &onward, detours)?;
+            };
+        }
+        Ok(node)
+    }
+
+    /// The root of the file at `relative`, counted from the folder of file number `from`.
+    fn beside(&mut self, from: usize, relative: &str) -> Result<Id, Problem> {
+        let name = self.files[from].name.parent().unwrap_or(Path::new("")).join(relative);
+        let unreadable = |why: &str| Problem::new(format!("cannot read {}: {why}", name.display()));
+        let path = fs::canonicalize(&name).map_err(|error| unreadable(&error.to_string()))?;
+        if let Some(known) = self.roots.get(&path) {
+            return known.clone();
+        }
+        // Opening a pipe or a device could wait for ever.
+        if !path.is_file() {
+            return Err(unreadable("it is not a plain file"));
+        }
+        let here = std::env::current_dir().unwrap_or_default();
+        let root = self.read(path.strip_prefix(here).unwrap_or(&path), File::open(&path));
+        self.roots.insert(path, root.clone());
+        root
+    }
+
+    /// `node`, and then whatever its references lead to.
+    fn chain(&mut self, node: Id) -> Result<Vec<Id>, Problem> {
+        let (mut chain, mut last) = (vec![node], node);
+        while let Some(next) = self.target(last)? {
+            if chain.contains(&next) {
+                self.warn(last, "this reference leads back to itself");
+                break;
+            }
+            if chain.len() > MAX_CHAIN {
+                let problem =
+                    format!("more than {MAX_CHAIN} references in a row, which is the limit");
+                return Err(self.problem(node, &problem));
+            }
+            chain.push(next);
+            last = next;
+        }
+        self.spend(node, chain.len())?;
+        Ok(chain)
+    }
+
+    fn spend(&mut self, node: Id, steps: usize) -> Result<(), Problem> {
+        self.steps += steps;
+        if self.steps > MAX_STEPS {
+            let problem =
+                "references and aliases expand past 20 million values, which is the limit";
+            return Err(self.problem(node, problem));
+        }
+        Ok(())
+    }
+
+    /// The last node that the references of `node` lead to.
+    pub fn end(&mut self, node: Id) -> Result<Id, Problem> {
+        Ok(self.chain(node)?.pop().unwrap_or(node))
+    }
+
+    /// Whether `node` is a mapping, or empty, and each of its references could be followed.
+    pub fn is_whole_map(&mut self, node: Id) -> Result<bool, Problem> {
+        let end = self.end(node)?;
+        let is_map = matches!(self.tree.value(end), Value::Map(_) | Value::Null);
+        Ok(is_map && self.tree.child(end, "$ref").is_none())
+    }
+
+    pub fn get(&mut self, node: Id, key: &str) -> Result<Option<Id>, Problem> {
+        Ok(self.chain(node)?.into_iter().find_map(|link| self.tree.child(link, key)))
+    }
+
+    /// The text that `node` is, unless it is blank.
+    pub fn as_text(&mut self, node: Id) -> Result<Option<Rc<str>>, Problem> {
+        let text = self.tree.text(node).filter(|text| !text.trim().is_empty()).cloned();
+        self.spend(node, text.as_ref().map_or(0, |text| text.len() / 16))?;
+        Ok(text)
+    }
+
+    /// The text at `key`, unless it is blank.
+    pub fn text(&mut self, node: Id, key: &str) -> Result<Option<Rc<str>>, Problem> {
+        self.get(node, key)?.map_or(Ok(None), |value| self.as_text(value))
+    }
+
+    /// The items of the list at `key`.
+    pub fn items(&mut self, node: Id, key: &str) -> Result<Vec<Id>, Problem> {
+        let Some(list) = self.get(node, key)? else { return Ok(Vec::new()) };
+        let list = self.end(list)?;
+        let Value::List(items) = self.tree.value(list) else { return Ok(Vec::new()) };
+        let items = items.clone();
+        self.spend(node, items.len())?;
+        Ok(items)
+    }
+
+    /// The entries of the mapping `node`, in their order.
+    pub fn entries(&mut self, node: Id) -> Result<IndexMap<Rc<str>, Id>, Problem> {
+        let (mut all, mut steps) = (IndexMap::new(), 0);
+        for link in self.chain(node)? {
+            if let Value::Map(entries) = self.tree.value(link) {
+                for (key, value) in entries.iter().filter(|(key, _)| &***key != "$ref") {
+                    all.entry(key.clone()).or_insert(*value);
+                    steps += 1 + key.len() / 16;
+                }
+            }
+        }
+        self.spend(node, steps)?;
+        Ok(all)
+    }
+
+    /// The entries of the mapping at `key`.
+    pub fn entries_at(&mut self, node: Id, key: &str) -> Result<IndexMap<Rc<str>, Id>, Problem> {
+        self.get(node, key)?.map_or(Ok(IndexMap::new()), |map| self.entries(map))
+    }
+
+    /// Warns of what is amiss in the parts that the operations did not need.
+    pub fn sweep(&mut self, root: Id) {
+        let is_free_form = |key: &str| {
+            key.starts_with("x-") || matches!(key, "example" | "examples" | "description")
+        };
+        let (mut seen, mut waiting) = (HashSet::new(), vec![root]);
+        while let Some(node) = waiting.pop() {
+            if matches!(self.tree.value(node), Value::Null | Value::Text(_)) || !seen.insert(node) {
+                continue;
+            }
+            match self.target(node) {
+                Ok(target) => waiting.extend(target),
+                Err(problem) => drop(self.warnings.insert(problem)),
+            }
+            match self.tree.value(node) {
+                Value::List(items) => waiting.extend(items.iter().rev()),
+                Value::Map(entries) => waiting.extend(
+                    entries.iter().rev().filter(|(key, _)| !is_free_form(key)).map(|(_, id)| id),
+                ),
+                Value::Null | Value::Text(_) => {}
+            }
+        }
+        for (place, key) in std::mem::take(&mut self.tree.repeats) {
+            let key: String = key.chars().take(200).collect();
+            let problem = format!("`{key}` is given twice, and only this one counts");
+            self.warnings.insert(self.problem_at(place, &problem));
+        }
+    }
+}
+
+fn is_remote(reference: &str) -> bool {
+    let start = reference.trim_start().split(['/', '#']).next().unwrap_or_default();
+    // One letter before the colon is a drive. Two slashes name a host, to Windows too.
+    start.find(':').is_some_and(|colon| colon > 1)
+        || percent_decode_str(reference.trim_start()).take(2).filter(|c| b"/\\".contains(c)).count()
+            == 2
+}
+
+/// UTF-8, or UTF-16 with a byte order mark. The error is the first line that is neither.
+fn decode(bytes: Vec<u8>) -> Result<String, usize> {
+    let unit = match bytes[..] {
+        [0xff, 0xfe, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] => u16::from_be_bytes,
+        _ => {
+            return String::from_utf8(bytes).map_err(|error| {
+                let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+                valid.split(|byte| *byte == b'\n').count()
+            });
+        }
+    };
+    let units = bytes.as_chunks().0.iter().copied().map(unit);
+    char::decode_utf16(units).collect::<Result<_, _>>().map_err(|_| 1)
+}

@@ -1,0 +1,87 @@
+//! Where a document says that its operations are served.
+
+use std::collections::HashMap;
+
+use stormless_core::upstream::BaseUrl;
+
+use super::{Problem, Server, files::Files, tree::Id};
+use crate::template;
+
+/// The `servers` of the document, a path item or an operation, in OpenAPI 3.
+pub(super) fn listed(files: &mut Files, owner: Id) -> Result<Vec<Server>, Problem> {
+    let mut servers = Vec::new();
+    for server in files.items(owner, "servers")? {
+        let Some(url) = files.text(server, "url")? else { continue };
+        let mut defaults = HashMap::new();
+        for (name, variable) in files.entries_at(server, "variables")? {
+            // No part of a URL is longer.
+            let default = files.text(variable, "default")?.filter(|text| text.len() <= 255);
+            defaults.extend(default.map(|default| (name, default)));
+        }
+        servers.push(Server::at(&template::fill(&url, |name| {
+            defaults.get(name).map_or_else(|| format!("{{{name}}}"), ToString::to_string)
+        })));
+    }
+    Ok(servers)
+}
+
+/// The `schemes`, `host` and `basePath` of Swagger 2.0.
+pub(super) fn of_swagger(files: &mut Files, root: Id) -> Result<Server, Problem> {
+    let mut schemes = Vec::new();
+    for scheme in files.items(root, "schemes")? {
+        schemes.extend(files.as_text(scheme)?.map(|scheme| scheme.to_ascii_lowercase()));
+    }
+    let has = |name| schemes.iter().any(|scheme| scheme == name);
+    let scheme = if has("http") && !has("https") { "http" } else { "https" };
+    let host = files.text(root, "host")?.unwrap_or_default();
+    let base = files.text(root, "basePath")?.unwrap_or_default();
+    let (host, base) = (host.trim().trim_end_matches('/'), base.trim().trim_start_matches('/'));
+    let scheme = if host.contains("://") { String::new() } else { format!("{scheme}://") };
+    Ok(Server::at(&format!("{scheme}{host}/{base}")))
+}
+
+impl Server {
+    /// Reads a server's URL, which may be relative or have variables left in it.
+    fn at(url: &str) -> Self {
+        let url = url.trim().split(['?', '#']).next().unwrap_or_default();
+        let url = if url.starts_with("//") { format!("https:{url}") } else { url.to_owned() };
+        let path = match url.split_once("://") {
+            Some((_, rest)) => rest.find('/').map_or("", |slash| &rest[slash..]),
+            None => match url.split_once('/').unwrap_or((&url, "")) {
+                // A host without its scheme, or a variable that stands for both.
+                (start, rest) if start.contains(['.', ':', '{']) => rest,
+                _ => &url,
+            },
+        };
+        let path = path.trim_matches('/');
+        let parsed = url.parse::<BaseUrl>().ok().filter(|_| !url.contains(['{', '}']));
+        Self {
+            // It is shown without its user and password.
+            url: parsed.map(|url| url.to_string()),
+            base_path: if path.is_empty() { String::new() } else { format!("/{path}") },
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_url_gives_what_it_can() {
+        for (text, url, base_path) in [
+            ("https://ann:pw@Shop.example/v1/?key=1", Some("https://shop.example/v1"), "/v1"),
+            ("//shop.example", Some("https://shop.example"), ""),
+            ("https://{tenant}.shop.example/v1", None, "/v1"),
+            ("{base}/v2", None, "/v2"),
+            ("shop.example/v1", None, "/v1"),
+            ("/api/v1/", None, "/api/v1"),
+            ("./api", None, "/api"),
+            ("v1", None, "/v1"),
+            ("/", None, ""),
+        ] {
+            let server = Server::at(text);
+            assert_eq!((server.url.as_deref(), &*server.base_path), (url, base_path), "{text}");
+        }
+    }
+}
