@@ -30,12 +30,20 @@ pub(crate) async fn serve(
         Some(Accept::Stall) => return discard(&mut stream).await,
     }
 
+    until_hang_up(stream, |stream, hang_up| speak(stream, number, shared, hang_up)).await
+}
+
+/// Lets `speak` serve the connection until it is done, or asks to hang up.
+pub(crate) async fn until_hang_up<F: Future<Output = Result<(), BoxError>>>(
+    stream: TcpStream,
+    speak: impl FnOnce(TcpStream, mpsc::UnboundedSender<HangUp>) -> F,
+) -> Result<(), BoxError> {
     // hyper owns the stream, so hanging up goes through a second handle to the same socket.
     let socket = stream.into_std()?;
     let (stream, second) = (TcpStream::from_std(socket.try_clone()?)?, socket);
     let (hang_up, mut asked) = mpsc::unbounded_channel();
     let how = tokio::select! {
-        served = speak(stream, number, shared, hang_up) => return served,
+        served = speak(stream, hang_up) => return served,
         Some(how) = asked.recv() => how,
     };
     let mut stream = TcpStream::from_std(second)?;

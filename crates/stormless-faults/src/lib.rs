@@ -1,8 +1,11 @@
-//! A scripted HTTP server that misbehaves on real sockets, for testing retry code.
+//! Faults on real sockets, for testing retry code.
 //!
-//! It listens on a free loopback port, speaks HTTP/1.1 and HTTP/2, answers each request with the
-//! next [`Step`] of its script, and keeps what it [`Received`]. It runs on a thread of its own, so
-//! it serves blocking and async tests alike, and stops when it is dropped.
+//! A [`Proxy`] stands in front of your service, and meets each request with a [`Fault`]. A
+//! [`Server`] needs no service: it answers each request with the next [`Step`] of its script, and
+//! keeps what it [`Received`].
+//!
+//! Both listen on a free loopback port, and speak HTTP/1.1 and HTTP/2. Each runs on a thread of its
+//! own, so it serves blocking and async tests alike, and stops when it is dropped.
 //!
 //! ```
 //! use std::io::{Read, Write};
@@ -18,12 +21,15 @@
 //! # Ok::<(), std::io::Error>(())
 //! ```
 
+mod background;
 mod connection;
+mod proxy;
 mod received;
 mod reply;
 mod server;
 mod step;
 
+pub use proxy::{Fault, InvalidFault, Proxy, ProxyBuilder};
 pub use received::Received;
 pub use server::{Accept, Server, ServerBuilder};
 pub use step::Step;

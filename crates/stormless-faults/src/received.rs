@@ -16,6 +16,12 @@ pub struct Received {
 }
 
 impl Received {
+    /// A request whose head has just arrived.
+    pub(crate) fn new(head: Parts, connection: usize) -> Self {
+        let (body, trailers) = (Vec::new(), HeaderMap::new());
+        Self { head, at: Instant::now(), connection, body, trailers, is_complete: false }
+    }
+
     /// Its method.
     pub fn method(&self) -> &Method {
         &self.head.method

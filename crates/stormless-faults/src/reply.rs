@@ -1,14 +1,10 @@
 //! Carries out one step.
 
-use std::{
-    future::pending,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{future::pending, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{HeaderMap, Request, Response, StatusCode, header};
-use http_body_util::{BodyExt, Channel, Full, channel::Sender, combinators::BoxBody};
+use http_body_util::{BodyExt, Channel, Full, channel::Sender, combinators::UnsyncBoxBody};
 use hyper::{body::Incoming, upgrade::OnUpgrade};
 use hyper_util::rt::TokioIo;
 use tokio::{net::TcpStream, sync::mpsc::UnboundedSender, time::sleep};
@@ -21,9 +17,9 @@ use crate::{
 
 const UNREAD_TIME: Duration = Duration::from_millis(500);
 /// Lets what was sent leave before a cut, which would otherwise discard it.
-const FLUSH_TIME: Duration = Duration::from_millis(30);
+pub(crate) const FLUSH_TIME: Duration = Duration::from_millis(30);
 
-type Body = BoxBody<Bytes, BoxError>;
+pub(crate) type Body = UnsyncBoxBody<Bytes, BoxError>;
 
 pub(crate) async fn to(
     mut request: Request<Incoming>,
@@ -34,14 +30,7 @@ pub(crate) async fn to(
     let upgraded = hyper::upgrade::on(&mut request);
     let (head, body) = request.into_parts();
     let protocol = head.headers.get(header::UPGRADE).cloned();
-    let received = Received {
-        head,
-        at: Instant::now(),
-        connection,
-        body: Vec::new(),
-        trailers: HeaderMap::new(),
-        is_complete: false,
-    };
+    let received = Received::new(head, connection);
     let step = lock(&shared.script)(&received);
     let entry = {
         let mut log = lock(&shared.log);
@@ -52,7 +41,7 @@ pub(crate) async fn to(
     let mut response = Response::new(Body::default());
     *response.headers_mut() = step.headers;
     if matches!(step.action, Action::Echo) {
-        *response.body_mut() = body.map_err(Into::into).boxed();
+        *response.body_mut() = body.map_err(Into::into).boxed_unsync();
     } else if step.before_body {
         tokio::spawn(async move {
             sleep(UNREAD_TIME).await;
@@ -120,13 +109,13 @@ fn payload(payload: Payload, headers: &mut HeaderMap) -> Body {
     if payload.is_sized {
         let whole = Bytes::from(payload.chunks.concat());
         if payload.end == End::Clean {
-            return Full::new(whole).map_err(Into::into).boxed();
+            return Full::new(whole).map_err(Into::into).boxed_unsync();
         }
         headers.entry(header::CONTENT_LENGTH).or_insert((whole.len() + 1).into());
     }
     let (sender, body) = Channel::new(1);
     tokio::spawn(stream(payload, sender));
-    body.boxed()
+    body.boxed_unsync()
 }
 
 async fn stream(payload: Payload, mut sender: Sender<Bytes, BoxError>) -> Result<(), BoxError> {

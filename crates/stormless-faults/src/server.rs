@@ -7,14 +7,13 @@ use std::{
         Arc, Mutex,
         atomic::{AtomicUsize, Ordering::SeqCst},
     },
-    thread::JoinHandle,
     time::Duration,
 };
 
 use socket2::{Domain, Socket, Type};
 use tokio::{net::TcpListener, sync::Notify};
 
-use crate::{Received, Step, connection, lock};
+use crate::{Received, Step, background::Background, connection, lock};
 
 /// What the server does with a new connection, before it reads any of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,7 +36,6 @@ pub(crate) struct Shared {
     pub options: ServerBuilder,
     accepted: AtomicUsize,
     listening: Notify,
-    stop: Notify,
 }
 
 /// A running server. Dropping it closes the port and every connection.
@@ -45,7 +43,7 @@ pub struct Server {
     shared: Arc<Shared>,
     addr: SocketAddr,
     socket: Socket,
-    thread: Option<JoinHandle<()>>,
+    _background: Background,
 }
 
 /// Starts a [`Server`] with more than a script.
@@ -120,15 +118,6 @@ impl Server {
     }
 }
 
-impl Drop for Server {
-    fn drop(&mut self) {
-        self.shared.stop.notify_one();
-        if let Some(thread) = self.thread.take() {
-            let _ = thread.join();
-        }
-    }
-}
-
 impl fmt::Debug for Server {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Server").field("addr", &self.addr).finish_non_exhaustive()
@@ -187,20 +176,10 @@ impl ServerBuilder {
             options: self,
             accepted: AtomicUsize::new(0),
             listening: Notify::new(),
-            stop: Notify::new(),
         });
         let (listener, served) = (socket.try_clone()?, shared.clone());
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let thread =
-            std::thread::Builder::new().name("stormless-faults".into()).spawn(move || {
-                runtime.block_on(async {
-                    tokio::select! {
-                        _ = accept_all(listener, &served) => {}
-                        () = served.stop.notified() => {}
-                    }
-                });
-            })?;
-        let server = Server { shared, addr, socket, thread: Some(thread) };
+        let _background = Background::run(async move { accept_all(listener, &served).await })?;
+        let server = Server { shared, addr, socket, _background };
         if !server.shared.options.closed {
             server.open()?;
         }
