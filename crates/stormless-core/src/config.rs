@@ -32,6 +32,13 @@ impl Config {
         self
     }
 
+    /// Adds a layer below all the others.
+    #[doc(hidden)]
+    pub fn over(mut self, defaults: Policy) -> Self {
+        self.policies.insert(0, defaults);
+        self
+    }
+
     #[doc(hidden)]
     pub fn upstreams(&self) -> &[Upstream] {
         &self.upstreams
