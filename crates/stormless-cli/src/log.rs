@@ -79,6 +79,11 @@ impl LogArgs {
     }
 }
 
+/// Logs sentences, for a command that has no logging flags.
+pub fn start_sentences() {
+    LogArgs { log_level: LevelFilter::INFO, log_format: Format::Text }.start_for_command();
+}
+
 /// Prints each event's message, and none of its fields.
 struct Sentences;
 

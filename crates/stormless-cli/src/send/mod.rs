@@ -1,7 +1,7 @@
 //! `stormless send`: one call.
 
 mod account;
-mod files;
+pub mod files;
 mod output;
 mod payload;
 mod request;

@@ -1,0 +1,259 @@
+//! The parameters of a simulation: as the user gives them, and once they are checked.
+
+use std::{
+    ops::{Range, RangeInclusive},
+    time::Duration,
+};
+
+use stormless_core::policy::Limits;
+
+use super::{Impossible, Scenario};
+use crate::report::{duration, thousands};
+
+const SECOND: Duration = Duration::from_secs(1);
+const DAY: Duration = Duration::from_secs(86_400);
+/// The calm before an outage or a stall.
+const WARM_UP: Duration = Duration::from_secs(10);
+/// The calls in one run, whose latencies are all kept.
+const MAX_CALLS: u64 = 20_000_000;
+/// A run with more calls has little noise, and is not repeated unless that is asked for.
+const LARGE_RUN: u64 = 100_000;
+
+/// What the user chose. The scenario supplies the rest. Each field is the flag of its name.
+#[derive(Clone, Debug, Default)]
+#[allow(missing_docs)]
+pub struct Options {
+    pub rate: Option<f64>,
+    pub duration: Option<Duration>,
+    pub clients: Option<u32>,
+    pub processes: Option<u32>,
+    pub layers: Option<u32>,
+    pub capacity: Option<f64>,
+    pub latency: Option<Duration>,
+    pub queue: Option<u32>,
+    pub rate_limit: Option<f64>,
+    pub retry_after: Option<Duration>,
+    pub drop_expired: bool,
+    pub failure_rate: Option<f64>,
+    pub fault_for: Option<Duration>,
+    pub seed: Option<u64>,
+    pub runs: Option<u32>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Model {
+    pub scenario: Scenario,
+    pub arrivals: Arrivals,
+    /// In each layer.
+    pub processes: u32,
+    pub layers: u32,
+    pub latency: Duration,
+    /// There is none in `contention`, whose row has no limits.
+    pub service: Option<Service>,
+    /// When the outage or the stall is.
+    pub fault: Option<Range<Duration>>,
+    pub seed: u64,
+    pub runs: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Arrivals {
+    /// A Poisson process, whatever becomes of earlier calls.
+    Steady { rate: f64, duration: Duration },
+    /// All at the start.
+    Burst { clients: u32 },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Service {
+    pub capacity: f64,
+    pub queue: Option<u32>,
+    pub rate_limit: Option<f64>,
+    pub retry_after: Duration,
+    pub drops_expired: bool,
+    pub failure_rate: f64,
+}
+
+impl Arrivals {
+    /// The calls to expect in one run.
+    pub fn calls(self) -> u64 {
+        match self {
+            Self::Steady { rate, duration } => (rate * duration.as_secs_f64()).round() as u64,
+            Self::Burst { clients } => clients.into(),
+        }
+    }
+
+    /// The time over which load is counted. A burst is over within a few seconds.
+    pub fn step(self) -> Duration {
+        match self {
+            Self::Steady { .. } => SECOND,
+            Self::Burst { .. } => SECOND / 10,
+        }
+    }
+}
+
+impl Model {
+    pub fn new(scenario: Scenario, options: &Options, limits: &Limits) -> Result<Self, Impossible> {
+        use Scenario::*;
+
+        options.check_flags(scenario)?;
+        options.check_ranges()?;
+        let fault = matches!(scenario, Outage | Overload | Layers)
+            .then(|| WARM_UP..WARM_UP + options.fault_for.unwrap_or(10 * SECOND));
+        let steady = |rate, seconds_after: u32| Arrivals::Steady {
+            rate: options.rate.unwrap_or(rate),
+            duration: options.duration.unwrap_or_else(|| {
+                fault.as_ref().map_or(Duration::ZERO, |fault| fault.end) + seconds_after * SECOND
+            }),
+        };
+        let burst = |clients| Arrivals::Burst { clients: options.clients.unwrap_or(clients) };
+        let arrivals = match scenario {
+            Herd => burst(1000),
+            Contention => burst(100),
+            Outage | Layers => steady(200.0, 20),
+            Flaky => steady(200.0, 60),
+            Overload => steady(280.0, 280),
+        };
+        let service = (scenario != Contention).then(|| Service {
+            capacity: options.capacity.unwrap_or(300.0),
+            queue: options.queue.or((scenario == Herd).then_some(100)),
+            rate_limit: options.rate_limit,
+            retry_after: options.retry_after.unwrap_or(SECOND),
+            drops_expired: options.drop_expired,
+            failure_rate: options.failure_rate.unwrap_or(if scenario == Flaky { 0.2 } else { 0.0 }),
+        });
+        let model = Self {
+            scenario,
+            arrivals,
+            processes: options.processes.unwrap_or(match arrivals {
+                Arrivals::Steady { .. } => 1,
+                Arrivals::Burst { clients } => clients,
+            }),
+            layers: options.layers.unwrap_or(if scenario == Layers { 3 } else { 1 }),
+            latency: options.latency.unwrap_or(Duration::from_millis(10)),
+            service,
+            fault,
+            seed: options.seed.unwrap_or(1),
+            runs: options.runs.unwrap_or(match scenario {
+                _ if arrivals.calls() > LARGE_RUN => 1,
+                Contention => 100,
+                _ => 20,
+            }),
+        };
+        model.check(limits).map_err(Impossible)?;
+        Ok(model)
+    }
+
+    fn check(&self, limits: &Limits) -> Result<(), String> {
+        let allowed = limits.attempt_timeout.unwrap_or(limits.deadline).min(limits.deadline);
+        // A round of `contention` is four messages.
+        let needed = self.latency * if self.service.is_some() { 1 } else { 4 };
+        if needed >= allowed {
+            return Err(format!(
+                "an attempt takes {} and is allowed {}, so none could succeed; lower --latency, or raise --attempt-timeout and --deadline",
+                duration(needed),
+                duration(allowed)
+            ));
+        }
+        let (rate, length) = match self.arrivals {
+            Arrivals::Steady { rate, duration } => (rate, duration),
+            Arrivals::Burst { clients } if self.processes > clients => {
+                return Err(format!("--processes is more than the {clients} of --clients"));
+            }
+            Arrivals::Burst { .. } => return Ok(()),
+        };
+        if !(1..=MAX_CALLS).contains(&self.arrivals.calls()) {
+            return Err(format!(
+                "--rate times --duration is {} calls, and a run must have from 1 to {}",
+                thousands(self.arrivals.calls()),
+                thousands(MAX_CALLS)
+            ));
+        }
+        if let Some(fault) = self.fault.as_ref().filter(|fault| length < fault.end + 4 * SECOND) {
+            return Err(format!(
+                "the fault ends at {}, which leaves no time to recover; raise --duration to {} or more, or lower --fault-for",
+                duration(fault.end),
+                duration(fault.end + 4 * SECOND)
+            ));
+        }
+        match self.service {
+            Some(Service { capacity, queue: None, drops_expired: false, rate_limit, .. })
+                if rate_limit.unwrap_or(rate).min(rate) >= capacity =>
+            {
+                Err(format!(
+                    "at --rate {rate} and --capacity {capacity}, the queue grows for ever even with no fault; raise --capacity, or shed load with --queue, --rate-limit or --drop-expired"
+                ))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Options {
+    /// A flag that changed nothing would pass for one that made no difference.
+    fn check_flags(&self, scenario: Scenario) -> Result<(), Impossible> {
+        use Scenario::*;
+
+        let steady: &[_] = &[Outage, Flaky, Overload, Layers];
+        let queued: &[_] = &[Herd, Outage, Flaky, Overload, Layers];
+        let flags = [
+            ("--rate", self.rate.is_some(), steady),
+            ("--duration", self.duration.is_some(), steady),
+            ("--clients", self.clients.is_some(), &[Herd, Contention]),
+            ("--layers", self.layers.is_some(), &[Layers]),
+            ("--capacity", self.capacity.is_some(), queued),
+            ("--queue", self.queue.is_some(), queued),
+            ("--rate-limit", self.rate_limit.is_some(), queued),
+            ("--retry-after", self.retry_after.is_some(), queued),
+            ("--drop-expired", self.drop_expired, queued),
+            ("--failure-rate", self.failure_rate.is_some(), queued),
+            ("--fault-for", self.fault_for.is_some(), &[Outage, Overload, Layers]),
+        ];
+        for (flag, is_given, homes) in flags {
+            if is_given && !homes.contains(&scenario) {
+                let homes: Vec<_> = homes.iter().map(|home| home.as_str()).collect();
+                return Err(Impossible(format!(
+                    "{flag} does not apply to {scenario}; it is for --scenario {}",
+                    homes.join(", ")
+                )));
+            }
+        }
+        let refuses = scenario == Herd || self.queue.is_some() || self.rate_limit.is_some();
+        if self.retry_after.is_some() && !refuses {
+            return Err(Impossible("--retry-after needs --queue or --rate-limit".into()));
+        }
+        Ok(())
+    }
+
+    fn check_ranges(&self) -> Result<(), Impossible> {
+        fn within<T: PartialOrd>(
+            flag: &str,
+            value: Option<T>,
+            range: RangeInclusive<T>,
+            words: &str,
+        ) -> Result<(), Impossible> {
+            match value {
+                Some(value) if !range.contains(&value) => {
+                    Err(Impossible(format!("{flag} must be from {words}")))
+                }
+                _ => Ok(()),
+            }
+        }
+        for (flag, rate) in [
+            ("--rate", self.rate),
+            ("--capacity", self.capacity),
+            ("--rate-limit", self.rate_limit),
+        ] {
+            within(flag, rate, 0.01..=1e6, "0.01 to 1,000,000 a second")?;
+        }
+        within("--clients", self.clients, 1..=1_000_000, "1 to 1,000,000")?;
+        within("--processes", self.processes, 1..=1_000_000, "1 to 1,000,000")?;
+        within("--layers", self.layers, 1..=8, "1 to 8")?;
+        within("--runs", self.runs, 1..=10_000, "1 to 10,000")?;
+        within("--failure-rate", self.failure_rate, 0.0..=1.0, "0 to 1, such as 0.2 for a fifth")?;
+        within("--duration", self.duration, SECOND..=DAY, "1s to 24h")?;
+        within("--fault-for", self.fault_for, SECOND / 1000..=DAY / 2, "1ms to 12h")?;
+        within("--latency", self.latency, SECOND / 1_000_000..=DAY, "1us to 24h")?;
+        within("--retry-after", self.retry_after, Duration::ZERO..=DAY, "0s to 24h")
+    }
+}

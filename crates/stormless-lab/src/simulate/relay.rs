@@ -1,0 +1,32 @@
+//! What a middle layer answers when its own call has got no final answer.
+
+use std::time::SystemTime;
+
+use http::{HeaderMap, HeaderValue, StatusCode};
+use stormless_core::{Fault, Outcome, Signal, call::Ending, signal::read_head, wire};
+
+/// The last status, or a gateway's error in place of one, and what is left of any hint.
+pub(super) fn plain(last: Option<Signal>, ending: &Ending) -> Signal {
+    Signal::from_status(status(last)).retry_after(ending.retry_after.unwrap_or_default())
+}
+
+/// The same, with the headers that the proxy adds.
+pub(super) fn explained(last: Option<Signal>, ending: &Ending, may_have_arrived: bool) -> Signal {
+    let mut headers = HeaderMap::new();
+    headers.insert(wire::OUTCOME, HeaderValue::from_static(ending.outcome.as_str()));
+    if ending.outcome != Outcome::Failed || ending.retry_after.is_none() {
+        headers.insert(wire::SHOULD_RETRY, HeaderValue::from_static("false"));
+    }
+    let signal = read_head(status(last), &headers, None, || SystemTime::UNIX_EPOCH)
+        .retry_after(ending.retry_after.unwrap_or_default());
+    if may_have_arrived { signal } else { signal.not_applied() }
+}
+
+fn status(last: Option<Signal>) -> StatusCode {
+    match last.map(|last| (last.status(), last.fault())) {
+        Some((Some(status), _)) => status,
+        Some((_, Some(Fault::Timeout))) => StatusCode::GATEWAY_TIMEOUT,
+        Some(_) => StatusCode::BAD_GATEWAY,
+        None => StatusCode::SERVICE_UNAVAILABLE,
+    }
+}

@@ -1,0 +1,289 @@
+//! The findings for people: words, a table, a chart and a page.
+
+use std::time::Duration;
+
+use stormless_core::{Fault, Safety, Signal, storm::Storm};
+
+use super::{
+    Findings, Scenario,
+    contender::Kind,
+    findings::Row,
+    model::{Arrivals, Service},
+    tally::healthy_second,
+};
+use crate::report::{
+    Align, Cell, Chart, Lane, Line, Page, Panel, Table, Timeline, Tone, duration, thousands, wrap,
+};
+
+const TEXT_WIDTH: usize = 100;
+/// More points than this are finer than a panel can show.
+const MAX_POINTS: usize = 320;
+
+impl Findings {
+    /// The report for a terminal.
+    pub fn to_text(&self, colour: bool) -> String {
+        let lines = |sentences: &[String], tone: Tone| -> String {
+            let lines = sentences.iter().flat_map(|text| wrap(text, TEXT_WIDTH));
+            lines.map(|line| tone.paint(&line, colour) + "\n").collect()
+        };
+        let setting = [format!("{}: {}", self.model.scenario, self.setting()), self.policy()];
+        let (head, foot) = (lines(&setting, Tone::Plain), lines(&[self.reading()], Tone::Muted));
+        format!("{head}\n{}\n{foot}", self.table().to_text(colour))
+    }
+
+    /// The report as a page.
+    pub fn to_page(&self) -> Page {
+        let mut page = Page::new(format!("stormless simulate: {}", self.model.scenario));
+        page.paragraph(&self.setting()).paragraph(&self.policy());
+        page.table(&self.table()).paragraph(&self.reading());
+        page.heading("Load and goodput").chart(&self.chart());
+        page.heading("Attempts").paragraph(
+            "The requests of a few calls in the first run, and the pauses between them. Each policy has its own scale.",
+        );
+        for row in &self.rows {
+            page.timeline(&self.timeline(row));
+        }
+        page
+    }
+
+    /// Load and goodput over time in the first run, with a panel for each policy.
+    pub fn chart(&self) -> Chart {
+        let model = &self.model;
+        let steps = self.rows.iter().map(|row| row.story.load.len()).max().unwrap_or(0);
+        let (step, merged) = (model.arrivals.step().as_secs_f64(), steps / MAX_POINTS + 1);
+        let line = |name: &str, tone, series: &[u32]| Line {
+            name: name.into(),
+            tone,
+            is_filled: tone == Tone::Good,
+            points: (series.chunks(merged).enumerate())
+                .map(|(index, counts)| {
+                    let sum: f64 = counts.iter().copied().map(f64::from).sum();
+                    ((index * merged) as f64 * step, sum / (counts.len() as f64 * step))
+                })
+                .collect(),
+        };
+        let panel = |row: &Row| Panel {
+            title: row.kind.names().1.into(),
+            remark: match (&model.fault, row.recoveries.first()) {
+                (Some(_), Some(Some(Duration::ZERO))) => "recovers at once".into(),
+                (Some(_), Some(Some(time))) => format!("recovers after {}", seconds(*time)),
+                (Some(_), _) => "does not recover".into(),
+                (None, _) => format!("{} succeed", percent(row.success_rate())),
+            },
+            lines: vec![
+                line("requests a second", Tone::Bad, &row.story.load),
+                line("successes a second", Tone::Good, &row.story.goodput),
+            ],
+        };
+        let fault = if model.scenario == Scenario::Overload { "stall" } else { "outage" };
+        Chart {
+            title: format!(
+                "Requests at the server, and calls that succeed, with seed {}.",
+                model.seed
+            ),
+            x_unit: " s".into(),
+            band: (model.fault.as_ref())
+                .map(|time| (time.start.as_secs_f64()..time.end.as_secs_f64(), fault.into())),
+            level: model.service.map(|service| (service.capacity, "capacity".into())),
+            panels: self.rows.iter().map(panel).collect(),
+        }
+    }
+
+    fn timeline(&self, row: &Row) -> Timeline {
+        let tone = |signal: &Signal| match (signal.status(), signal.fault()) {
+            (Some(status), _) if status.is_success() => Tone::Good,
+            (_, Some(Fault::Timeout | Fault::ConnectionLost)) => Tone::Warn,
+            _ => Tone::Bad,
+        };
+        let lanes = row.story.traces.iter().map(|(number, attempts)| {
+            let mut lane = Lane::new(format!("call {}", thousands((*number).into())));
+            for (time, signal) in attempts {
+                lane.bar(time.clone(), tone(signal), signal.to_string());
+            }
+            lane
+        });
+        let key = [(Tone::Good, "success"), (Tone::Bad, "refused"), (Tone::Warn, "no answer")];
+        let fault = self.model.fault.as_ref();
+        Timeline {
+            title: format!(
+                "{}, in time since the {}",
+                row.kind.names().1,
+                if fault.is_some() { "fault began" } else { "start" }
+            ),
+            key: key.map(|(tone, name)| (tone, name.into())).into(),
+            marks: fault
+                .map(|time| (time.end - time.start, "fault ends".into()))
+                .into_iter()
+                .collect(),
+            lanes: lanes.collect(),
+        }
+    }
+
+    fn table(&self) -> Table {
+        let is_burst = matches!(self.model.arrivals, Arrivals::Burst { .. });
+        let ends =
+            if is_burst { Some("done in") } else { self.model.fault.as_ref().map(|_| "recovery") };
+        let names = (["success", "load", "peak/s"].into_iter().chain(ends)).chain([
+            "p50",
+            "p99",
+            "duplicates",
+            "unknown",
+        ]);
+        let columns = names.map(|name| (name, Align::Right));
+        let mut table = Table::new([("policy", Align::Left)].into_iter().chain(columns));
+        let flagged =
+            |mean, tone| Cell::new(count(mean), if mean > 0.0 { tone } else { Tone::Plain });
+        for row in &self.rows {
+            let peak = if is_burst { row.peak_retries } else { row.peak_load };
+            let mut cells: Vec<Cell> = vec![
+                row.kind.names().1.into(),
+                percent(row.success_rate()).into(),
+                format!("{:.2}x", row.load_multiple()).into(),
+                count(peak / self.model.arrivals.step().as_secs_f64()).into(),
+            ];
+            cells.extend(ends.map(|_| match row.recovery {
+                _ if is_burst => duration(row.last_ending).into(),
+                Some(time) => seconds(time).into(),
+                None => Cell::new("never", Tone::Bad),
+            }));
+            cells.extend([duration(row.latency[0]).into(), duration(row.latency[2]).into()]);
+            cells.extend([flagged(row.duplicates, Tone::Bad), flagged(row.unknowns, Tone::Warn)]);
+            table.row(cells);
+            let (recovered, runs) = (row.recovered_runs(), row.recoveries.len());
+            if (1..runs).contains(&recovered) {
+                table.note(format!("It recovered in {recovered} of the {runs} runs."));
+            }
+            if row.kind == Kind::Stormless && !row.stops.is_empty() {
+                let stops =
+                    row.stops.iter().map(|(stop, calls)| format!("{} {stop}", count(*calls)));
+                table
+                    .note(format!("Calls that gave up: {}.", stops.collect::<Vec<_>>().join(", ")));
+            }
+        }
+        table
+    }
+
+    /// The load, the server and the fault, in words.
+    fn setting(&self) -> String {
+        let model = &self.model;
+        let processes = several(model.processes.into(), "process", "processes");
+        let mut text = match model.arrivals {
+            Arrivals::Steady { rate, duration } => {
+                format!("{rate} calls a second for {}, from {processes}", seconds(duration))
+            }
+            Arrivals::Burst { clients } => {
+                format!("{} at once, from {processes}", several(clients.into(), "call", "calls"))
+            }
+        };
+        if model.layers > 1 {
+            text += &format!(", through {} layers that each retry", model.layers);
+        }
+        text += &match model.service {
+            Some(service) => server(&service, model.latency),
+            None => format!(
+                ". Each reads one row, and writes it if it has not changed. A message takes about {}, and only writes count as load.",
+                duration(model.latency)
+            ),
+        };
+        if let Some(fault) = &model.fault {
+            let what = if model.scenario == Scenario::Overload { "stalls" } else { "answers 503" };
+            text += &format!(" It {what} from {} to {}.", seconds(fault.start), seconds(fault.end));
+        }
+        text
+    }
+
+    pub(super) fn budget_tokens(&self) -> Option<f64> {
+        Storm::new(&self.subject.storm).budget.tokens()
+    }
+
+    /// The user's policy in words, under the names of its settings.
+    fn policy(&self) -> String {
+        let (subject, limits) = (&self.subject, &self.subject.limits);
+        let settings = [
+            Some(format!("safety {}", subject.safety)),
+            Some(format!("deadline {:?}", limits.deadline)),
+            limits.attempt_timeout.map(|limit| format!("attempt_timeout {limit:?}")),
+            Some(format!("max_attempts {}", limits.max_attempts)),
+            Some(format!("base {:?}, cap {:?}", limits.backoff.base, limits.backoff.cap)),
+            Some(format!("jitter {}", limits.backoff.jitter)),
+            Some(self.budget_tokens().map_or("no budget".into(), |all| format!("budget {all}"))),
+            subject.storm.breaker.map(|_| "a breaker".into()),
+            subject.storm.in_flight.map(|_| "an in-flight limit".into()),
+        ];
+        let others = match subject.safety {
+            Safety::Read | Safety::Idempotent => "",
+            _ => ", which repeat any write and send no key",
+        };
+        format!(
+            "stormless has {}. The others are plain retry loops with the same limits{others}.",
+            settings.into_iter().flatten().collect::<Vec<_>>().join(", ")
+        )
+    }
+
+    /// How to read the table.
+    fn reading(&self) -> String {
+        let model = &self.model;
+        let calls = count(self.rows.first().map_or(0.0, |row| row.calls));
+        let mut text = match model.runs {
+            1 => format!("One run of {calls} calls, with seed {}.", model.seed),
+            runs => format!("Means of {runs} runs of {calls} calls, from seed {}.", model.seed),
+        };
+        text += " Load is requests at the server for each call.";
+        match (model.arrivals, &model.fault) {
+            (Arrivals::Burst { .. }, _) => text += " The peak counts only retries, over 100 ms.",
+            (Arrivals::Steady { rate, duration }, Some(fault)) => {
+                text += &format!(
+                    " Recovery is the median time from the fault's end until three seconds in a row have {} each; \"never\" is not within {}.",
+                    several(healthy_second(rate).into(), "success", "successes"),
+                    seconds(duration - fault.end)
+                );
+            }
+            (Arrivals::Steady { .. }, None) => {}
+        }
+        text
+    }
+}
+
+fn server(service: &Service, latency: Duration) -> String {
+    let mut text = format!(
+        ". The server starts {} requests a second, takes {} for each, and {}.",
+        service.capacity,
+        duration(latency),
+        service.queue.map_or("queues the rest".into(), |room| format!("queues at most {room}"))
+    );
+    if let Some(limit) = service.rate_limit {
+        text += &format!(" It answers 429 above {limit} a second.");
+    }
+    if (service.queue.is_some() || service.rate_limit.is_some()) && !service.retry_after.is_zero() {
+        text +=
+            &format!(" What it turns away gets a Retry-After of {}.", seconds(service.retry_after));
+    }
+    if service.drops_expired {
+        text += " It drops expired work.";
+    }
+    if service.failure_rate > 0.0 {
+        text += &format!(
+            " {} of requests fail: half get 503, and half run but lose their answer.",
+            percent(service.failure_rate)
+        );
+    }
+    text
+}
+
+fn several(count: u64, one: &str, many: &str) -> String {
+    format!("{} {}", thousands(count), if count == 1 { one } else { many })
+}
+
+fn seconds(time: Duration) -> String {
+    format!("{} s", time.as_millis() as f64 / 1000.0)
+}
+
+/// A mean count. Only none at all shows as 0.
+fn count(mean: f64) -> String {
+    if mean > 0.0 && mean < 0.5 { "<1".into() } else { thousands(mean.round() as u64) }
+}
+
+/// A share. Only the whole shows as 100%.
+fn percent(share: f64) -> String {
+    format!("{:.1}%", if share < 1.0 { share.min(0.999) * 100.0 } else { 100.0 })
+}

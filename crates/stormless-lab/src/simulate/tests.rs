@@ -1,0 +1,229 @@
+//! The simulator against published figures, and against arithmetic.
+
+use std::{sync::atomic::AtomicU64, time::Duration};
+
+use proptest::{
+    option,
+    prelude::*,
+    sample::select,
+    test_runner::{Config as Cases, RngSeed},
+};
+use stormless_core::{
+    Breaker, Budget, Config, InFlightLimit, Jitter, Policy, Safety, Upstream, routes::Routes,
+};
+
+use super::{contender::Kind::*, *};
+
+const fn secs(seconds: u64) -> Duration {
+    Duration::from_secs(seconds)
+}
+
+fn upstream() -> Upstream {
+    Upstream::named("orders")
+}
+
+fn study(
+    scenario: Scenario,
+    options: &Options,
+    upstream: Upstream,
+    safety: Safety,
+) -> Result<Study, Impossible> {
+    let routes = Routes::new(&Config::new().upstream(upstream).over(scenario.policy())).unwrap();
+    let subject = Subject::new(&routes.sites()[0].unlisted_route(safety), &Policy::new());
+    Study::new(scenario, options, subject)
+}
+
+fn rows_of<const N: usize>(mut study: Study, kinds: [contender::Kind; N]) -> [Row; N] {
+    study.contenders = kinds.map(|kind| Contender::new(kind, &study.subject)).into();
+    study.run(&|_| {}).unwrap().rows.try_into().unwrap()
+}
+
+/// The rows of `kinds`, for keyed writes under the default policy.
+fn rows<const N: usize>(
+    scenario: Scenario,
+    options: Options,
+    kinds: [contender::Kind; N],
+) -> [Row; N] {
+    rows_of(study(scenario, &options, upstream(), Safety::Key).unwrap(), kinds)
+}
+
+fn runs(runs: u32) -> Options {
+    Options { runs: Some(runs), ..Options::default() }
+}
+
+#[track_caller]
+fn assert_near(found: f64, expected: f64, tolerance: f64) {
+    assert!((found / expected - 1.0).abs() <= tolerance, "{found} is not about {expected}");
+}
+
+/// The expected figures come from running Marc Brooker's simulator unchanged
+/// (aws-samples/aws-arch-backoff-simulator, at 66cb169).
+#[test]
+fn contention_agrees_with_brookers_simulator() {
+    for (clients, writes, millis) in [
+        (10, [51, 51, 42, 39, 38], [382, 3590, 733, 465, 435]),
+        (50, [690, 623, 347, 332, 373], [1138, 36033, 4278, 2914, 2195]),
+        (100, [2426, 1846, 813, 796, 999], [2031, 63309, 6540, 4909, 4780]),
+        (190, [7996, 5173, 1762, 1770, 2439], [3544, 102_023, 9525, 7429, 7846]),
+    ] {
+        let options = Options { clients: Some(clients), ..runs(100) };
+        let kinds = [Immediate, NoJitter, EqualJitter, FullJitter, Decorrelated];
+        for (index, row) in rows(Scenario::Contention, options, kinds).iter().enumerate() {
+            assert_near(row.requests, writes[index].into(), 0.05);
+            assert_near(row.last_ending.as_secs_f64() * 1e3, millis[index].into(), 0.15);
+        }
+    }
+}
+
+#[test]
+fn after_a_stall_stormless_recovers_nearly_as_soon_as_no_retries() {
+    let options = Options { duration: Some(secs(190)), ..runs(20) };
+    let [none, ours] = rows(Scenario::Overload, options, [NoRetries, Stormless])
+        .map(|row| row.recovery.unwrap().as_secs_f64());
+    // The stall leaves 2,800 requests. Callers can wait behind 300, and 20 a second drain.
+    assert_near(none, (2800.0 - 300.0) / 20.0, 0.1);
+    assert!((none..=none * 1.2).contains(&ours), "{ours} against {none}");
+}
+
+#[test]
+fn after_a_stall_other_retries_keep_the_load_above_the_capacity() {
+    for row in rows(Scenario::Overload, runs(1), [Immediate, NoJitter, FullJitter, RatioBudget]) {
+        let multiple = if row.kind == RatioBudget { 1.2 } else { 4.0 };
+        let last_minute = row.story.load[240..].iter().sum::<u32>();
+        assert_near(f64::from(last_minute) / 60.0, 280.0 * multiple, 0.03);
+        assert_eq!((row.recovery, row.story.goodput[11..].iter().max()), (None, Some(&0)));
+    }
+}
+
+#[test]
+fn dropping_expired_work_ends_the_overload_within_three_seconds() {
+    let options = Options { drop_expired: true, duration: Some(secs(40)), ..runs(20) };
+    let [ours] = rows(Scenario::Overload, options, [Stormless]);
+    assert!(ours.recovery.unwrap() <= secs(3), "{:?}", ours.recoveries);
+}
+
+#[test]
+fn each_process_spends_its_own_budget_in_an_outage() {
+    for processes in [1, 20] {
+        let options = Options { processes: Some(processes), ..runs(2) };
+        let [ours] = rows(Scenario::Outage, options, [Stormless]);
+        assert_near(ours.requests - ours.calls, f64::from(processes) * 50.0, 0.02);
+    }
+}
+
+#[test]
+fn layers_multiply_the_load_unless_they_pass_on_that_they_gave_up() {
+    let options = Options { rate: Some(20.0), ..runs(1) };
+    let study =
+        study(Scenario::Layers, &options, upstream().budget(Budget::unlimited()), Safety::Read);
+    let [plain, ours] = rows_of(study.unwrap(), [Immediate, Stormless]);
+    let requests_of_a_call = |row: &Row| row.story.traces[0].1.len();
+    assert_eq!([&plain, &ours].map(requests_of_a_call), [64, 4]);
+}
+
+#[test]
+fn a_flaky_server_runs_writes_twice_only_for_blind_retries() {
+    let under = |safety, kind| {
+        let [row] = rows_of(study(Scenario::Flaky, &runs(2), upstream(), safety).unwrap(), [kind]);
+        row
+    };
+    let keyed = under(Safety::Key, Stormless);
+    assert_near(keyed.success_rate(), 1.0 - 0.2f64.powi(4), 0.001);
+    let never = under(Safety::Never, Stormless);
+    assert_near(never.unknowns / never.calls, 0.2, 0.05);
+    let read = under(Safety::Read, FullJitter);
+    assert_eq!([keyed.duplicates, never.duplicates, read.duplicates, read.unknowns], [0.0; 4]);
+    // A tenth of all requests run and lose their answer.
+    let blind = under(Safety::Never, FullJitter);
+    assert_near(blind.duplicates, blind.requests / 10.0, 0.07);
+}
+
+#[test]
+fn a_herd_without_jitter_comes_back_as_one() {
+    let [together, spread] = rows(Scenario::Herd, runs(2), [NoJitter, Stormless]);
+    // In each of four waves, one request starts and 100 queue.
+    assert_eq!((together.successes, together.peak_retries), (404.0, 899.0));
+    assert!(spread.successes > 700.0 && spread.peak_retries < 450.0, "{spread:?}");
+}
+
+#[test]
+fn the_in_flight_limit_hands_turns_on() {
+    let options = Options { processes: Some(1), ..runs(1) };
+    let limited = upstream().in_flight_limit(InFlightLimit::new(10).max_queued(890));
+    let [ours] =
+        rows_of(study(Scenario::Herd, &options, limited, Safety::Key).unwrap(), [Stormless]);
+    assert_eq!((ours.requests, ours.successes), (900.0, 900.0));
+    assert_eq!(ours.stops["too-many-in-flight"], 100.0);
+    assert_near(ours.last_ending.as_secs_f64(), 900.0 / 300.0, 0.01);
+}
+
+#[test]
+fn progress_adds_up_to_the_calls() {
+    let options = Options { clients: Some(5000), ..runs(1) };
+    let study = study(Scenario::Herd, &options, upstream(), Safety::Key).unwrap();
+    let (expected, heard) = (study.calls(), AtomicU64::new(0));
+    study.run(&|calls| _ = heard.fetch_add(calls, Relaxed)).unwrap();
+    assert_eq!((expected, heard.into_inner()), (30_000, 30_000));
+}
+
+fn any_time() -> impl Strategy<Value = Duration> {
+    select(&[1, 10_000, 700_000, 5_000_000, 86_400_000_000, u64::MAX])
+        .prop_map(Duration::from_micros)
+}
+
+prop_compose! {
+    fn any_upstream()(
+        (deadline, timeout) in (option::of(any_time()), option::of(any_time())),
+        (base, attempts) in (any_time(), 1..4u32),
+        jitter in select(&[Jitter::Full, Jitter::Decorrelated, Jitter::None]),
+        has_gate: bool,
+    ) -> Upstream {
+        let mut policy = Policy::new().base(base).max_attempts(attempts).jitter(jitter);
+        policy = deadline.into_iter().fold(policy, Policy::deadline);
+        policy = timeout.into_iter().fold(policy, Policy::attempt_timeout);
+        let upstream = upstream().policy(policy).breaker(Breaker::new().min_calls(5));
+        if has_gate { upstream.in_flight_limit(InFlightLimit::new(2)) } else { upstream }
+    }
+}
+
+prop_compose! {
+    fn any_scenario()(
+        scenario in select(&Scenario::ALL),
+        (latency, capacity) in (option::of(any_time()), select(&[0.01, 4.0, 1e6])),
+        (queue, rate_limit) in (option::of(0..3u32), option::of(select(&[0.01, 2.0]))),
+        failure_rate in select(&[0.0, 0.5, 1.0]),
+        drop_expired: bool,
+        seed: u64,
+    ) -> (Scenario, Options) {
+        let common = Options { latency, seed: Some(seed), processes: Some(2), ..runs(1) };
+        let (capacity, failure_rate) = (Some(capacity), Some(failure_rate));
+        let served =
+            Options { capacity, queue, rate_limit, failure_rate, drop_expired, ..common.clone() };
+        (scenario, match scenario {
+            Scenario::Contention => Options { clients: Some(20), ..common },
+            Scenario::Herd => Options { clients: Some(20), ..served },
+            _ => Options { rate: Some(3.0), duration: Some(secs(24)), ..served },
+        })
+    }
+}
+
+proptest! {
+    #![proptest_config(Cases { rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Cases::default() })]
+
+    #[test]
+    fn whatever_the_parameters_every_call_ends_once_and_stormless_never_duplicates(
+        (scenario, options) in any_scenario(),
+        upstream in any_upstream(),
+        safety in select(&[Safety::Read, Safety::Key, Safety::Never]),
+    ) {
+        let study = study(scenario, &options, upstream, safety);
+        if let Ok(findings) = study.and_then(|study| study.run(&|_| {})) {
+            for row in &findings.rows {
+                prop_assert_eq!(row.calls, findings.rows[0].calls);
+                prop_assert_eq!(row.successes + row.stops.values().sum::<f64>(), row.calls);
+                prop_assert!(row.kind != Stormless || row.duplicates == 0.0);
+            }
+            prop_assert!(!findings.to_page().to_string().contains("NaN"));
+        }
+    }
+}
