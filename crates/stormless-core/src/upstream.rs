@@ -109,6 +109,12 @@ impl Upstream {
         self.url.as_ref()?.as_ref().ok()
     }
 
+    /// The method and the path of each endpoint.
+    #[doc(hidden)]
+    pub fn operations(&self) -> impl Iterator<Item = (&http::Method, &str)> {
+        self.endpoints.iter().map(|endpoint| (&endpoint.method, endpoint.path.as_str()))
+    }
+
     #[doc(hidden)]
     pub fn network(&self) -> &Network {
         &self.network
