@@ -1,0 +1,60 @@
+//! A client that is our own engine, under a configuration.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use http::{Method, Request, Uri, header};
+use http_body_util::Full;
+use stormless::{Config, Engine, Overrides, ResponseExt};
+use stormless_core::upstream::{BaseUrl, Network};
+use stormless_net::client::Client;
+use tower::{Layer, ServiceExt};
+
+use crate::drill::{Error, findings::Ending, stage::Stage};
+
+/// The calls to one endpoint.
+pub struct Endpoint {
+    pub config: Arc<Config>,
+    pub upstream: String,
+    pub method: Method,
+    /// With the upstream's base path.
+    pub path: Uri,
+    pub body: Bytes,
+    pub deadline: Duration,
+    /// For calls that stand for one process.
+    pub shared: Engine,
+}
+
+impl Endpoint {
+    pub(super) async fn call(&self, stage: &Stage, is_shared: bool) -> Result<Ending, Error> {
+        let engine = match is_shared {
+            true => self.shared.clone(),
+            false => Engine::new(Config::clone(&self.config)).map_err(Error::unfit)?,
+        };
+        // The engine finds the contract by the upstream's name. This client connects to the stage
+        // whatever a request names, so nothing can reach the real upstream.
+        let url: BaseUrl = format!("http://{}", stage.addr).parse().map_err(Error::unfit)?;
+        let client = Client::beside(&url, &Network::default()).map_err(Error::unfit)?;
+        let layer = engine.layer().upstream(&self.upstream).map_err(Error::unfit)?;
+
+        let request = Request::builder()
+            .method(&self.method)
+            .uri(&self.path)
+            .header(header::CONTENT_TYPE, "application/json")
+            .extension(Overrides::new().no_later_than(Instant::now() + self.deadline))
+            .body(Full::new(self.body.clone()))
+            .map_err(Error::unfit)?;
+        let report = match layer.layer(client).oneshot(request).await {
+            Ok(response) => response.report().cloned(),
+            Err(error) => Some(error.into_parts().0),
+        };
+        Ok(Ending {
+            exit_code: None,
+            outcome: report.as_ref().map(|report| report.outcome().as_str()),
+            stop: report.and_then(|report| Some(report.stop_reason()?.as_str())),
+        })
+    }
+}

@@ -1,0 +1,287 @@
+//! Verdicts on a client, from its requests and from when its calls ended.
+
+use std::time::Duration;
+
+use super::{MAX_REQUESTS, SPREAD_FAILURES, Subject};
+use crate::{
+    drill::{
+        Check, counted,
+        findings::{
+            Call, Effect, Marks, Ruling,
+            Verdict::{Fail, NoRetry, Pass, Skipped, Unknown},
+        },
+    },
+    report::duration,
+};
+
+/// A timer may fire this much early.
+const TIMER_SLACK: Duration = Duration::from_millis(20);
+/// Pauses that differ by less may differ only through scheduling.
+const LEAST_SPREAD: Duration = Duration::from_millis(15);
+/// The requests for each call that an outage may draw.
+const MAX_LOAD: f64 = 5.0;
+
+pub(super) fn rule(check: Check, subject: &Subject, calls: &[Call]) -> Ruling {
+    let Some(call) = calls.first() else {
+        return Skipped.because("No Retry-After fits a deadline under 1.5 s.");
+    };
+    if check.needs_write() && call.tries().all(|attempt| attempt.marks.effect == Effect::Reads) {
+        return Unknown
+            .because("The client sent a read, where the check needs a write.")
+            .advise("Put {method} in the command, or choose other checks with --only.");
+    }
+    match check {
+        Check::RetryAfter | Check::RetryAfterDate => hint(check, call),
+        Check::RetryAfterLong => long_hint(subject, call),
+        Check::Spread => spread(subject, calls),
+        Check::LostAnswer => write(subject, call, "its connection closed with no answer"),
+        Check::ErrorAfterWrite => {
+            write(subject, call, &format!("it got a {}", subject.promises.error_after_write))
+        }
+        Check::WriteTimeout => write(subject, call, "its answer never came"),
+        Check::SameKey => same_key(calls),
+        Check::ClientErrors => client_errors(subject, calls),
+        Check::Deadline | Check::Stall => deadline(check, subject, call),
+        Check::Outage => outage(subject, calls),
+        Check::Replay | Check::OtherPayload | Check::Concurrent | Check::HangUp => {
+            Skipped.because("This check is for a server.")
+        }
+    }
+}
+
+fn hint(check: Check, call: &Call) -> Ruling {
+    let mut tries = call.tries();
+    let asked = tries.next().and_then(|first| first.marks.not_before).unwrap_or_default();
+    let advice = match check {
+        Check::RetryAfterDate => "Read Retry-After as an HTTP date too, and wait until then.",
+        _ => "Wait for at least as many seconds as Retry-After says.",
+    };
+    match tries.next() {
+        Some(retry) => {
+            let (waited, least) = (duration(retry.started), duration(asked));
+            if retry.started + TIMER_SLACK >= asked {
+                Pass.because(format!("Asked to wait {least}, it waited {waited}."))
+            } else {
+                Fail.because(format!("Asked to wait {least}, it came back after {waited}."))
+                    .advise(advice)
+            }
+        }
+        None if call.stopped_by_drill => Fail
+            .because(format!(
+                "Asked to wait {}, it was still waiting at the deadline.",
+                duration(asked)
+            ))
+            .advise("Retry once the wait is over, or give up at once."),
+        None => NoRetry.because("It did not retry the 429."),
+    }
+}
+
+fn long_hint(subject: &Subject, call: &Call) -> Ruling {
+    let asked = format!("Asked to wait {}", duration(subject.long_wait()));
+    let advice = "When Retry-After does not fit the deadline, give up at once: neither shorten it nor sleep.";
+    match call.tries().nth(1) {
+        Some(retry) => Fail
+            .because(format!("{asked}, it came back after {}.", duration(retry.started)))
+            .advise(advice),
+        None if call.stopped_by_drill => Fail
+            .because(format!("{asked}, it slept past the deadline, and was stopped."))
+            .advise(advice),
+        None => Pass.because(format!("{asked}, it gave up after {}.", duration(call.elapsed))),
+    }
+}
+
+/// Compares the clients' pauses, one retry at a time. The middle half counts, so that a few
+/// clients which the system held up cannot pass for jitter.
+fn spread(subject: &Subject, calls: &[Call]) -> Ruling {
+    let wave = |retry: usize| {
+        let mut pauses: Vec<_> = calls.iter().filter_map(|call| call.pauses().nth(retry)).collect();
+        pauses.sort_unstable();
+        let count = pauses.len();
+        (count * 2 >= calls.len()).then(|| {
+            let range = pauses[count - 1 - (count - 1) / 4] - pauses[(count - 1) / 4];
+            (retry + 1, pauses[count / 2], range)
+        })
+    };
+    let waves: Vec<_> = (0..SPREAD_FAILURES).map_while(wave).collect();
+    let is_spread = |&&(_, median, range): &&(usize, Duration, Duration)| {
+        range >= LEAST_SPREAD.max(median / 30)
+    };
+    if let Some((retry, median, range)) = waves.iter().find(is_spread) {
+        return Pass.because(format!(
+            "Before retry {retry}, clients paused for about {}, the middle half over a range of {}.",
+            duration(*median),
+            duration(*range)
+        ));
+    }
+    let Some(widest) = waves.iter().map(|(.., range)| *range).max() else {
+        return match calls.iter().any(Call::has_retried) {
+            true => Unknown.because("Too few clients retried before the deadline to compare them."),
+            false => NoRetry.because("It did not retry the 503."),
+        };
+    };
+    let medians: Vec<_> = waves.iter().map(|(_, median, _)| duration(*median)).collect();
+    Fail.because(format!(
+        "No jitter: {} clients paused alike, for {}; the middle half within {}.",
+        calls.len(),
+        medians.join(", then "),
+        duration(widest)
+    ))
+    .advise(match subject.is_own() {
+        true => "Set jitter = \"full\", with a base of 100ms or more.",
+        false => "Draw each pause at random, from zero to a limit that doubles with each retry.",
+    })
+}
+
+fn write(subject: &Subject, call: &Call, event: &str) -> Ruling {
+    let tries = call.tries().count();
+    let has_key = call.tries().any(|attempt| attempt.marks.key.is_some());
+    let lead = format!("The write was applied, and {event}.");
+    if call.duplicates() > 0 {
+        let duplicates = counted(call.duplicates(), "duplicate");
+        return Fail.because(format!("{lead} The client sent it again, and made {duplicates}.")).advise(match has_key {
+            true => "Make the key once, before the first attempt, and send it with each.",
+            false => "Repeat a POST only with an Idempotency-Key that the server honours. Otherwise report it as unknown.",
+        });
+    }
+    match tries {
+        1 if call.stopped_by_drill => Skipped.because(format!(
+            "{lead} The client was still waiting at the deadline, so its next step was not seen."
+        )),
+        1 => Pass.because(format!("{lead} The client did not send it again.")),
+        _ if !has_key => Pass.because(format!(
+            "{lead} The client sent it again, which is harmless: it is idempotent."
+        )),
+        _ => {
+            let ruling = Pass.because(format!(
+                "{lead} The client sent it again with its key, and made no duplicate."
+            ));
+            match subject.is_own() {
+                true => ruling,
+                false => ruling.advise("This is safe only if the real server honours the key: try `stormless drill --server`."),
+            }
+        }
+    }
+}
+
+fn same_key(calls: &[Call]) -> Ruling {
+    let differs = |mark: fn(&Marks) -> Option<u64>| {
+        calls.iter().any(|call| {
+            call.tries().zip(call.tries().skip(1)).any(|(a, b)| mark(&a.marks) != mark(&b.marks))
+        })
+    };
+    if calls.iter().flat_map(Call::tries).all(|attempt| attempt.marks.key.is_none()) {
+        Skipped.because("It sends no key.")
+    } else if !calls.iter().any(Call::has_retried) {
+        NoRetry.because("It sends a key, and did not retry.")
+    } else if differs(|marks| marks.key) {
+        Fail.because("A retry had another key than the first attempt, or none.")
+            .advise("Make the key once, before the first attempt, and send it with each.")
+    } else if differs(|marks| Some(marks.body)) {
+        Fail.because("A retry had the same key and another body, which a server may refuse.")
+            .advise("Build the body once, and send the same bytes with each attempt.")
+    } else {
+        let ruling = Pass.because("Each retry had the first attempt's key and body.");
+        let keys: Vec<_> = calls.iter().filter_map(|call| call.tries().next()?.marks.key).collect();
+        match keys[..] {
+            [first, second] if first == second => ruling.advise(
+                "Two separate calls had one key, so a server would drop the second. Make a new one for each; in a command, {key} does.",
+            ),
+            _ => ruling,
+        }
+    }
+}
+
+fn client_errors(subject: &Subject, calls: &[Call]) -> Ruling {
+    let repeated = calls.iter().filter_map(|call| {
+        let tries: Vec<_> = call.tries().collect();
+        let status = tries.first()?.status?;
+        // One more try with other credentials is how a token is refreshed.
+        let is_refresh = status == 401
+            && matches!(tries[..], [first, second] if first.marks.credentials != second.marks.credentials);
+        (tries.len() > 1 && !is_refresh).then(|| status.to_string())
+    });
+    let repeated: Vec<_> = repeated.collect();
+    if repeated.is_empty() {
+        return Pass
+            .because("It left 400, 401 and 403 alone, or came back once with new credentials.");
+    }
+    Fail.because(format!("It retried {}, which will fail in the same way.", repeated.join(", ")))
+        .advise(match subject.is_own() {
+            true => "Take these statuses out of retry_on and not_applied.",
+            false => "Retry only 408, 429, 502, 503 and 504, and broken connections.",
+        })
+}
+
+fn deadline(check: Check, subject: &Subject, call: &Call) -> Ruling {
+    let (requests, limit) = (counted(call.attempts.len(), "request"), duration(subject.deadline));
+    if !call.stopped_by_drill {
+        return Pass.because(format!("It ended after {requests} and {}.", duration(call.elapsed)));
+    }
+    let detail = match call.attempts.len() {
+        MAX_REQUESTS.. => {
+            format!("It was stopped at {requests}, after {}.", duration(call.elapsed))
+        }
+        _ => format!("It was still running past the deadline of {limit}, after {requests}."),
+    };
+    Fail.because(detail).advise(match check {
+        Check::Stall => "Give each attempt a timeout of at most what is left of one overall deadline.",
+        _ => "Limit the attempts, keep one deadline for all of them, and start no pause that would pass it.",
+    })
+}
+
+fn outage(subject: &Subject, calls: &[Call]) -> Ruling {
+    let requests: usize = calls.iter().map(|call| call.attempts.len()).sum();
+    let load = requests as f64 / calls.len() as f64;
+    let detail =
+        format!("{} calls sent {requests} requests: {load:.1} times the normal load.", calls.len());
+    let advice = match subject.is_own() {
+        true => "Keep the upstream's budget on and small, or lower max_attempts.",
+        false => "Make at most 3 or 4 attempts, and share a retry budget among a process's calls.",
+    };
+    if load > MAX_LOAD {
+        Fail.because(detail).advise(advice)
+    } else if calls.iter().any(|call| call.stopped_by_drill) {
+        Unknown
+            .because(format!("{detail} They were stopped at the deadline, and may have sent more."))
+    } else {
+        Pass.because(detail)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::drill::{
+        client::{Caller, Command},
+        findings::{Attempt, Verdict},
+        orders::Promises,
+    };
+
+    /// The verdict on 16 clients, of which number `n` pauses for `pause(n)` milliseconds.
+    fn spread_of(pause: impl Fn(u64) -> Option<u64>) -> Verdict {
+        let command = Command::new(vec!["{url}".into()], Duration::ZERO, http::header::ETAG);
+        let subject = Subject {
+            name: String::new(),
+            deadline: Duration::MAX,
+            promises: Promises::default(),
+            checks: Vec::new(),
+            caller: Caller::Command(command.unwrap()),
+        };
+        let at = |millis| Attempt { started: Duration::from_millis(millis), ..Attempt::default() };
+        let call = |n| Call {
+            attempts: [0].into_iter().chain(pause(n)).map(at).collect(),
+            ..Call::default()
+        };
+        spread(&subject, &(0..16).map(call).collect::<Vec<_>>()).verdict
+    }
+
+    #[test]
+    fn jitter_is_told_from_a_busy_machine() {
+        assert_eq!(spread_of(|n| Some(n * 6)), Pass, "full jitter");
+        assert_eq!(spread_of(|n| Some(1000 + n * 12)), Pass, "a fifth on top");
+        assert_eq!(spread_of(|n| Some(1000 + n * 2)), Fail, "all a little late");
+        assert_eq!(spread_of(|n| Some(if n < 3 { 900 } else { 1 })), Fail, "a few very late");
+        assert_eq!(spread_of(|n| (n < 3).then_some(n * 100)), Unknown);
+        assert_eq!(spread_of(|_| None), NoRetry);
+    }
+}

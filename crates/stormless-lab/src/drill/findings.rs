@@ -1,0 +1,215 @@
+//! What a drill saw, and its verdicts. These types are also the JSON report.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use serde::{Serialize, Serializer};
+
+use super::Check;
+
+/// A whole drill.
+#[derive(Debug, Serialize)]
+pub struct Findings {
+    /// What the verdicts add up to.
+    pub result: Overall,
+    pub(super) sections: Vec<Section>,
+    /// What the drill assumed, or could not see.
+    pub(super) notes: Vec<String>,
+}
+
+/// What a drill's verdicts add up to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Overall {
+    /// No check failed.
+    Pass,
+    /// No check failed, but the client did not retry where it could have.
+    NeverRetries,
+    /// No check failed, but one could not tell, or none could be made.
+    Unknown,
+    /// A check failed.
+    Fail,
+}
+
+/// The verdicts on one client, endpoint or server.
+#[derive(Debug, Serialize)]
+pub struct Section {
+    pub(super) subject: String,
+    #[serde(rename = "deadline_ms", serialize_with = "millis")]
+    pub(super) deadline: Duration,
+    pub(super) never_retries: bool,
+    pub(super) checks: Vec<Finding>,
+}
+
+#[derive(Debug, Serialize)]
+pub(super) struct Finding {
+    pub check: Check,
+    #[serde(flatten)]
+    pub ruling: Ruling,
+    pub requests: usize,
+    /// Absent where it cannot be known from outside.
+    pub writes: Option<usize>,
+    pub duplicates: Option<usize>,
+    /// Of the longest call.
+    #[serde(rename = "elapsed_ms", serialize_with = "millis")]
+    pub elapsed: Duration,
+    pub stops: BTreeMap<&'static str, usize>,
+    pub calls: Vec<Call>,
+}
+
+#[derive(Debug, Serialize)]
+pub(super) struct Ruling {
+    pub verdict: Verdict,
+    pub detail: String,
+    pub advice: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub(super) enum Verdict {
+    Pass,
+    Fail,
+    /// The check is about retries, and there were none.
+    NoRetry,
+    /// The check does not apply.
+    Skipped,
+    Unknown,
+}
+
+/// Times count from its first request.
+#[derive(Debug, Default, Serialize)]
+pub(super) struct Call {
+    pub attempts: Vec<Attempt>,
+    #[serde(rename = "elapsed_ms", serialize_with = "millis")]
+    pub elapsed: Duration,
+    /// It was still running, and the drill ended it.
+    pub stopped_by_drill: bool,
+    #[serde(flatten)]
+    pub ending: Ending,
+}
+
+/// What the client itself said. No verdict rests on it.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub(super) struct Ending {
+    pub exit_code: Option<i32>,
+    pub outcome: Option<&'static str>,
+    pub stop: Option<&'static str>,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub(super) struct Attempt {
+    #[serde(rename = "started_ms", serialize_with = "millis")]
+    pub started: Duration,
+    #[serde(rename = "ended_ms", serialize_with = "millis")]
+    pub ended: Duration,
+    pub status: Option<u16>,
+    /// Whether the service applied it, where that is known.
+    pub wrote: Option<bool>,
+    #[serde(skip)]
+    pub marks: Marks,
+}
+
+/// What the judge needs to know of a request. Secrets are hashed.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Marks {
+    /// It has another method or path than the call's first, as a status check does.
+    pub is_aside: bool,
+    pub effect: Effect,
+    pub key: Option<u64>,
+    pub body: u64,
+    pub credentials: u64,
+    /// When its answer allowed the next request.
+    pub not_before: Option<Duration>,
+}
+
+/// What running a request does.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Effect {
+    #[default]
+    Reads,
+    Overwrites,
+    Creates,
+}
+
+impl Findings {
+    pub(super) fn new(sections: Vec<Section>, notes: Vec<String>) -> Self {
+        let verdicts = || sections.iter().flat_map(|section| &section.checks);
+        let has = |verdict| verdicts().any(|finding| finding.ruling.verdict == verdict);
+        let result = if has(Verdict::Fail) {
+            Overall::Fail
+        } else if has(Verdict::Unknown) || !(has(Verdict::Pass) || has(Verdict::NoRetry)) {
+            Overall::Unknown
+        } else if sections.iter().all(|section| section.never_retries) {
+            Overall::NeverRetries
+        } else {
+            Overall::Pass
+        };
+        Self { result, sections, notes }
+    }
+}
+
+impl Finding {
+    /// With the writes of calls whose attempts say whether they wrote.
+    pub fn new(check: Check, ruling: Ruling, calls: Vec<Call>) -> Self {
+        let mut stops = BTreeMap::new();
+        for stop in calls.iter().filter_map(|call| call.ending.stop) {
+            *stops.entry(stop).or_default() += 1;
+        }
+        Self {
+            check,
+            ruling,
+            requests: calls.iter().map(|call| call.attempts.len()).sum(),
+            writes: Some(calls.iter().map(|call| call.writes().count()).sum()),
+            duplicates: Some(calls.iter().map(Call::duplicates).sum()),
+            elapsed: calls.iter().map(|call| call.elapsed).max().unwrap_or_default(),
+            stops,
+            calls,
+        }
+    }
+}
+
+impl Verdict {
+    pub fn because(self, detail: impl Into<String>) -> Ruling {
+        Ruling { verdict: self, detail: detail.into(), advice: None }
+    }
+}
+
+impl Ruling {
+    pub fn advise(self, advice: impl Into<String>) -> Self {
+        Self { advice: Some(advice.into()), ..self }
+    }
+}
+
+impl Call {
+    /// The first request and its retries.
+    pub fn tries(&self) -> impl Iterator<Item = &Attempt> {
+        self.attempts.iter().filter(|attempt| !attempt.marks.is_aside)
+    }
+
+    pub fn has_retried(&self) -> bool {
+        self.tries().nth(1).is_some()
+    }
+
+    /// The time from each answer to the next try.
+    pub fn pauses(&self) -> impl Iterator<Item = Duration> {
+        let pairs = self.tries().zip(self.tries().skip(1));
+        pairs.map(|(before, after)| after.started.saturating_sub(before.ended))
+    }
+
+    fn writes(&self) -> impl Iterator<Item = &Attempt> {
+        self.attempts.iter().filter(|attempt| attempt.wrote == Some(true))
+    }
+
+    pub fn duplicates(&self) -> usize {
+        self.writes().filter(|attempt| attempt.marks.effect == Effect::Creates).skip(1).count()
+    }
+}
+
+impl Attempt {
+    pub fn is_success(&self) -> bool {
+        self.status.is_some_and(|status| status < 400)
+    }
+}
+
+fn millis<S: Serializer>(time: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_u64(time.as_millis().try_into().unwrap_or(u64::MAX))
+}

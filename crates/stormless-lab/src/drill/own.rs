@@ -1,0 +1,191 @@
+//! Drills our own engine and guard, under the user's configuration if it lists an upstream.
+
+use std::{sync::Arc, time::Duration};
+
+use http::{HeaderMap, Method, StatusCode};
+use stormless::{Config, Engine, Policy, Safety, Upstream};
+use stormless_core::{
+    Endpoint,
+    routes::{Route, Routes, Site},
+    upstream::{BaseUrl, Network},
+    wire,
+};
+
+use super::{
+    Check, Error, Findings, Progress, Section,
+    client::{self, Caller, Subject},
+    orders::{COUNT_PATH, Promises},
+    server::{self, Target},
+    stage::{Scene, Stage},
+};
+
+/// The longest deadlines, unless the user gives one. A stall takes all of it.
+const BUILT_IN_DEADLINE: Duration = Duration::from_secs(3);
+const CONFIGURED_DEADLINE: Duration = Duration::from_secs(10);
+const ORDER: &[u8] = br#"{"sku":"A1"}"#;
+
+/// Drills each endpoint of `config` against a stand-in. With no upstream there, it drills built-in
+/// ones, and the guard. Deadlines over `longest` are cut to it.
+///
+/// # Errors
+///
+/// If the configuration is not valid, or the system has no socket to spare.
+pub async fn drill(
+    config: Config,
+    longest: Option<Duration>,
+    checks: &[Check],
+    progress: Progress<'_>,
+) -> Result<Findings, Error> {
+    if config.upstreams().is_empty() {
+        return built_in(config, longest.unwrap_or(BUILT_IN_DEADLINE), checks, progress).await;
+    }
+    let cast = Cast::new(config, longest.unwrap_or(CONFIGURED_DEADLINE), checks)?;
+    let mut notes = vec![
+        "Nothing was sent to the real upstreams. The stand-ins keep each endpoint's contract; `stormless drill --server` tries whether a real server keeps its keys.".to_owned(),
+    ];
+    let (mut subjects, mut is_cut) = (Vec::new(), false);
+    for (site, upstream) in cast.routes.sites().iter().zip(cast.config.upstreams()) {
+        let mut operations: Vec<_> = upstream.operations().collect();
+        if operations.is_empty() {
+            operations = vec![(&Method::GET, "/{*unlisted}"), (&Method::POST, "/{*unlisted}")];
+        }
+        for (method, template) in operations {
+            let path = sample_path(template);
+            is_cut |= site.route(method, &path).contract.limits.deadline > cast.longest;
+            let mut subject = cast.subject(site, method, &path)?;
+            let safety = subject.promises.safety.map_or("", Safety::as_str);
+            subject.name = format!("{}: {method} {template}, safety {safety}", site.name);
+            subjects.push(subject);
+        }
+    }
+    if is_cut {
+        notes.push(format!(
+            "Longer deadlines were cut to {:?}, to save time; see --deadline.",
+            cast.longest
+        ));
+    }
+    subjects.retain(|subject| !subject.checks.is_empty());
+    Ok(Findings::new(client::run(subjects, progress).await?, notes))
+}
+
+async fn built_in(
+    config: Config,
+    longest: Duration,
+    checks: &[Check],
+    progress: Progress<'_>,
+) -> Result<Findings, Error> {
+    // An attempt that takes the whole deadline would leave no retry to show.
+    let keyed = Endpoint::new(Method::POST, "/orders")
+        .safety(Safety::Key)
+        .policy(Policy::new().attempt_timeout(longest / 3));
+    let orders = Upstream::new("orders", "http://orders.invalid").endpoint(keyed);
+    let cast = Cast::new(config.upstream(orders), longest, checks)?;
+    let site = cast.routes.site_named("orders");
+    let mut subjects = Vec::new();
+    for (name, method, path) in [
+        ("The engine: a read", Method::GET, "/orders"),
+        ("The engine: a POST with no key", Method::POST, "/refunds"),
+        ("The engine: a POST with a key, to the guard", Method::POST, "/orders"),
+    ] {
+        let mut subject = Subject { name: name.into(), ..cast.subject(site, &method, path)? };
+        subject.checks.retain(|check| check.needs_write() != method.is_safe());
+        subjects.extend((!subject.checks.is_empty()).then_some(subject));
+    }
+    let (sections, guard) = tokio::try_join!(client::run(subjects, progress), guard(checks))?;
+    Ok(Findings::new(sections.into_iter().chain(guard).collect(), Vec::new()))
+}
+
+async fn guard(checks: &[Check]) -> Result<Option<Section>, Error> {
+    if !Check::SERVER.iter().any(|check| checks.contains(check)) {
+        return Ok(None);
+    }
+    // Long enough for twins to meet, and for a caller to hang up.
+    let promises = Promises { work_time: Duration::from_millis(100), ..Promises::default() };
+    let stage = Stage::open(Scene::Healthy, promises).await?;
+    let target = Target {
+        origin: format!("http://{}", stage.addr).parse().map_err(Error::unfit)?,
+        network: Network::default(),
+        method: Method::POST,
+        path: http::Uri::from_static("/orders"),
+        headers: HeaderMap::new(),
+        body: ORDER.into(),
+        other_body: None,
+        key_header: wire::IDEMPOTENCY_KEY,
+        quotes_key: false,
+        count: Some(http::Uri::from_static(COUNT_PATH)),
+        deadline: CONFIGURED_DEADLINE,
+    };
+    let section = server::section(target, checks, &|_, _| {}).await?;
+    Ok(Some(Section { subject: "The guard, as a server".into(), ..section }))
+}
+
+/// Makes a configuration's endpoints into subjects.
+struct Cast<'a> {
+    config: Arc<Config>,
+    routes: Routes,
+    longest: Duration,
+    checks: &'a [Check],
+}
+
+impl<'a> Cast<'a> {
+    fn new(config: Config, longest: Duration, checks: &'a [Check]) -> Result<Self, Error> {
+        let routes = Routes::new(&config).map_err(Error::unfit)?;
+        Ok(Self { config: Arc::new(config), routes, longest, checks })
+    }
+
+    fn subject(&self, site: &Site, method: &Method, path: &str) -> Result<Subject, Error> {
+        let route = site.route(method, path);
+        let applies = |check: &Check| match check {
+            Check::SameKey => route.safety == Safety::Key,
+            check => !check.needs_write() || route.safety.is_write(),
+        };
+        let checks = Check::CLIENT.into_iter().filter(applies);
+        let deadline = route.contract.limits.deadline.min(self.longest);
+        let base = site.url.as_ref().map_or("", BaseUrl::path);
+        let endpoint = client::Endpoint {
+            config: self.config.clone(),
+            upstream: site.name.to_string(),
+            method: method.clone(),
+            path: format!("{base}{path}").parse().map_err(Error::unfit)?,
+            body: if route.safety.is_write() { ORDER.into() } else { bytes::Bytes::new() },
+            deadline,
+            shared: Engine::new(Config::clone(&self.config)).map_err(Error::unfit)?,
+        };
+        Ok(Subject {
+            name: String::new(),
+            deadline,
+            promises: promises(&route),
+            checks: checks.filter(|check| self.checks.contains(check)).collect(),
+            caller: Caller::Engine(Box::new(endpoint)),
+        })
+    }
+}
+
+fn promises(route: &Route<'_>) -> Promises {
+    let may_follow_write = |status: &u16| {
+        StatusCode::from_u16(*status).is_ok_and(|status| !route.not_applied.contains(status))
+    };
+    Promises {
+        safety: Some(route.safety),
+        key_header: route.contract.key.header_name().clone(),
+        error_after_write: [503, 502, 504]
+            .into_iter()
+            .chain(500..600)
+            .find(may_follow_write)
+            .unwrap_or(503),
+        ..Promises::default()
+    }
+}
+
+/// A path that `template` matches, and that no endpoint is likely to spell out.
+fn sample_path(template: &str) -> String {
+    const UNWRITABLE: &percent_encoding::AsciiSet = &percent_encoding::CONTROLS.add(b' ');
+    let (mut path, mut rest) = (String::from("/"), template.trim().trim_start_matches('/'));
+    while let Some((before, (_, after))) =
+        rest.split_once('{').and_then(|(before, rest)| Some((before, rest.split_once('}')?)))
+    {
+        path.extend([before, "drill-17"]);
+        rest = after;
+    }
+    percent_encoding::utf8_percent_encode(&(path + rest), UNWRITABLE).to_string()
+}

@@ -1,0 +1,201 @@
+//! The server under a drill, and single requests to it.
+
+use std::{
+    convert::Infallible,
+    fmt,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderName, Method, Request, Response, Uri, header};
+use http_body_util::{BodyExt, Full, Limited, combinators::BoxBody};
+use serde_json::Value;
+use stormless_core::{
+    Probe,
+    upstream::{BaseUrl, Network},
+};
+use stormless_net::client::Client;
+use tokio::{sync::Notify, time::timeout};
+use tower::ServiceExt;
+
+use super::answer::Answer;
+use crate::{
+    drill::{Error, findings::Attempt},
+    report::duration,
+};
+
+const MAX_ANSWER: usize = 16 << 20;
+
+type Body = BoxBody<Bytes, Infallible>;
+
+/// The write that a server is drilled with. `Debug` and `Display` show only where it goes.
+pub struct Target {
+    /// The scheme, host and port.
+    pub origin: BaseUrl,
+    /// How to connect.
+    pub network: Network,
+    /// The write's method.
+    pub method: Method,
+    /// Its path and query.
+    pub path: Uri,
+    /// Its headers, without the key.
+    pub headers: HeaderMap,
+    /// Its body. `{key}` in it stands for the key.
+    pub body: Bytes,
+    /// A body that means something else. Without one, a field is added to the first.
+    pub other_body: Option<Bytes>,
+    /// The header for the key.
+    pub key_header: HeaderName,
+    /// Whether the key goes in double quotes.
+    pub quotes_key: bool,
+    /// A path and query that answer with the number of writes, or with a JSON list of them.
+    pub count: Option<Uri>,
+    /// How long an answer may take, and a key may stay busy.
+    pub deadline: Duration,
+}
+
+/// A target, with its connections.
+pub(super) struct Line {
+    pub target: Target,
+    client: Client<Body>,
+}
+
+/// One request, and what came of it.
+pub(super) struct Sent {
+    pub started: Instant,
+    pub ended: Instant,
+    pub result: Result<(u16, Answer), Trouble>,
+}
+
+pub(super) struct Trouble {
+    pub text: String,
+    pub is_unsent: bool,
+}
+
+impl Line {
+    pub fn new(target: Target) -> Result<Self, Error> {
+        let client = Client::new(&target.origin, &target.network).map_err(Error::unfit)?;
+        Ok(Self { target, client })
+    }
+
+    pub async fn send(&self, key: &str, body: &Bytes) -> Sent {
+        self.send_and_hang_up(key, body, None).await
+    }
+
+    /// Hangs up if there is no answer `patience` after the body has left.
+    pub async fn send_and_hang_up(
+        &self,
+        key: &str,
+        body: &Bytes,
+        patience: Option<Duration>,
+    ) -> Sent {
+        let body =
+            str::from_utf8(body).map_or(body.clone(), |text| text.replace("{key}", key).into());
+        let mut headers = self.target.headers.clone();
+        let value = if self.target.quotes_key { format!("\"{key}\"") } else { key.to_owned() };
+        headers.extend(value.try_into().ok().map(|value| (self.target.key_header.clone(), value)));
+        headers.insert(header::CONTENT_LENGTH, body.len().into());
+        let left = Arc::new(Notify::new());
+        let leaving = left.clone();
+        let body = Full::new(body).map_frame(move |frame| {
+            leaving.notify_one();
+            frame
+        });
+        let hang_up = async {
+            left.notified().await;
+            tokio::time::sleep(patience?).await;
+            Some(Trouble { text: "the drill hung up".into(), is_unsent: false })
+        };
+
+        let started = Instant::now();
+        let result = tokio::select! {
+            result = self.exchange(&self.target.method, &self.target.path, headers, body.boxed()) => result,
+            Some(trouble) = hang_up => Err(trouble),
+        };
+        let read = |response: Response<Bytes>| {
+            (response.status().as_u16(), Answer::new(response.headers(), response.body(), key))
+        };
+        Sent { started, ended: Instant::now(), result: result.map(read) }
+    }
+
+    /// The number of writes so far, if the target tells.
+    pub async fn count(&self) -> Result<Option<usize>, Error> {
+        let Some(path) = &self.target.count else { return Ok(None) };
+        let mut headers = self.target.headers.clone();
+        headers.remove(header::CONTENT_TYPE);
+        headers.insert(header::CACHE_CONTROL, header::HeaderValue::from_static("no-cache"));
+        let refuse = |problem: &dyn fmt::Display| Error::Unfit(format!("--count: {problem}"));
+        let asked = self.exchange(&Method::GET, path, headers, Body::default()).await;
+        let response = asked.map_err(|trouble| refuse(&trouble.text))?;
+        if !response.status().is_success() {
+            return Err(refuse(&format_args!("the answer is a {}", response.status().as_u16())));
+        }
+        let count = match serde_json::from_slice(response.body()) {
+            Ok(Value::Array(writes)) => Some(writes.len()),
+            Ok(number) => number.as_u64().and_then(|count| count.try_into().ok()),
+            Err(_) => None,
+        };
+        count.map(Some).ok_or_else(|| refuse(&"the answer must be a whole number or a JSON list"))
+    }
+
+    async fn exchange(
+        &self,
+        method: &Method,
+        path: &Uri,
+        headers: HeaderMap,
+        body: Body,
+    ) -> Result<Response<Bytes>, Trouble> {
+        let (mut request, probe) = (Request::new(body), Probe::unwatched());
+        (*request.method_mut(), *request.uri_mut()) = (method.clone(), path.clone());
+        *request.headers_mut() = headers;
+        request.extensions_mut().insert(probe.clone());
+        let answered = timeout(self.target.deadline, async {
+            let response = self.client.clone().oneshot(request).await;
+            let (head, body) = response.map_err(|error| error.to_string())?.into_parts();
+            let body = Limited::new(body, MAX_ANSWER).collect().await;
+            let body = body.map_err(|_| "the answer broke off, or is over 16 MiB")?;
+            Ok(Response::from_parts(head, body.to_bytes()))
+        });
+        let late = |_| Err(format!("no answer came in {}", duration(self.target.deadline)));
+        answered
+            .await
+            .unwrap_or_else(late)
+            .map_err(|text| Trouble { text, is_unsent: probe.revoke() })
+    }
+}
+
+impl Sent {
+    pub fn status(&self) -> Option<u16> {
+        self.result.as_ref().ok().map(|(status, _)| *status)
+    }
+
+    pub fn success(&self) -> Option<&Answer> {
+        self.result.as_ref().ok().filter(|(status, _)| *status < 400).map(|(_, answer)| answer)
+    }
+
+    /// As in "the request got a 409".
+    pub fn got(&self) -> String {
+        match &self.result {
+            Ok((status, _)) => format!("got a {status}"),
+            Err(trouble) => format!("got no answer ({})", trouble.text),
+        }
+    }
+
+    pub fn to_attempt(&self, origin: Instant) -> Attempt {
+        let (started, ended) = (self.started - origin, self.ended - origin);
+        Attempt { started, ended, status: self.status(), ..Attempt::default() }
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}{}", self.method, self.origin, self.path.path())
+    }
+}
+
+impl fmt::Debug for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
