@@ -1,10 +1,132 @@
-//! `stormless reconcile`.
+//! `stormless reconcile`: settles a write after its call has ended.
 
-use crate::exit::{Exit, Usage};
+use std::{
+    io::{self, Write},
+    time::SystemTime,
+};
+
+use http::{HeaderValue, Method};
+use stormless::{Engine, Key, Outcome, Overrides, Report, StatusCheck, StopReason, UnknownWrite};
+use stormless_net::client::Client;
+use tower::Layer;
+
+use crate::{
+    args::{ConfigArgs, NetworkArgs, PolicyArgs, parse_first_sent},
+    exit::{Exit, Usage},
+    log::{self, LogArgs},
+    send::{Hop, KeyArgs, Payload, RequestArgs},
+};
+
+const HELP: &str = "\
+Give the write's own method, URL and credentials, and its body if the status check needs a value
+from it. The write is never sent.
+
+Examples:
+  stormless reconcile --key order-17 --first-sent 2026-03-01T12:00:00Z --cancel \\
+      -H @credentials https://orders.example/v1/orders
+  stormless reconcile --first-sent 2026-03-01T12:00:00Z -d @refund.json https://orders.example/v1/refunds
+
+Exit codes:
+  0  applied
+  1  not applied
+  2  bad usage or configuration
+  3  still unknown";
 
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(after_help = HELP)]
+pub struct Args {
+    #[command(flatten)]
+    request: RequestArgs,
+    /// The key that the write was sent with
+    #[arg(long, alias = "idempotency-key", allow_hyphen_values = true)]
+    key: Option<String>,
+    /// When it was first sent
+    #[arg(long, value_name = "TIME", value_parser = parse_first_sent)]
+    first_sent: SystemTime,
+    /// Have the guard cancel the key if it has not seen it, so that the write can never run
+    #[arg(long)]
+    cancel: bool,
+    #[command(flatten)]
+    keys: KeyArgs,
+    #[command(flatten)]
+    config: ConfigArgs,
+    #[command(flatten)]
+    policy: PolicyArgs,
+    #[command(flatten)]
+    network: NetworkArgs,
+    #[command(flatten)]
+    log: LogArgs,
+}
 
-pub fn run(_: Args) -> Result<Exit, Usage> {
-    Err(Usage::new("this command is not built yet"))
+pub fn run(mut args: Args) -> Result<Exit, Usage> {
+    args.log.start_for_command();
+    let policy = args.policy.layer()?;
+    let mut hop = Hop::from_args(&args.request, Method::POST)?;
+    let config = args.config.load()?;
+    let engine = Engine::builder(config.clone()).metrics(false).build()?;
+    let route = hop.route(engine.routes());
+    let is_guarded = match route.status_check.filter(|_| route.safety.is_write()) {
+        _ if args.keys.guard => true,
+        Some(check) => *check == StatusCheck::guard(),
+        None => {
+            return Err(Usage::new(format!(
+                "this {} has no status_check in the configuration, so there is no way to find out; if the stormless guard covers it, say so with --guard",
+                hop.method
+            )));
+        }
+    };
+    if args.cancel && !is_guarded {
+        tracing::warn!("only the guard can cancel a key, so the write is only looked up");
+    }
+    let mut write = UnknownWrite::new(args.first_sent).cancel(args.cancel);
+    if let Some(text) = &args.key {
+        // As lenient as for a key in a header, which is where this one came from.
+        let key = HeaderValue::from_str(text).ok().as_ref().and_then(Key::from_header);
+        write = write
+            .key(key.map_or_else(|| text.parse(), Ok).map_err(|error| Usage::of("--key", error))?);
+    }
+    if let Some(data) = args.request.body() {
+        hop.payload = Payload::open(data, route.contract.limits.with(&policy).replay_limit)?;
+    }
+    let network = args.network.over(hop.network(&config, engine.routes()));
+    let mut request = hop.request();
+    request.extensions_mut().insert(args.keys.over(Overrides::new().policy(policy)));
+
+    crate::block_on(1, async {
+        let client = engine.layer().layer(Client::new(&hop.origin, &network)?);
+        let report = client.reconcile(request, write).await;
+        if let Some(refusal) = report.refusal() {
+            return Err(Usage::new(format!("{refusal}; give the write's --key and body")));
+        }
+        let (exit, word) = match report.outcome() {
+            Outcome::Applied => (Exit::Success, "applied"),
+            Outcome::Failed => (Exit::Failure, "not applied"),
+            Outcome::Answered | Outcome::Unknown => {
+                log::say(format_args!("stormless: {}", next_step(&report, is_guarded)));
+                (Exit::Unknown, "unknown")
+            }
+        };
+        // The exit code is the answer, whatever becomes of this line.
+        Exit::after_output(writeln!(io::stdout(), "{word}"));
+        Ok(exit)
+    })
+}
+
+fn next_step(report: &Report, is_guarded: bool) -> &'static str {
+    match report.checks().last().map(|check| check.found()) {
+        _ if report.stop_reason() == Some(StopReason::KeyExpired) => {
+            "past the key's retention, absence proves nothing; look in the service, or state a longer --key-retention if keys really last longer"
+        }
+        Some("absent") if is_guarded => {
+            "the guard has not seen the key, but a delayed request could still run; add --cancel to rule that out"
+        }
+        Some("absent") => {
+            "the write is absent, but could still land; try again with a --deadline that is longer than `settle`"
+        }
+        Some("running") => "the write is still under way; try again later",
+        Some("unknown") => {
+            "its run broke off or answered with a 5xx; whoever runs the guard can look it up with `stormless keys`"
+        }
+        _ => "the status check did not say; check the credentials and the URL, and try again",
+    }
 }

@@ -1,10 +1,10 @@
 //! What an endpoint promises about being called twice.
 
-use std::{fmt, ops::Range, str::FromStr, time::Duration};
+use std::{fmt, ops::Range, str::FromStr};
 
-use http::{HeaderName, Method};
+use http::Method;
 
-use crate::{ConfigError, Policy, config_error::one_of, policy::StatusSet, wire};
+use crate::{ConfigError, KeyTerms, Policy, StatusCheck, config_error::one_of, policy::StatusSet};
 
 /// Whether an operation may be repeated after an attempt that may have arrived.
 ///
@@ -21,8 +21,7 @@ pub enum Safety {
     Idempotent,
     /// Yes, with the same key and the same bytes, on the endpoint's [`KeyTerms`].
     Key,
-    /// Only after a status endpoint has shown that the write was not applied. This version makes
-    /// no status checks, so it repeats nothing under this safety.
+    /// Only after its [`StatusCheck`] has shown that the write was not applied. With none, never.
     StatusCheck,
     /// No. The default for POST, PATCH and unknown methods.
     Never,
@@ -74,105 +73,6 @@ impl FromStr for Safety {
     }
 }
 
-/// Among which requests the server looks for an earlier use of a key.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum KeyScope {
-    /// All of one account's, whichever of its credentials they used.
-    Account,
-    /// Only those with the same credentials, so a refreshed token voids the protection.
-    Credential,
-    /// Everyone's.
-    Global,
-}
-
-impl FromStr for KeyScope {
-    type Err = ConfigError;
-
-    fn from_str(text: &str) -> Result<Self, ConfigError> {
-        one_of(text, &[Self::Account, Self::Credential, Self::Global], |scope| match scope {
-            Self::Account => "account",
-            Self::Credential => "credential",
-            Self::Global => "global",
-        })
-    }
-}
-
-/// What the server does with a request whose key is still in use by a running one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Concurrent {
-    /// It refuses the second, or makes it wait.
-    Excluded,
-    /// It may run both, so the key does not protect a retry.
-    MayRun,
-}
-
-impl FromStr for Concurrent {
-    type Err = ConfigError;
-
-    fn from_str(text: &str) -> Result<Self, ConfigError> {
-        one_of(text, &[Self::Excluded, Self::MayRun], |concurrent| match concurrent {
-            Self::Excluded => "excluded",
-            Self::MayRun => "may-run",
-        })
-    }
-}
-
-/// How an endpoint takes idempotency keys. The terms count only under [`Safety::Key`].
-#[derive(Clone, Debug, PartialEq)]
-#[must_use]
-pub struct KeyTerms {
-    pub(crate) header: HeaderName,
-    pub(crate) retention: Option<Duration>,
-    pub(crate) scope: Option<KeyScope>,
-    pub(crate) concurrent: Option<Concurrent>,
-}
-
-impl Default for KeyTerms {
-    fn default() -> Self {
-        Self { header: wire::IDEMPOTENCY_KEY, retention: None, scope: None, concurrent: None }
-    }
-}
-
-impl KeyTerms {
-    /// A key in the `Idempotency-Key` header, with nothing else stated.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// The header that carries the key.
-    pub fn header(self, header: HeaderName) -> Self {
-        Self { header, ..self }
-    }
-
-    /// How long the server remembers a key. Unless stated, a key is trusted for five minutes or
-    /// the call's deadline, whichever is longer.
-    pub fn retention(self, retention: Duration) -> Self {
-        Self { retention: Some(retention), ..self }
-    }
-
-    /// Among which requests the server looks for the key.
-    pub fn scope(self, scope: KeyScope) -> Self {
-        Self { scope: Some(scope), ..self }
-    }
-
-    /// What the server does when a key's first request is still running.
-    pub fn concurrent(self, concurrent: Concurrent) -> Self {
-        Self { concurrent: Some(concurrent), ..self }
-    }
-
-    #[doc(hidden)]
-    pub fn header_name(&self) -> &HeaderName {
-        &self.header
-    }
-
-    #[doc(hidden)]
-    pub fn is_per_credential(&self) -> bool {
-        self.scope == Some(KeyScope::Credential)
-    }
-}
-
 /// The contract of one operation of an upstream.
 ///
 /// ```
@@ -191,6 +91,7 @@ pub struct Endpoint {
     pub(crate) path: String,
     pub(crate) safety: Option<Safety>,
     pub(crate) key: KeyTerms,
+    pub(crate) status_check: Option<StatusCheck>,
     pub(crate) not_applied: Option<StatusSet>,
     pub(crate) on_unknown: Option<String>,
     pub(crate) policy: Policy,
@@ -207,6 +108,7 @@ impl Endpoint {
             path: path.into(),
             safety: None,
             key: KeyTerms::new(),
+            status_check: None,
             not_applied: None,
             on_unknown: None,
             policy: Policy::new(),
@@ -222,6 +124,11 @@ impl Endpoint {
     /// How it takes keys.
     pub fn key(self, key: KeyTerms) -> Self {
         Self { key, ..self }
+    }
+
+    /// Where a write that is in doubt can be looked up.
+    pub fn status_check(self, check: StatusCheck) -> Self {
+        Self { status_check: Some(check), ..self }
     }
 
     /// The statuses, 400 to 599, that it sends only before doing anything. They are transient, and

@@ -37,6 +37,12 @@ pub fn format(time: SystemTime) -> String {
     format!("{:.3}", Timestamp::try_from(time).unwrap_or(Timestamp::MAX))
 }
 
+/// Writes a time as an HTTP date, rounded down to the second.
+pub fn format_http(time: SystemTime) -> String {
+    let time = Offset::UTC.to_datetime(Timestamp::try_from(time).unwrap_or(Timestamp::MAX));
+    time.strftime("%a, %d %b %Y %H:%M:%S GMT").to_string()
+}
+
 fn without_weekday(text: &str) -> &str {
     const DAYS: [&str; 7] = ["mon", "tue", "wed", "thu", "fri", "sat", "sun"];
     let starts_with = |day: &&str| text.get(..3).is_some_and(|s| s.eq_ignore_ascii_case(day));

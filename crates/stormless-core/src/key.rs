@@ -1,8 +1,9 @@
 //! Idempotency keys.
 
-use std::{fmt, str::FromStr};
+use std::{borrow::Cow, fmt, str::FromStr};
 
 use http::HeaderValue;
+use sfv::BareItemFromInput;
 
 /// An idempotency key. It has no `Display`, and `Debug` hides it, so it cannot reach a log by
 /// accident.
@@ -32,6 +33,30 @@ impl Key {
             value.set_sensitive(true);
             Self(value)
         })
+    }
+
+    /// The key without the quotes of a structured string, if it is one.
+    #[doc(hidden)]
+    pub fn bare(&self) -> Cow<'_, str> {
+        let mut inner = None;
+        let visitor = |item: BareItemFromInput<'_>| {
+            inner = item.as_string().map(|text| text.as_str().to_owned());
+            sfv::visitor::Ignored
+        };
+        let text = self.expose().trim();
+        let is_quoted = text.starts_with('"')
+            && sfv::Parser::new(text).parse_item_with_visitor(visitor).is_ok();
+        inner.filter(|_| is_quoted).map_or(text.into(), Into::into)
+    }
+
+    /// The key as a structured string.
+    #[doc(hidden)]
+    pub fn quoted(&self) -> HeaderValue {
+        let escaped = self.bare().replace('\\', "\\\\").replace('"', "\\\"");
+        let mut value =
+            HeaderValue::try_from(format!("\"{escaped}\"")).unwrap_or_else(|_| self.0.clone());
+        value.set_sensitive(true);
+        value
     }
 
     #[doc(hidden)]

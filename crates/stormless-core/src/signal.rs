@@ -109,6 +109,10 @@ pub struct Signal {
     pub(crate) replayed: bool,
     /// A layer below holds the operation to be a write, and does not know whether it happened.
     pub(crate) says_unknown: bool,
+    /// The status stands for a 429.
+    pub(crate) throttled: bool,
+    /// The head of a success came before the fault.
+    pub(crate) began_well: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -135,6 +139,8 @@ impl Signal {
             refused: false,
             replayed: false,
             says_unknown: false,
+            throttled: false,
+            began_well: false,
         }
     }
 
@@ -219,6 +225,11 @@ impl Signal {
         }
     }
 
+    /// The status, as the policy and the contract are to take it.
+    pub(crate) fn meant_status(&self) -> Option<StatusCode> {
+        if self.throttled { Some(StatusCode::TOO_MANY_REQUESTS) } else { self.status() }
+    }
+
     pub(crate) fn is_success(&self) -> bool {
         (self.kind == Kind::Success || self.status().is_some_and(|status| status.as_u16() < 400))
             && self.delivery != Some(Delivery::InDoubt)
@@ -293,6 +304,7 @@ pub fn cut_short(head: Signal, fault: Fault) -> Signal {
         hint: head.hint,
         refused: head.refused,
         says_unknown: head.says_unknown,
+        began_well: head.is_success(),
         ..Signal::from_fault(fault)
     }
 }

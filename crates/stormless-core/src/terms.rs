@@ -68,7 +68,7 @@ impl Terms<'_> {
         if let Kind::Fault(fault) = signal.kind {
             return failed(false, signal.transient.unwrap_or(fault.is_transient()));
         }
-        let status = signal.status();
+        let status = signal.meant_status();
         let is_in = |set: &StatusSet| status.is_some_and(|status| set.contains(status));
         let keyed = self.safety == Safety::Key;
         let rejection = (signal.kind == Kind::Rejection

@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use crate::{Fault, Signal};
+use crate::{Fault, Key, Signal};
 
 /// The request extension through which a transport proves that a request never left.
 ///
@@ -26,7 +26,7 @@ pub struct Probe(Arc<State>);
 
 #[derive(Debug)]
 struct State {
-    write: bool,
+    purpose: Purpose,
     after_fault: bool,
     idle_timeout: Duration,
     /// Two flags, and above them the number of sends.
@@ -35,16 +35,27 @@ struct State {
     redirected: AtomicBool,
 }
 
+/// What a request is sent for.
+#[derive(Clone, Debug)]
+pub enum Purpose {
+    /// An attempt of a read.
+    Read,
+    /// An attempt of a write, with its key.
+    Write(Option<Key>),
+    /// A status check.
+    Check,
+}
+
 const HELD: u32 = 1;
 const REVOKED: u32 = 2;
 const SEND: u32 = 4;
 
 impl Probe {
     #[doc(hidden)]
-    pub fn new(write: bool, after_fault: bool, idle_timeout: Duration) -> Self {
+    pub fn new(purpose: Purpose, after_fault: bool, idle_timeout: Duration) -> Self {
         let (delivery, downloading, redirected) = Default::default();
         Self(Arc::new(State {
-            write,
+            purpose,
             after_fault,
             idle_timeout,
             delivery,
@@ -56,7 +67,7 @@ impl Probe {
     /// For a request that did not come through an engine.
     #[doc(hidden)]
     pub fn unwatched() -> Self {
-        Self::new(true, false, Duration::ZERO)
+        Self::new(Purpose::Write(None), false, Duration::ZERO)
     }
 
     /// The transport has the request, and promises that nothing leaves without `release`.
@@ -104,7 +115,12 @@ impl Probe {
     /// Whether losing this request on a stale connection would put a write in doubt.
     #[doc(hidden)]
     pub fn is_write(&self) -> bool {
-        self.0.write
+        matches!(self.0.purpose, Purpose::Write(_))
+    }
+
+    #[doc(hidden)]
+    pub fn purpose(&self) -> &Purpose {
+        &self.0.purpose
     }
 
     /// Whether the previous attempt got no answer, which makes pooled connections suspect.

@@ -1,6 +1,6 @@
 //! A service that calls go to.
 
-use std::{fmt, net::SocketAddr, ops::Range, path::PathBuf, str::FromStr};
+use std::{fmt, net::SocketAddr, ops::Range, path::PathBuf, str::FromStr, time::Duration};
 
 use http::{
     HeaderName, Uri,
@@ -8,8 +8,8 @@ use http::{
 };
 
 use crate::{
-    Breaker, Budget, ConfigError, Endpoint, InFlightLimit, Policy, SharedPause,
-    config_error::one_of, policy::StatusSet, storm,
+    Breaker, Budget, ConfigError, Endpoint, InFlightLimit, KeyTerms, Policy, SharedPause,
+    config_error::one_of, dialect::Dialect, policy::StatusSet, storm,
 };
 
 /// A service that calls go to: its endpoints' contracts, and the storm control that they share.
@@ -20,7 +20,13 @@ pub struct Upstream {
     pub(crate) url: Option<Result<BaseUrl, ConfigError>>,
     /// Layers, the lowest first.
     pub(crate) policies: Vec<Policy>,
-    pub(crate) not_applied: StatusSet,
+    /// What it says counts wherever this upstream says nothing.
+    pub(crate) preset: Option<Box<Upstream>>,
+    pub(crate) not_applied: Option<StatusSet>,
+    pub(crate) key: KeyTerms,
+    pub(crate) dialect: Dialect,
+    pub(crate) shared_pause: Option<SharedPause>,
+    /// But for its shared pause.
     pub(crate) storm: storm::Settings,
     pub(crate) credential_headers: Vec<HeaderName>,
     pub(crate) endpoints: Vec<Endpoint>,
@@ -42,7 +48,11 @@ impl Upstream {
             name: name.into(),
             url: None,
             policies: Vec::new(),
-            not_applied: StatusSet::default(),
+            preset: None,
+            not_applied: None,
+            key: KeyTerms::new(),
+            dialect: Dialect::default(),
+            shared_pause: None,
             storm: storm::Settings::default(),
             credential_headers: Vec::new(),
             endpoints: Vec::new(),
@@ -65,7 +75,31 @@ impl Upstream {
 
     /// The statuses, 400 to 599, that all its endpoints send only before doing anything.
     pub fn not_applied(self, statuses: impl IntoIterator<Item = u16>) -> Self {
-        Self { not_applied: statuses.into_iter().collect(), ..self }
+        Self { not_applied: Some(statuses.into_iter().collect()), ..self }
+    }
+
+    /// How its endpoints take keys, wherever their own terms say nothing. This makes none of them
+    /// safe to repeat.
+    pub fn key(self, key: KeyTerms) -> Self {
+        Self { key, ..self }
+    }
+
+    /// A header of its own that means what `X-Should-Retry` does. The proxy sets it too.
+    pub fn should_retry_header(mut self, name: HeaderName) -> Self {
+        self.dialect.should_retry_header = Some(name);
+        self
+    }
+
+    /// The statuses that stand for a 429 when they come with a hint, and only then.
+    pub fn throttled_on(mut self, statuses: impl IntoIterator<Item = u16>) -> Self {
+        self.dialect.throttled_on = Some(statuses.into_iter().collect());
+        self
+    }
+
+    /// The wait that a 429 with no hint asks for. Default: none but the backoff.
+    pub fn throttle_wait(mut self, wait: Duration) -> Self {
+        self.dialect.throttle_wait = Some(wait);
+        self
     }
 
     /// Replaces the default retry budget.
@@ -76,7 +110,7 @@ impl Upstream {
 
     /// Says which other calls the hint on a 429 holds back. Default: [`SharedPause::Endpoint`].
     pub fn shared_pause(mut self, sharing: SharedPause) -> Self {
-        self.storm.shared_pause = sharing;
+        self.shared_pause = Some(sharing);
         self
     }
 

@@ -4,12 +4,14 @@ use std::time::{Duration, Instant, SystemTime};
 
 use http::StatusCode;
 use stormless_core::{
-    call::{Call, Driver, Next, Step, Turn},
+    call::{Ask, Call, Driver, Next, Step, Turn},
+    status::{Found, Sighting},
     storm::Storm,
 };
 
 use crate::{
-    AttemptRecord, BoxError, Error, Outcome, Report, Signal, StopReason, TransportError,
+    AttemptRecord, BoxError, CheckRecord, Error, Outcome, Report, Signal, StopReason,
+    TransportError,
     clock::Clock,
     engine::Shared,
     observe::Observer,
@@ -32,6 +34,9 @@ pub(crate) trait Face {
         now: Instant,
         call: &Call<'_>,
     ) -> Result<Tried<Self::Reply>, StopReason>;
+
+    /// Makes one status check, and gives it up by `ask.until`.
+    async fn check(&mut self, ask: Ask, now: Instant) -> Checked<Self::Reply>;
 
     /// As [`Driver::scope`].
     fn scope(&self, with_endpoint: bool) -> u64;
@@ -65,6 +70,21 @@ pub(crate) struct Tried<R> {
     pub error: Option<TransportError>,
     /// The error as it came, whose text may hold a secret.
     pub cause: Option<BoxError>,
+}
+
+/// What one status check brought.
+pub(crate) struct Checked<R> {
+    pub seen: Sighting,
+    pub status: Option<StatusCode>,
+    pub error: Option<TransportError>,
+    /// What the caller gets if the call ends `applied`.
+    pub confirmation: Option<R>,
+}
+
+impl<R> From<Sighting> for Checked<R> {
+    fn from(seen: Sighting) -> Self {
+        Self { seen, status: None, error: None, confirmation: None }
+    }
 }
 
 /// A call that has ended.
@@ -120,18 +140,43 @@ pub(crate) async fn drive<F: Face>(
 ) -> Ended<F::Reply> {
     // Declared first and so dropped last, when the call has left the in-flight limit.
     let mut observer;
-    let started = F::Clock::now();
+    let mut now = F::Clock::now();
+    let started = plan.began.unwrap_or(now);
     let mut call = plan.start(storm, started);
+    if identity.refusal.is_some() {
+        call.give_up(now, StopReason::NotTransient);
+    }
+    let stamped = identity.stamped;
     observer = Observer::new(plan, storm, identity, call.in_doubt());
     let deadline = call.deadline();
     let left = |now| deadline.saturating_duration_since(now);
-    let (mut now, mut history, mut reply, mut cause) = (started, History::EMPTY, None, None);
+    let (mut history, mut reply, mut cause) = (History::EMPTY, None, None);
+    let (mut checks, mut confirmation, mut is_reply_a_success) = (Vec::new(), None, false);
 
     let ending = loop {
         let step = call.next(now, &mut Asked(plan.engine, face));
         let turn = match step {
             Step::Send(turn) => turn,
             Step::End(ending) => break ending,
+            Step::Check(ask) => {
+                observer.queued();
+                // Boxed, so that the calls which make no check carry no room for one.
+                let checked = Box::pin(face.check(ask, now)).await;
+                let began = std::mem::replace(&mut now, F::Clock::now());
+                call.record_check(now, &checked.seen, &mut Asked(plan.engine, face));
+                let Checked { seen: Sighting { found, .. }, status, error, .. } = checked;
+                let record = CheckRecord {
+                    found,
+                    status,
+                    error,
+                    started: began - started,
+                    duration: now - began,
+                };
+                observer.checked(ask.number, &record, call.in_doubt(), left(now));
+                checks.push(record);
+                confirmation = checked.confirmation.filter(|_| found == Found::Applied);
+                continue;
+            }
             Step::Wait(until) | Step::Hold(until) | Step::Queue(until) => {
                 match step {
                     Step::Hold(_) => observer.held(until - now, left(now)),
@@ -152,14 +197,18 @@ pub(crate) async fn drive<F: Face>(
         let began = std::mem::replace(&mut now, F::Clock::now());
         let tried = match tried {
             Ok(tried) => tried,
-            Err(reason) => break call.give_up(now, reason),
+            Err(reason) => {
+                call.stop(now, reason);
+                continue;
+            }
         };
         let may_be_applied = call.may_be_applied(&tried.signal);
         let (pause, ending) = match call.record(now, &tried.signal, &mut Asked(plan.engine, face)) {
             Next::Retry(pause) => (Some(pause), None),
+            Next::Check(_) => (None, None),
             Next::End(ending) => (None, Some(ending)),
         };
-        let is_answered = ending.is_some_and(|ending| ending.stop.is_none());
+        let is_answered = ending.is_some_and(|ending| ending.outcome == Outcome::Answered);
         let record = AttemptRecord {
             number: turn.number,
             signal: tried.signal,
@@ -176,6 +225,7 @@ pub(crate) async fn drive<F: Face>(
         if is_answered {
             reply = tried.reply;
         } else {
+            is_reply_a_success |= tried.status.is_some_and(|status| status.as_u16() < 400);
             reply = match tried.reply {
                 Some(last) if ending.is_some() => face.hand_back(last, turn.until).await,
                 Some(discarded) => {
@@ -190,20 +240,27 @@ pub(crate) async fn drive<F: Face>(
         match ending {
             Some(ending) => break ending,
             None if face.rewind() => {}
-            None => break call.give_up(now, StopReason::BodyNotReplayable),
+            None if pause.is_some() => _ = call.stop(now, StopReason::BodyNotReplayable),
+            None => {}
         }
     };
 
+    match ending.outcome {
+        Outcome::Applied => reply = confirmation,
+        // A check has shown that what looked like a success was none.
+        Outcome::Failed if is_reply_a_success && !checks.is_empty() => reply = None,
+        _ => {}
+    }
+    let taken_up = plan.overrides.first_sent.filter(|_| !call.has_started_afresh());
     let is_unknown = ending.outcome == Outcome::Unknown;
     let mut report = Report {
         ending,
         history,
+        checks,
         identity: Identity::default(),
         safety: plan.route.safety,
         first_sent: is_unknown
-            .then(|| {
-                plan.overrides.first_sent.or_else(|| SystemTime::now().checked_sub(now - started))
-            })
+            .then(|| taken_up.or(stamped).or_else(|| SystemTime::now().checked_sub(now - started)))
             .flatten(),
         elapsed: now - started,
         may_have_arrived: call.may_have_arrived(),

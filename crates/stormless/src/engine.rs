@@ -129,6 +129,11 @@ impl Engine {
         }
     }
 
+    #[doc(hidden)]
+    pub fn routes(&self) -> &Routes {
+        &self.0.routes
+    }
+
     fn of(shared: Shared) -> Self {
         let engine = Self(Arc::new(shared));
         #[cfg(feature = "metrics")]
@@ -158,8 +163,8 @@ impl EngineBuilder {
         Self { seed: Some(seed), ..self }
     }
 
-    /// Runs `hook` before each attempt over HTTP, to sign it or give it a fresh token. The key and
-    /// the body stay the same. An [`Operation`](crate::Operation)'s own closure is its hook.
+    /// Runs `hook` before each attempt and status check over HTTP, to sign it or give it a fresh
+    /// token. The key and the body stay the same. An [`Operation`](crate::Operation)'s own closure is its hook.
     ///
     /// Several hooks run in the order in which they were added.
     ///

@@ -4,7 +4,7 @@ use std::{fmt, pin::Pin, sync::Arc, time::SystemTime};
 
 use bytes::Bytes;
 use http::{Extensions, HeaderMap, HeaderValue, Method, StatusCode, Uri};
-use stormless_core::signal;
+use stormless_core::{dialect::Dialect, signal};
 
 use crate::{BoxError, Signal, observe::Names};
 
@@ -21,6 +21,7 @@ impl Hooks {
     /// The signal for a response's head. `attempt_id` is the one that can be echoed as proof.
     pub(crate) fn read(&self, head: &ResponseHead<'_>, attempt_id: Option<&HeaderValue>) -> Signal {
         let signal = signal::read_head(head.status, head.headers, attempt_id, SystemTime::now);
+        let signal = head.dialect.read(signal, head.headers);
         self.classifiers.iter().fold(signal, |signal, classify| classify(head, signal))
     }
 }
@@ -35,6 +36,7 @@ impl fmt::Debug for Hooks {
 /// sees it.
 pub struct Outgoing {
     pub(crate) number: u32,
+    pub(crate) is_status_check: bool,
     pub(crate) upstream: Arc<str>,
     pub(crate) method: Method,
     pub(crate) uri: Uri,
@@ -44,9 +46,14 @@ pub struct Outgoing {
 }
 
 impl Outgoing {
-    /// The attempt's number, from 1.
+    /// The attempt's number, or the status check's, from 1.
     pub fn number(&self) -> u32 {
         self.number
+    }
+
+    /// Whether it is a status check, with a method and a URI of its own, and not the call's request.
+    pub fn is_status_check(&self) -> bool {
+        self.is_status_check
     }
 
     /// The upstream's name, or `unlisted`. The hook runs for every call of its engine, so check
@@ -99,6 +106,7 @@ impl fmt::Debug for Outgoing {
 /// A response's head, as the [`classifier`](crate::EngineBuilder::classifier) sees it.
 pub struct ResponseHead<'a> {
     pub(crate) names: Names<'a>,
+    pub(crate) dialect: &'a Dialect,
     pub(crate) status: StatusCode,
     pub(crate) headers: &'a HeaderMap,
 }

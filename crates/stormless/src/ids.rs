@@ -10,11 +10,17 @@ use http::HeaderValue;
 
 use crate::Key;
 
-/// A version 4 UUID from the operating system's generator, unless that fails.
-pub(crate) fn new_key() -> Option<Key> {
-    let mut bytes = [0; 16];
+/// A key from the operating system's generator, unless that fails: a version 4 UUID, or if that is
+/// over `max_length`, letters and digits.
+pub(crate) fn new_key(max_length: usize) -> Option<Key> {
+    const DIGITS: &[u8; 32] = b"abcdefghijklmnopqrstuvwxyz234567";
+    let mut bytes = [0; 32];
     getrandom::fill(&mut bytes).ok()?;
-    Key::from_header(&uuid(bytes))
+    if max_length >= 36 {
+        return Key::from_header(&uuid(*bytes.first_chunk()?));
+    }
+    let text = bytes.map(|byte| DIGITS[usize::from(byte & 31)]);
+    Key::from_header(&HeaderValue::from_bytes(&text[..max_length.min(32)]).ok()?)
 }
 
 /// An id that is unique but need not be secret, and so costs no system call.

@@ -3,7 +3,8 @@
 //! A client has two decisions to make: *may* this operation be repeated, and *when*. stormless
 //! answers the first from the endpoint's contract ([`Safety`]) and from what is known about the
 //! last attempt. When it cannot know whether a write happened, the call ends as
-//! [`Outcome::Unknown`], and never with a second POST.
+//! [`Outcome::Unknown`], and never with a second POST. Where the endpoint has a [`StatusCheck`],
+//! it first tries to find out.
 //!
 //! An [`Engine`] holds the contracts and each upstream's storm control. Make one and share it. It
 //! has three faces, which all run the same loop:
@@ -42,6 +43,7 @@ mod overrides;
 mod plan;
 #[cfg(feature = "reqwest")]
 pub mod recipes;
+mod reconcile;
 mod report;
 #[cfg(feature = "reqwest")]
 pub mod reqwest;
@@ -54,14 +56,18 @@ pub use error::Error;
 #[cfg(feature = "config")]
 pub use file::read_config;
 pub use hooks::{Outgoing, ResponseHead};
-pub use operation::{Attempt, Operation, Reported};
+pub use operation::{Attempt, CheckedOperation, Finding, Operation, Reported};
 pub use overrides::Overrides;
-pub use report::{AttemptRecord, Report, ResponseExt};
+pub use reconcile::UnknownWrite;
+pub use report::{AttemptRecord, CheckRecord, Report, ResponseExt};
+#[cfg(feature = "config")]
+#[doc(inline)]
+pub use stormless_core::Preset;
 #[doc(inline)]
 pub use stormless_core::{
     Breaker, Budget, Concurrent, Config, ConfigError, Endpoint, Fault, InFlightLimit, InvalidKey,
     Jitter, Key, KeyScope, KeyTerms, Outcome, Policy, Probe, Safety, SharedPause, Signal,
-    StopReason, TransportError, Upstream,
+    StatusCheck, StopReason, TransportError, Upstream,
 };
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use crate::{Key, Policy, Safety};
+use crate::{Key, Policy, Safety, StatusCheck, reconcile::LookUp};
 
 /// Settings for one call, which win over the configuration. Put them in the request's extensions, or
 /// give them to an [`Operation`](crate::Operation).
@@ -29,6 +29,8 @@ pub struct Overrides {
     pub(crate) no_later_than: Option<Instant>,
     pub(crate) first_sent: Option<SystemTime>,
     pub(crate) tenant: Option<u64>,
+    pub(crate) status_check: Option<Box<StatusCheck>>,
+    pub(crate) look_up: Option<LookUp>,
 }
 
 impl Overrides {
@@ -51,6 +53,11 @@ impl Overrides {
     /// How long the server remembers the key.
     pub fn key_retention(self, retention: Duration) -> Self {
         Self { key_retention: Some(retention), ..self }
+    }
+
+    /// Where this write can be looked up over HTTP, in place of the contract's status check.
+    pub fn status_check(self, check: StatusCheck) -> Self {
+        Self { status_check: Some(Box::new(check)), ..self }
     }
 
     /// A layer over the endpoint's policy.
@@ -82,7 +89,7 @@ impl Overrides {
     ///
     /// The call starts in doubt, and the key's retention counts from that time. A keyed write must
     /// bring its first key and the same bytes, and the same credentials unless the key's scope is
-    /// wider than those. Without protection, nothing is sent.
+    /// wider than those. Without protection, it is not sent unless a status check finds it absent.
     pub fn first_sent(self, time: SystemTime) -> Self {
         Self { first_sent: Some(time), ..self }
     }

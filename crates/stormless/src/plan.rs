@@ -4,10 +4,17 @@ use std::{borrow::Cow, hash::BuildHasher, time::Instant};
 
 use http::{HeaderValue, Method};
 use stormless_core::{
-    KeyTerms, call::Call, policy::Limits, routes::Route, storm::Storm, terms::Terms, time::later,
+    KeyTerms,
+    call::Call,
+    policy::Limits,
+    routes::Route,
+    status::{Checking, Template},
+    storm::Storm,
+    terms::Terms,
+    time::later,
 };
 
-use crate::{Overrides, Safety, engine::Shared};
+use crate::{Overrides, Safety, StatusCheck, engine::Shared};
 
 /// The lines of each header that tells callers apart.
 pub(crate) type Credentials = Vec<Vec<HeaderValue>>;
@@ -19,6 +26,10 @@ pub(crate) struct Plan<'a> {
     pub overrides: &'a Overrides,
     pub limits: Cow<'a, Limits>,
     pub key: Cow<'a, KeyTerms>,
+    /// How the write is looked up, if the face can do that.
+    pub checking: Option<Checking>,
+    /// When the call began, if it has already waited for its body.
+    pub began: Option<Instant>,
 }
 
 impl<'a> Plan<'a> {
@@ -34,13 +45,37 @@ impl<'a> Plan<'a> {
             overrides,
             limits: limits.map_or(Cow::Borrowed(&contract.limits), Cow::Owned),
             key: key.map_or(Cow::Borrowed(&contract.key), Cow::Owned),
+            checking: None,
+            began: None,
         }
+    }
+
+    /// Whether a key protects the write, or is what it is looked up by.
+    pub(crate) fn wants_key(&self) -> bool {
+        let is_looked_up_by_key = || {
+            self.status_check().is_some_and(|check| check.template().is_ok_and(Template::needs_key))
+        };
+        self.route.safety == Safety::Key || is_looked_up_by_key()
+    }
+
+    /// Where the write can be looked up over HTTP. The guard knows only keyed ones.
+    pub(crate) fn status_check(&self) -> Option<&'a StatusCheck> {
+        let (check, safety) = (
+            self.overrides.status_check.as_deref().or(self.route.status_check)?,
+            self.route.safety,
+        );
+        let applies = if check.checking() == Checking::Guard {
+            safety == Safety::Key
+        } else {
+            safety.is_write()
+        };
+        applies.then_some(check)
     }
 
     /// Whether the engine should make a key if the caller gave none. A new key would make a write
     /// that is taken up look like a new one.
     pub(crate) fn may_make_key(&self) -> bool {
-        self.route.safety == Safety::Key && self.overrides.first_sent.is_none()
+        self.wants_key() && self.overrides.first_sent.is_none()
     }
 
     /// Gives up the protection of a key that will not reach the server as it should.
@@ -64,19 +99,32 @@ impl<'a> Plan<'a> {
         self.engine.hasher.hash_one((endpoint, self.overrides.tenant, credentials))
     }
 
+    /// When a call that began at `began` must end.
+    pub(crate) fn deadline(&self, began: Instant) -> Instant {
+        let deadline =
+            self.overrides.deadline_at.unwrap_or_else(|| later(began, self.limits.deadline));
+        self.overrides.no_later_than.map_or(deadline, |at| at.min(deadline))
+    }
+
     pub(crate) fn start<'c>(&'c self, storm: &'c Storm, now: Instant) -> Call<'c> {
-        let Overrides { deadline_at, no_later_than, first_sent, .. } = *self.overrides;
-        let deadline = deadline_at.unwrap_or_else(|| later(now, self.limits.deadline));
         let terms = Terms {
             safety: self.route.safety,
             key: &self.key,
             not_applied: self.route.not_applied,
             limits: &self.limits,
         };
-        let mut call =
-            Call::new(terms, storm, now, no_later_than.map_or(deadline, |at| at.min(deadline)));
-        if let Some(first_sent) = first_sent {
+        let mut call = Call::new(terms, storm, now, self.deadline(now));
+        if let Some(first_sent) = self.overrides.first_sent {
             call.take_up(first_sent.elapsed().unwrap_or_default());
+        }
+        if let Some(checking) = self.checking {
+            call.check_with(
+                checking,
+                self.limits.deadline.max(self.route.contract.limits.deadline),
+            );
+        }
+        if let Some(look_up) = self.overrides.look_up {
+            call.only_look(look_up.cancels);
         }
         call
     }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use http::{HeaderName, HeaderValue, StatusCode};
-use stormless_core::call::Ending;
+use stormless_core::{call::Ending, status::Found};
 
 use crate::{Key, Outcome, Safety, Signal, StopReason, TransportError};
 
@@ -18,6 +18,7 @@ use crate::{Key, Outcome, Safety, Signal, StopReason, TransportError};
 pub struct Report {
     pub(crate) ending: Ending,
     pub(crate) history: History,
+    pub(crate) checks: Vec<CheckRecord>,
     pub(crate) identity: Identity,
     pub(crate) safety: Safety,
     pub(crate) first_sent: Option<SystemTime>,
@@ -33,6 +34,10 @@ pub(crate) struct Identity {
     /// The header that carries the key, if the engine made the key.
     pub made_in: Option<HeaderName>,
     pub correlation_id: Option<HeaderValue>,
+    /// The first-sent time that the server is told, if it is.
+    pub stamped: Option<SystemTime>,
+    /// Why the request does not fit its contract, so that nothing may be sent.
+    pub refusal: Option<Box<str>>,
 }
 
 impl Report {
@@ -41,7 +46,7 @@ impl Report {
         self.ending.outcome
     }
 
-    /// Why the call gave up, unless it got a final answer.
+    /// Why the call gave up, if it did.
     pub fn stop_reason(&self) -> Option<StopReason> {
         self.ending.stop
     }
@@ -49,6 +54,17 @@ impl Report {
     /// The attempts, in order. There is none if the call was refused before the first.
     pub fn attempts(&self) -> &[AttemptRecord] {
         self.history.as_slice()
+    }
+
+    /// The status checks, in order.
+    pub fn checks(&self) -> &[CheckRecord] {
+        &self.checks
+    }
+
+    /// Why nothing was sent, if the request did not fit its contract: it lacks a value that its
+    /// status check needs, say, or its key is too long.
+    pub fn refusal(&self) -> Option<&str> {
+        self.identity.refusal.as_deref()
     }
 
     /// The write's key, whether the caller gave it or the engine made it.
@@ -116,6 +132,12 @@ impl fmt::Display for Report {
         if let Some(last) = self.attempts().last() {
             write!(f, ": {last}")?;
         }
+        if let Some(refusal) = self.refusal() {
+            write!(f, ": {refusal}")?;
+        }
+        if let Some(last) = self.checks.last() {
+            write!(f, "; status check {}: {last}", self.checks.len())?;
+        }
         if self.outcome() == Outcome::Unknown {
             f.write_str("; the write may have happened")?;
         }
@@ -178,6 +200,51 @@ impl fmt::Display for AttemptRecord {
         match &self.error {
             Some(error) => error.fmt(f),
             None => self.signal.fmt(f),
+        }
+    }
+}
+
+/// One status check of a call. It displays as what it showed.
+#[derive(Clone, Debug)]
+pub struct CheckRecord {
+    pub(crate) found: Found,
+    pub(crate) status: Option<StatusCode>,
+    pub(crate) error: Option<TransportError>,
+    pub(crate) started: Duration,
+    pub(crate) duration: Duration,
+}
+
+impl CheckRecord {
+    /// What it showed: `applied`, `absent`, `running` or `nothing`; from the guard also `refused`,
+    /// `cancelled` or `unknown`. Only the call's outcome says whether that proved anything.
+    pub fn found(&self) -> &'static str {
+        self.found.as_str()
+    }
+
+    /// The status of its response.
+    pub fn status(&self) -> Option<StatusCode> {
+        self.status
+    }
+
+    /// When it started, counted from the start of the call.
+    pub fn started(&self) -> Duration {
+        self.started
+    }
+
+    /// How long it took.
+    pub fn duration(&self) -> Duration {
+        self.duration
+    }
+}
+
+impl fmt::Display for CheckRecord {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.found, &self.error, self.status) {
+            (Found::Nothing, Some(error), _) => error.fmt(f),
+            (Found::Nothing, _, Some(status)) => {
+                write!(f, "{}, which says nothing about the write", status.as_str())
+            }
+            (found, ..) => f.write_str(found.as_str()),
         }
     }
 }

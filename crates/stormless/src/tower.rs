@@ -44,8 +44,10 @@ use tower_layer::Layer;
 use tower_service::Service;
 
 use crate::{
-    BoxError, ConfigError, Engine, Error, Overrides, RequestBody, ResponseBody,
-    exchange::{self, Client, Failure, Message, Sendable},
+    BoxError, ConfigError, Engine, Error, Overrides, Report, RequestBody, ResponseBody,
+    UnknownWrite,
+    drive::Ended,
+    exchange::{self, Aside, Client, Failure, Message, Sendable},
 };
 
 impl Engine {
@@ -118,23 +120,52 @@ where
     }
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        let Self { layer: RetryLayer { engine, buffer_limit, home }, inner } = self.clone();
+        let retry = self.clone();
         ResponseFuture(Box::pin(async move {
-            let (mut head, body) = request.into_parts();
-            let overrides: Overrides = head.extensions.remove().unwrap_or_default();
-            let headers = std::mem::take(&mut head.headers);
-            let message = Message {
-                method: &head.method,
-                target: target(&head.uri, home),
-                headers,
-                body,
-                overrides: &overrides,
-                buffer_limit,
-            };
-            exchange::call(&engine, Inner { service: inner, head: &head }, message)
-                .await
-                .into_result(|response| response)
+            retry.run(request).await.into_result(|response| response)
         }))
+    }
+}
+
+impl<S, R> Retry<S>
+where
+    S: Service<Request<RequestBody>, Response = Response<R>> + Clone,
+    S::Error: Into<BoxError>,
+    R: Body<Error: Into<BoxError>> + Unpin,
+{
+    /// Finds out what became of `write`, which was made with `request`. That request is not sent:
+    /// it gives the contract, the credentials, and the values for the status check's path.
+    pub fn reconcile<B>(
+        &self,
+        mut request: Request<B>,
+        write: UnknownWrite,
+    ) -> impl Future<Output = Report> + use<S, R, B>
+    where
+        B: Body<Error: Into<BoxError>> + Send + Unpin + 'static,
+    {
+        let overrides = write.over(request.extensions_mut().remove().unwrap_or_default());
+        request.extensions_mut().insert(overrides);
+        let retry = self.clone();
+        async move { retry.run(request).await.report }
+    }
+
+    async fn run<B>(self, request: Request<B>) -> Ended<Response<ResponseBody<R>>>
+    where
+        B: Body<Error: Into<BoxError>> + Send + Unpin + 'static,
+    {
+        let Self { layer: RetryLayer { engine, buffer_limit, home }, inner } = self;
+        let (mut head, body) = request.into_parts();
+        let overrides: Overrides = head.extensions.remove().unwrap_or_default();
+        let headers = std::mem::take(&mut head.headers);
+        let message = Message {
+            method: &head.method,
+            target: target(&head.uri, home),
+            headers,
+            body,
+            overrides: &overrides,
+            buffer_limit,
+        };
+        exchange::call(&engine, Inner { service: inner, head: &head }, message).await
     }
 }
 
@@ -174,6 +205,15 @@ struct Inner<'a, S> {
     head: &'a Parts,
 }
 
+impl<S> Inner<'_, S> {
+    fn uri(&self, aside: Option<&Aside>) -> Result<Uri, BoxError> {
+        let Some(aside) = aside else { return Ok(self.head.uri.clone()) };
+        let mut parts = self.head.uri.clone().into_parts();
+        parts.path_and_query = Some(aside.target.clone());
+        Ok(Uri::from_parts(parts)?)
+    }
+}
+
 impl<S, R> Client for Inner<'_, S>
 where
     S: Service<Request<RequestBody>, Response = Response<R>>,
@@ -186,8 +226,8 @@ where
         poll_fn(|cx| self.service.poll_ready(cx).map_err(Into::into)).await
     }
 
-    fn show(&self) -> Result<(Uri, Extensions), BoxError> {
-        Ok((self.head.uri.clone(), self.head.extensions.clone()))
+    fn show(&self, aside: Option<&Aside>) -> Result<(Uri, Extensions), BoxError> {
+        Ok((self.uri(aside)?, self.head.extensions.clone()))
     }
 
     /// A tower client follows no redirect by itself.
@@ -196,8 +236,12 @@ where
     }
 
     async fn send(&mut self, sendable: Sendable<'_>) -> Result<Response<R>, Failure> {
-        let Sendable { headers, body, probe, .. } = sendable;
+        let Sendable { aside, headers, body, probe, .. } = sendable;
         let mut head = self.head.clone();
+        if let Some(Aside { method, .. }) = aside {
+            (head.method, head.uri) =
+                (method.clone(), self.uri(aside).map_err(Failure::of_client)?);
+        }
         head.headers = headers;
         head.extensions.insert(probe.clone());
         let sent = self.service.call(Request::from_parts(head, body));

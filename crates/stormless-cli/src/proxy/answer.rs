@@ -1,6 +1,6 @@
 //! Tells the proxy's caller how its call ended.
 
-use http::{HeaderMap, HeaderValue, StatusCode, header};
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
 use stormless::{Fault, Outcome, Report, StopReason};
 use stormless_core::{date, wire};
 use stormless_net::Problem;
@@ -13,6 +13,9 @@ pub fn problem(report: &Report) -> Problem {
         (StatusCode::GATEWAY_TIMEOUT, "upstream-timeout", "The upstream did not answer in time");
     let (status, code, title) = match report.attempts().last().map(|last| last.signal().fault()) {
         None if is_late => timeout,
+        None if report.refusal().is_some() => {
+            (StatusCode::BAD_REQUEST, "request-unfit", "The request does not fit its contract")
+        }
         None => (StatusCode::SERVICE_UNAVAILABLE, "call-refused", "The call was not sent"),
         Some(Some(Fault::Timeout | Fault::ConnectTimeout)) => timeout,
         Some(Some(Fault::RequestStalled)) => (
@@ -34,8 +37,13 @@ pub fn problem(report: &Report) -> Problem {
 }
 
 /// Sets the headers that describe this call, in place of any that describe one further upstream.
-/// `attempt_id` is the caller's.
-pub fn explain(headers: &mut HeaderMap, report: &Report, attempt_id: Option<HeaderValue>) {
+/// `attempt_id` is the caller's, and `should_retry` the upstream's own name for `X-Should-Retry`.
+pub fn explain(
+    headers: &mut HeaderMap,
+    report: &Report,
+    attempt_id: Option<HeaderValue>,
+    should_retry: Option<&HeaderName>,
+) {
     if headers.keys().any(|name| name.as_str().starts_with("stormless-")) {
         for name in [wire::ATTEMPTS, wire::OUTCOME, wire::STOP, wire::NOT_APPLIED, wire::FIRST_SENT]
         {
@@ -70,6 +78,9 @@ pub fn explain(headers: &mut HeaderMap, report: &Report, attempt_id: Option<Head
         let no = HeaderValue::from_static("false");
         if let Some(advice) = headers.get_mut(wire::STRIPE_SHOULD_RETRY) {
             *advice = no.clone();
+        }
+        if let Some(name) = should_retry {
+            headers.insert(name, no.clone());
         }
         headers.insert(wire::SHOULD_RETRY, no);
     }

@@ -10,7 +10,7 @@ use std::{
 
 use arc_swap::ArcSwap;
 use bytes::Bytes;
-use http::{HeaderMap, Request, Response, StatusCode};
+use http::{HeaderMap, HeaderName, Request, Response, StatusCode};
 use http_body_util::{Either, Full};
 use hyper::body::Incoming;
 use stormless::{Engine, Overrides, Report, RequestBody, ResponseBody, tower::Retry};
@@ -35,6 +35,7 @@ pub struct Proxy(Arc<ArcSwap<Forwarder>>);
 pub struct Forwarder {
     gateway: Gateway,
     retry: Retry<Client<RequestBody>>,
+    should_retry: Option<HeaderName>,
 }
 
 impl Proxy {
@@ -69,6 +70,12 @@ impl Forwarder {
             engine.layer().upstream(&door.upstream)?.buffer_responses(crate::BUFFERED_RESPONSE);
         Ok(Self {
             gateway: Gateway::new(&door.url)?,
+            should_retry: engine
+                .routes()
+                .site_named(&door.upstream)
+                .dialect
+                .should_retry_header
+                .clone(),
             retry: layer.layer(Client::new(&door.url, &door.network)?),
         })
     }
@@ -96,7 +103,7 @@ impl Forwarder {
             None => own_answer(answer::problem(&report)),
         };
 
-        answer::explain(response.headers_mut(), &report, attempt_id);
+        answer::explain(response.headers_mut(), &report, attempt_id, self.should_retry.as_ref());
         Ok(response)
     }
 }

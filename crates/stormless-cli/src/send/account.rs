@@ -8,12 +8,12 @@ use std::{
 
 use http::StatusCode;
 use serde_json::{Value, json};
-use stormless::{AttemptRecord, Key, Outcome, Report, Safety, StopReason};
+use stormless::{AttemptRecord, CheckRecord, Key, Outcome, Report, StopReason};
 use stormless_core::date;
 use stormless_net::BoxError;
 
-use super::{files::Destination, transport::Witness};
-use crate::{exit::Exit, log};
+use super::{advice::Advice, files::Destination, transport::Witness};
+use crate::exit::Exit;
 
 #[derive(Default)]
 pub struct Account {
@@ -78,6 +78,7 @@ impl Account {
         self,
         witness: &Witness,
         taken_up: Option<SystemTime>,
+        advice: &Advice,
         file: Option<Destination>,
     ) -> Exit {
         let outcome = self.outcome(witness, taken_up.is_some());
@@ -94,13 +95,14 @@ impl Account {
                 .is_ok()
         });
         if let Some(first_sent) = first_sent {
-            self.advise(&first_sent, key.filter(|_| witness.is_key_made && !is_reported));
+            advice.give(self.last(), &first_sent, key, witness.is_key_made && !is_reported);
         }
         let is_success =
             |status: StatusCode| status.is_success() || matches!(status.as_u16(), 303 | 304);
         match (outcome, self.status) {
             (Outcome::Unknown, _) => Exit::Unknown,
             (Outcome::Applied, _) => Exit::Success,
+            _ if self.last().is_some_and(|report| report.refusal().is_some()) => Exit::Usage,
             (Outcome::Answered, Some(status)) if is_success(status) && !self.has_failed => {
                 Exit::Success
             }
@@ -109,31 +111,6 @@ impl Account {
                 Exit::Failure
             }
             _ => Exit::Failure,
-        }
-    }
-
-    /// Says what to do about an unknown write. `made_key` is a key that the caller has no other
-    /// way to learn, so it is part of the result and goes past the log.
-    fn advise(&self, first_sent: &str, made_key: Option<&Key>) {
-        let report = self.last();
-        if let Some(advice) = report.and_then(Report::on_unknown) {
-            tracing::error!("the contract says: {advice}");
-        }
-        let is_keyed = report.map_or(made_key.is_some(), |report| report.safety() == Safety::Key);
-        match report.and_then(Report::stop_reason) {
-            Some(StopReason::KeyExpired) => tracing::error!(
-                "the server may have forgotten the key, so look the write up there; if it keeps keys for longer, say so with --key-retention"
-            ),
-            Some(StopReason::UnknownResult) => {
-                tracing::error!("find out whether the write happened before you send it again")
-            }
-            _ if is_keyed => tracing::error!(
-                "to take the write up, send it again with the same key and --first-sent {first_sent}, within the key's retention (5m unless the contract or --key-retention states it)"
-            ),
-            _ => tracing::error!("find out whether the write happened before you send it again"),
-        }
-        if let Some(key) = made_key {
-            log::say(format_args!("stormless: the key was {}", key.expose()));
         }
     }
 
@@ -160,6 +137,7 @@ impl Account {
             "retry_after_ms": last.and_then(Report::retry_after).map(millis),
             "correlation_id": last.and_then(Report::correlation_id),
             "attempts": attempts,
+            "checks": last.map_or(&[][..], Report::checks).iter().map(check).collect::<Value>(),
         })
     }
 }
@@ -173,6 +151,15 @@ fn attempt(number: usize, record: &AttemptRecord) -> Value {
         "started_ms": millis(record.started()),
         "duration_ms": millis(record.duration()),
         "pause_ms": record.pause().map(millis),
+    })
+}
+
+fn check(record: &CheckRecord) -> Value {
+    json!({
+        "found": record.found(),
+        "status": record.status().map(|status| status.as_u16()),
+        "started_ms": millis(record.started()),
+        "duration_ms": millis(record.duration()),
     })
 }
 

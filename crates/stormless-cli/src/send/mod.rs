@@ -1,6 +1,7 @@
 //! `stormless send`: one call.
 
 mod account;
+mod advice;
 pub mod files;
 mod output;
 mod payload;
@@ -8,21 +9,16 @@ mod request;
 mod transport;
 
 use std::{
-    ffi::OsString,
     path::PathBuf,
     sync::Arc,
     time::{Duration, Instant, SystemTime},
 };
 
-use http::{Response, StatusCode};
-use stormless::{Config, Engine, Outcome, Overrides, Policy, Report, ResponseExt, Safety};
-use stormless_core::{
-    file::values::{Limit, MethodName},
-    routes::Routes,
-    time::later,
-    upstream::Network,
-    wire,
+use http::{Method, Response, StatusCode};
+use stormless::{
+    Config, Engine, KeyTerms, Outcome, Overrides, Policy, Report, ResponseExt, Safety, StatusCheck,
 };
+use stormless_core::{file::values::Limit, routes::Routes, time::later, upstream::Network, wire};
 use stormless_net::{
     client::Client,
     signals::{self, Signals},
@@ -32,13 +28,15 @@ use tracing::level_filters::LevelFilter;
 
 use self::{
     account::Account,
+    advice::Advice,
     files::Destination,
     output::Output,
-    payload::Payload,
-    request::Hop,
     transport::{Transport, Witness},
 };
-pub use self::{payload::read_whole, request::apply_headers};
+pub use self::{
+    payload::{Payload, read_whole},
+    request::{Hop, RequestArgs, apply_headers},
+};
 use crate::{
     args::{ConfigArgs, NetworkArgs, PolicyArgs, parse_first_sent},
     exit::{self, Exit, Usage},
@@ -55,20 +53,8 @@ const EXAMPLES: &str = r#"Examples:
 #[derive(clap::Args)]
 #[command(after_help = format!("{EXAMPLES}\n\n{}", exit::HELP))]
 pub struct Args {
-    /// Where to send it
-    url: String,
-    /// The method [default: GET, or POST with a body]
-    #[arg(short = 'X', long = "request", value_name = "METHOD")]
-    method: Option<MethodName>,
-    /// A header as 'Name: value', or @FILE with one on each line
-    #[arg(short = 'H', long = "header", value_name = "HEADER")]
-    headers: Vec<String>,
-    /// The body, sent as a form: DATA, @FILE, or @- for standard input
-    #[arg(short, long, alias = "data-binary", value_name = "DATA", allow_hyphen_values = true)]
-    data: Option<OsString>,
-    /// The body, sent as JSON: DATA, @FILE, or @- for standard input
-    #[arg(long, value_name = "DATA", conflicts_with = "data", allow_hyphen_values = true)]
-    json: Option<OsString>,
+    #[command(flatten)]
+    request: RequestArgs,
     /// Follow the redirects of a read, without taking credentials to another origin
     #[arg(short = 'L', long)]
     location: bool,
@@ -102,30 +88,49 @@ struct ContractArgs {
     /// Declare that the endpoint honours keys, and send this one; `auto` makes one
     #[arg(long, value_name = "KEY|auto", conflicts_with = "safety", allow_hyphen_values = true)]
     idempotency_key: Option<String>,
-    /// How long the endpoint remembers a key [default: the contract's, or 5m]
-    #[arg(long, value_name = "DURATION")]
-    key_retention: Option<Limit>,
+    #[command(flatten)]
+    keys: KeyArgs,
     /// Take up a write that ended `unknown`, which was first sent at this time
     #[arg(long, value_name = "TIME", value_parser = parse_first_sent)]
     first_sent: Option<SystemTime>,
-    /// Whether the call may be repeated: read, idempotent, key or never [default: the
+    /// Whether the call may be repeated: read, idempotent, key, status-check or never [default: the
     /// contract's, or the method's]
-    #[arg(long, value_name = "SAFETY")]
+    #[arg(long, value_name = "SAFETY", conflicts_with = "guard")]
     safety: Option<Safety>,
+}
+
+/// What `send` and `reconcile` can say about an endpoint's keys, in place of a contract.
+#[derive(clap::Args)]
+pub struct KeyArgs {
+    /// How long the endpoint remembers a key [default: the contract's, or 5m]
+    #[arg(long, value_name = "DURATION")]
+    key_retention: Option<Limit>,
+    /// Declare that the stormless guard covers the endpoint, as `status_check = "guard"` does
+    #[arg(long)]
+    pub guard: bool,
+}
+
+impl KeyArgs {
+    pub fn over(&self, mut overrides: Overrides) -> Overrides {
+        if let Some(Limit(retention)) = self.key_retention {
+            overrides = overrides.key_retention(retention);
+        }
+        if self.guard {
+            overrides = overrides.safety(Safety::Key).status_check(StatusCheck::guard());
+        }
+        overrides
+    }
 }
 
 impl ContractArgs {
     fn safety(&self) -> Option<Safety> {
-        self.idempotency_key.as_ref().map(|_| Safety::Key).or(self.safety)
+        (self.idempotency_key.is_some() || self.keys.guard).then_some(Safety::Key).or(self.safety)
     }
 
     /// Puts the key in `hop`, and returns what else the flags declare.
-    fn apply(
-        &self,
-        hop: &mut Hop,
-        key_header: &http::HeaderName,
-        safety: Safety,
-    ) -> Result<Overrides, Usage> {
+    fn apply(&self, hop: &mut Hop, terms: &KeyTerms, safety: Safety) -> Result<Overrides, Usage> {
+        let (key_header, is_in_body) = (terms.header_name(), terms.pointer().is_some());
+        let mut overrides = self.keys.over(Overrides::new().safety(safety));
         // An empty key is no key, as the engine sees it.
         if safety == Safety::Key && hop.headers.get_all(key_header).iter().all(wire::is_blank) {
             hop.headers.remove(key_header);
@@ -133,19 +138,19 @@ impl ContractArgs {
         if let Some(text) = self.idempotency_key.as_deref().filter(|text| *text != "auto") {
             let key: stormless::Key =
                 text.parse().map_err(|error| Usage::of("--idempotency-key", error))?;
-            hop.headers.append(key_header, key.header_value().clone());
+            if is_in_body {
+                overrides = overrides.key(key);
+            } else {
+                hop.headers.append(key_header, key.header_value().clone());
+            }
         }
         let mut keys = hop.headers.get_all(key_header).iter();
         let first = keys.next();
         if keys.any(|key| Some(key) != first) {
             return Err(Usage::new("the request has two different keys; give one"));
         }
-        let mut overrides = Overrides::new().safety(safety);
-        if let Some(Limit(retention)) = self.key_retention {
-            overrides = overrides.key_retention(retention);
-        }
         match self.first_sent {
-            Some(_) if safety == Safety::Key && first.is_none() => Err(Usage::of(
+            Some(_) if safety == Safety::Key && first.is_none() && !is_in_body => Err(Usage::of(
                 "--first-sent",
                 "give the key that the write was first sent with, as --idempotency-key KEY",
             )),
@@ -161,16 +166,19 @@ pub fn run(mut args: Args) -> Result<Exit, Usage> {
     }
     args.log.start_for_command();
     let policy = args.policy.layer()?;
-    let mut hop = Hop::from_args(&args)?;
+    let mut hop = Hop::from_args(&args.request, Method::GET)?;
     let config = args.config.load()?;
     let routes = Routes::new(&config)?;
     let route = hop.route(&routes);
     let limits = route.contract.limits.with(&policy);
-    let key_header = route.contract.key.header_name().clone();
+
     let safety = args.contract.safety().unwrap_or(route.safety);
-    let overrides = args.contract.apply(&mut hop, &key_header, safety)?;
-    let witness = Witness::new(key_header.clone(), !hop.headers.contains_key(key_header));
-    if let Some(data) = args.data.as_ref().or(args.json.as_ref()) {
+    let overrides = args.contract.apply(&mut hop, &route.contract.key, safety)?;
+    let is_key_given = hop.headers.contains_key(route.contract.key.header_name())
+        || args.contract.idempotency_key.as_ref().is_some_and(|key| key != "auto");
+    let witness = Witness::new(!is_key_given);
+    let advice = Advice::new(&args, &hop, &route, safety);
+    if let Some(data) = args.request.body() {
         hop.payload = Payload::open(data, limits.replay_limit)?;
     }
     // Whatever could keep the result from being stored is found out before the call.
@@ -201,7 +209,7 @@ pub fn run(mut args: Args) -> Result<Exit, Usage> {
             () = caller.follow(hop, client, overrides, &mut account) => {}
             () = interrupt => account.interrupted(),
         }
-        Ok(account.close(&caller.witness, args.contract.first_sent, report))
+        Ok(account.close(&caller.witness, args.contract.first_sent, &advice, report))
     })
 }
 
@@ -220,9 +228,7 @@ struct Caller<'a> {
 
 impl Caller<'_> {
     fn client(&self, hop: &Hop) -> Result<Transport, Usage> {
-        let listed =
-            hop.route(self.routes).site.index.and_then(|index| self.config.upstreams().get(index));
-        let listed = listed.map(|upstream| upstream.network().clone()).unwrap_or_default();
+        let listed = hop.network(self.config, self.routes);
         let mut network = self.args.network.over(listed.clone());
         if hop.has_left_origin {
             // A client certificate is a credential too.

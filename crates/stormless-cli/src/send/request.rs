@@ -1,16 +1,20 @@
 //! The request that the flags describe, and the ones that its redirects lead to.
 
+use std::ffi::OsString;
+
 use http::{
     HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, Uri, header,
 };
 use stormless_core::{
+    Config,
+    file::values::MethodName,
     routes::{Origin, Route, Routes, Target},
-    upstream::BaseUrl,
+    upstream::{BaseUrl, Network},
 };
 use stormless_net::client::basic_auth;
 use url::{Position, Url};
 
-use super::{Args, payload::Payload};
+use super::payload::Payload;
 use crate::exit::Usage;
 
 /// The headers that may follow a redirect to another origin. Any other could be a credential.
@@ -29,21 +33,46 @@ const PORTABLE: [HeaderName; 9] = [
 /// A head can hold no more, and `HeaderMap` panics far beyond it.
 const MAX_HEADERS: usize = 1000;
 
+#[derive(clap::Args)]
+pub struct RequestArgs {
+    /// The URL
+    url: String,
+    /// The method [default: GET, or POST with a body or for `reconcile`]
+    #[arg(short = 'X', long = "request", value_name = "METHOD")]
+    method: Option<MethodName>,
+    /// A header as 'Name: value', or @FILE with one on each line
+    #[arg(short = 'H', long = "header", value_name = "HEADER")]
+    pub headers: Vec<String>,
+    /// The body, as a form: DATA, @FILE, or @- for standard input
+    #[arg(short, long, alias = "data-binary", value_name = "DATA", allow_hyphen_values = true)]
+    data: Option<OsString>,
+    /// The body, as JSON: DATA, @FILE, or @- for standard input
+    #[arg(long, value_name = "DATA", conflicts_with = "data", allow_hyphen_values = true)]
+    json: Option<OsString>,
+}
+
+impl RequestArgs {
+    /// The argument that gives the body.
+    pub fn body(&self) -> Option<&OsString> {
+        self.data.as_ref().or(self.json.as_ref())
+    }
+}
+
 /// One request in a chain of redirects.
 pub struct Hop {
     url: Url,
     /// Without the user and password.
-    uri: Uri,
+    pub uri: Uri,
     pub origin: BaseUrl,
-    method: Method,
+    pub method: Method,
     pub headers: HeaderMap,
     pub payload: Payload,
     pub has_left_origin: bool,
 }
 
 impl Hop {
-    /// The first request, still without its body.
-    pub fn from_args(args: &Args) -> Result<Self, Usage> {
+    /// The first request, still without its body. `bodiless` is its method if no flag implies one.
+    pub fn from_args(args: &RequestArgs, bodiless: Method) -> Result<Self, Usage> {
         let text = args.url.trim();
         if !["http://", "https://"]
             .iter()
@@ -58,7 +87,7 @@ impl Hop {
             (Some(_), _) => Some("application/x-www-form-urlencoded"),
             (None, Some(_)) => Some("application/json"),
         };
-        let implied = if media_type.is_some() { Method::POST } else { Method::GET };
+        let implied = if media_type.is_some() { Method::POST } else { bodiless };
         let method = args.method.as_ref().map_or(implied, |method| method.0.clone());
         if method == Method::CONNECT {
             return Err(Usage::of("-X", "CONNECT opens a tunnel, which is not a call"));
@@ -101,6 +130,12 @@ impl Hop {
             &self.method,
             Target { origin: Some(Origin::of(&self.origin)), home: None, path: self.uri.path() },
         )
+    }
+
+    /// The settings that the configuration has for connections to this request's upstream.
+    pub fn network(&self, config: &Config, routes: &Routes) -> Network {
+        let listed = self.route(routes).site.index.and_then(|index| config.upstreams().get(index));
+        listed.map(|upstream| upstream.network().clone()).unwrap_or_default()
     }
 
     pub fn request(&mut self) -> Request<Payload> {

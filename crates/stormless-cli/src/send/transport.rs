@@ -8,11 +8,11 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{HeaderName, Request, Response};
+use http::{Request, Response};
 use http_body::Body as _;
 use http_body_util::{BodyExt, Either, Empty};
 use stormless::{Fault, Key, Probe, RequestBody, ResponseBody, TransportError};
-use stormless_core::{time::FOREVER, wire};
+use stormless_core::{Purpose, time::FOREVER, wire};
 use stormless_net::client::{Client, ClientBody};
 use tokio::io::AsyncWriteExt;
 use tower::{Service, ServiceExt};
@@ -28,7 +28,6 @@ pub struct Downloaded;
 
 /// What has gone out so far. An interrupt drops the engine's call, and its report with it.
 pub struct Witness {
-    key_header: HeaderName,
     pub is_key_made: bool,
     seen: Mutex<Seen>,
 }
@@ -42,8 +41,8 @@ pub struct Seen {
 }
 
 impl Witness {
-    pub fn new(key_header: HeaderName, is_key_made: bool) -> Self {
-        Self { key_header, is_key_made, seen: Mutex::default() }
+    pub fn new(is_key_made: bool) -> Self {
+        Self { is_key_made, seen: Mutex::default() }
     }
 
     pub fn seen(&self) -> MutexGuard<'_, Seen> {
@@ -75,12 +74,18 @@ impl Transport {
         self,
         request: Request<RequestBody>,
     ) -> Result<Response<Received>, TransportError> {
-        let probe = request.extensions().get::<Probe>().cloned();
-        {
+        let probe = request
+            .extensions()
+            .get::<Probe>()
+            .filter(|probe| !matches!(probe.purpose(), Purpose::Check))
+            .cloned();
+        if let Some(probe) = &probe {
             let mut seen = self.witness.seen();
-            seen.key = request.headers().get(&self.witness.key_header).and_then(Key::from_header);
+            if let Purpose::Write(key) = probe.purpose() {
+                seen.key.clone_from(key);
+            }
             seen.first_sent.get_or_insert_with(SystemTime::now);
-            seen.probes.extend(probe.clone());
+            seen.probes.push(probe.clone());
         }
         let response = self.client.oneshot(request).await?;
         let is_success = response.status().is_success()

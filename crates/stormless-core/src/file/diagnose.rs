@@ -75,7 +75,7 @@ pub(super) fn locate(mut error: ConfigError, text: &str, path: &Path) -> ConfigE
 /// A value is shown only if its key is, or looks like, one whose values are never secret. In those
 /// that are shown, the credentials and query of a URL are masked.
 fn mask(line: &str) -> String {
-    const OPEN: [&str; 35] = [
+    const OPEN: &[&str] = &[
         "absent",
         "applied",
         "attempt_timeout",
@@ -90,9 +90,11 @@ fn mask(line: &str) -> String {
         "header",
         "idle_timeout",
         "jitter",
+        "json",
         "listen",
         "max_attempts",
         "max_in_flight",
+        "max_length",
         "max_queued",
         "method",
         "min_attempt_time",
@@ -102,7 +104,9 @@ fn mask(line: &str) -> String {
         "open_for",
         "path",
         "per_success",
+        "preset",
         "protocol",
+        "quoted",
         "replay_limit",
         "retention",
         "retry_on",
@@ -110,6 +114,8 @@ fn mask(line: &str) -> String {
         "scope",
         "settle",
         "shared_pause",
+        "throttle_wait",
+        "throttled_on",
         "url",
     ];
     let is_open = |key: &str| {

@@ -9,12 +9,15 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::values::{
-    Amount, Count, Header, Limit, Listen, MethodName, Parsed, Share, Size, Status, Switch, Wait,
-    Whole, check_backoff,
+    Amount, AnyStatus, Count, Flag, Header, Limit, Listen, MethodName, OrGuard, Parsed, Share,
+    Size, Status, Switch, Wait, Whole, check_backoff,
 };
 use crate::{
     Breaker, Budget, Concurrent, Config, ConfigError, Endpoint, InFlightLimit, Jitter, KeyScope,
-    KeyTerms, Policy, Safety, SharedPause, Upstream,
+    KeyTerms, Policy, Preset, Safety, SharedPause, StatusCheck, Upstream,
+    dialect::Dialect,
+    json::Pointer,
+    key_terms::Carrier,
     policy::StatusSet,
     upstream::{BaseUrl, Network, Protocol},
 };
@@ -52,12 +55,17 @@ struct PolicyTable {
 struct UpstreamTable {
     name: Option<String>,
     url: Opt<BaseUrl>,
+    preset: Opt<Preset>,
     listen: Option<Spanned<Parsed<Listen>>>,
     protocol: Opt<Protocol>,
     ca_file: Option<PathBuf>,
     client_cert: Option<PathBuf>,
     client_key: Option<PathBuf>,
     not_applied: Statuses,
+    key: Option<KeyTable>,
+    should_retry_header: Opt<Header>,
+    throttled_on: Statuses,
+    throttle_wait: Opt<Wait>,
     #[serde(default)]
     policy: PolicyTable,
     budget: Option<Switch<BudgetTable>>,
@@ -94,7 +102,7 @@ struct EndpointTable {
     path: Spanned<String>,
     safety: Opt<Safety>,
     key: Option<KeyTable>,
-    status_check: Option<StatusCheckTable>,
+    status_check: Option<OrGuard<StatusCheckTable>>,
     not_applied: Statuses,
     on_unknown: Option<String>,
     #[serde(default)]
@@ -109,6 +117,10 @@ struct EndpointTable {
 #[serde(deny_unknown_fields, expecting = "a table such as { header = \"Idempotency-Key\" }")]
 struct KeyTable {
     header: Opt<Header>,
+    json: Option<Spanned<Parsed<Pointer>>>,
+    quoted: Opt<Flag>,
+    max_length: Opt<Count>,
+    first_sent_header: Opt<Header>,
     retention: Opt<Limit>,
     scope: Opt<KeyScope>,
     concurrent: Opt<Concurrent>,
@@ -116,12 +128,11 @@ struct KeyTable {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table with `path` and `settle`")]
-#[expect(dead_code, reason = "checked, so that a file is valid before status checks are made")]
 struct StatusCheckTable {
     path: String,
     settle: Parsed<Wait>,
-    applied: Option<Vec<u16>>,
-    absent: Option<Vec<u16>>,
+    applied: Option<Vec<Parsed<AnyStatus>>>,
+    absent: Option<Vec<Parsed<AnyStatus>>>,
 }
 
 fn statuses(list: Statuses) -> Option<StatusSet> {
@@ -194,7 +205,14 @@ impl UpstreamTable {
         let beside_file = |path: Option<PathBuf>| path.map(|path| folder.join(path));
         let mut upstream = Upstream {
             url: url.map(Ok),
-            not_applied: statuses(self.not_applied).unwrap_or_default(),
+            not_applied: statuses(self.not_applied),
+            key: KeyTable::into_terms(self.key)?,
+            dialect: Dialect {
+                should_retry_header: self.should_retry_header.map(|Parsed(Header(name))| name),
+                throttled_on: statuses(self.throttled_on),
+                throttle_wait: self.throttle_wait.map(|Parsed(Wait(wait))| wait),
+            },
+            shared_pause: self.shared_pause.map(|Parsed(sharing)| sharing),
             credential_headers: self
                 .credential_headers
                 .into_iter()
@@ -214,11 +232,14 @@ impl UpstreamTable {
             },
             ..Upstream::named(name).policy(self.policy.into_policy()?)
         };
+        if let Some(Parsed(preset)) = self.preset {
+            upstream = upstream.preset(preset);
+        }
         let storm = &mut upstream.storm;
         if let Some(Switch(table)) = self.budget {
             storm.budget = table.map_or(Budget::unlimited(), BudgetTable::into_budget);
         }
-        storm.shared_pause = self.shared_pause.map(|Parsed(sharing)| sharing).unwrap_or_default();
+
         storm.breaker =
             self.breaker.and_then(|Switch(table)| table).map(BreakerTable::into_breaker);
         storm.in_flight = match (self.max_in_flight, self.max_queued) {
@@ -263,7 +284,10 @@ impl EndpointTable {
             span: Some(self.path.span()),
             path: self.path.into_inner(),
             safety: self.safety.map(|Parsed(safety)| safety),
-            key: self.key.map(KeyTable::into_terms).unwrap_or_default(),
+            key: KeyTable::into_terms(self.key)?,
+            status_check: self.status_check.map(|OrGuard(table)| {
+                table.map_or_else(StatusCheck::guard, StatusCheckTable::into_check)
+            }),
             not_applied: statuses(self.not_applied),
             on_unknown: self.on_unknown,
             policy: self.policy.into_policy()?,
@@ -272,12 +296,38 @@ impl EndpointTable {
 }
 
 impl KeyTable {
-    fn into_terms(self) -> KeyTerms {
-        KeyTerms {
-            header: self.header.map_or(crate::wire::IDEMPOTENCY_KEY, |Parsed(Header(name))| name),
-            retention: self.retention.map(|Parsed(Limit(retention))| retention),
-            scope: self.scope.map(|Parsed(scope)| scope),
-            concurrent: self.concurrent.map(|Parsed(concurrent)| concurrent),
+    fn into_terms(table: Option<Self>) -> Result<KeyTerms, ConfigError> {
+        let Some(table) = table else { return Ok(KeyTerms::new()) };
+        let carrier = match (table.header, table.json) {
+            (Some(_), Some(json)) => {
+                let message = "a key goes in a `header` or in `json`, not in both";
+                return Err(ConfigError::new(message).at(Some(json.span())));
+            }
+            (Some(Parsed(Header(name))), None) => Some(Carrier::Header(name)),
+            (None, json) => json.map(|pointer| Carrier::Json(Ok(pointer.into_inner().0))),
+        };
+        Ok(KeyTerms {
+            carrier,
+            quoted: table.quoted.map(|Parsed(Flag(is_quoted))| is_quoted),
+            max_length: table.max_length.map(|Parsed(Count(length))| length),
+            first_sent_header: table.first_sent_header.map(|Parsed(Header(name))| name),
+            retention: table.retention.map(|Parsed(Limit(retention))| retention),
+            scope: table.scope.map(|Parsed(scope)| scope),
+            concurrent: table.concurrent.map(|Parsed(concurrent)| concurrent),
+        })
+    }
+}
+
+impl StatusCheckTable {
+    fn into_check(self) -> StatusCheck {
+        let codes = |list: Vec<Parsed<AnyStatus>>| list.into_iter().map(|status| status.0.0);
+        let mut check = StatusCheck::new(&self.path, self.settle.0.0);
+        if let Some(list) = self.applied {
+            check = check.applied(codes(list));
         }
+        if let Some(list) = self.absent {
+            check = check.absent(codes(list));
+        }
+        check
     }
 }

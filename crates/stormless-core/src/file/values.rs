@@ -103,6 +103,18 @@ value!(
     |text| text.parse().map_err(|_| "expected a header's name, such as \"Idempotency-Key\"")
 );
 
+value!(
+    /// `true` or `false`.
+    Flag(bool),
+    |text| text.parse().map_err(|_| "expected true or false")
+);
+
+value!(
+    /// Any status.
+    AnyStatus(u16),
+    |text| text.parse().ok().filter(|status| (100..600).contains(status)).ok_or("expected an HTTP status")
+);
+
 /// An address to listen on.
 #[derive(Clone, Debug)]
 pub struct Listen(pub SocketAddr);
@@ -185,6 +197,36 @@ impl<'de, T: Deserialize<'de> + Default> Visitor<'de> for Switch<T> {
 
     fn visit_bool<E: de::Error>(self, on: bool) -> Result<Self, E> {
         Ok(Self(on.then(T::default)))
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<Self, A::Error> {
+        T::deserialize(MapAccessDeserializer::new(table)).map(|settings| Self(Some(settings)))
+    }
+}
+
+/// A table of settings, or the word `guard`.
+#[derive(Debug)]
+pub(super) struct OrGuard<T>(pub Option<T>);
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for OrGuard<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(OrGuard(None))
+    }
+}
+
+impl<'de, T: Deserialize<'de>> Visitor<'de> for OrGuard<T> {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("\"guard\", or a table with `path` and `settle`")
+    }
+
+    fn visit_str<E: de::Error>(self, word: &str) -> Result<Self, E> {
+        if word.trim().eq_ignore_ascii_case("guard") {
+            Ok(self)
+        } else {
+            Err(E::invalid_value(de::Unexpected::Other("word"), &self))
+        }
     }
 
     fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<Self, A::Error> {

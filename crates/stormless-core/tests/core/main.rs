@@ -6,5 +6,10 @@
 mod config;
 mod decisions;
 mod histories;
+mod inquiries;
+#[cfg(feature = "config")]
+mod presets;
 mod rig;
+#[cfg(feature = "config")]
+mod status_paths;
 mod storm;

@@ -128,6 +128,7 @@ impl Setup {
                     now = until + self.lateness
                 }
                 Step::End(ending) => break ending,
+                Step::Check(_) => unreachable!("this call has no status check"),
                 Step::Send(turn) => {
                     let signal = signals[sent.len().min(signals.len() - 1)];
                     let start = now - origin;

@@ -266,6 +266,7 @@ impl World<'_> {
                     self.hasten(ticket, Due::Step);
                 }
             }
+            Step::Check(_) => unreachable!("no simulated call is given a status check"),
             Step::End(ending) => self.close(slot, &ending),
         }
     }
@@ -344,7 +345,7 @@ impl World<'_> {
         open.last = Some(signal);
         let ending = match open.call.record(now, &signal, &mut self.dice) {
             Next::End(ending) => ending,
-            Next::Retry(pause) => {
+            Next::Retry(pause) | Next::Check(pause) => {
                 if self.ratios.as_mut().is_none_or(|all| all[open.process as usize].withdraw()) {
                     self.schedule(slot, self.now + nanos(pause), Due::Step);
                     return;

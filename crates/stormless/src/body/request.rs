@@ -2,6 +2,7 @@
 
 use std::{
     fmt,
+    future::poll_fn,
     pin::Pin,
     sync::{Arc, Mutex},
     task::{Context, Poll, Waker, ready},
@@ -127,6 +128,27 @@ impl Replay {
     /// The body, if all of it was there from the start.
     pub(crate) fn whole(&self) -> Option<Bytes> {
         self.reader().into_whole().ok()
+    }
+
+    /// Whether the body is known to be over the limit before any of it is read.
+    pub(crate) fn is_oversized(&self) -> bool {
+        self.recording(|recording| {
+            recording.size.zip(recording.room).is_some_and(|(size, room)| size > room)
+        })
+        .unwrap_or(false)
+    }
+
+    /// Reads all of the body before the first attempt, unless it breaks off or passes the limit.
+    pub(crate) async fn read_whole(&mut self) -> Option<Bytes> {
+        let (mut reader, mut whole) = match self.reader().into_whole() {
+            Ok(bytes) => return Some(bytes),
+            Err(reader) => (reader, BytesMut::new()),
+        };
+        while let Some(frame) = poll_fn(|cx| Pin::new(&mut reader).poll_frame(cx)).await {
+            let frame = frame.ok().filter(|_| self.is_replayable())?;
+            whole.extend_from_slice(frame.data_ref().map_or(&[], |data| data));
+        }
+        self.rewind().then(|| whole.freeze())
     }
 
     pub(crate) fn is_replayable(&self) -> bool {

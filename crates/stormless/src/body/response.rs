@@ -51,6 +51,16 @@ impl<B: Body<Error: Into<BoxError>> + Unpin> ResponseBody<B> {
         }
     }
 
+    /// What has been read ahead.
+    pub(crate) fn buffered(&self) -> &[u8] {
+        &self.data
+    }
+
+    /// Lets go of all of the body.
+    pub(crate) fn clear(&mut self) {
+        (self.data, self.trailers, self.stream) = (Bytes::new(), None, Stream::Ended);
+    }
+
     /// Reads the body into memory, which frees its connection. Returns whether it ended within
     /// `limit` bytes. If it did not, or if this future is dropped, the body must be discarded.
     pub(crate) async fn read_ahead(&mut self, limit: u64) -> Result<bool, TransportError> {

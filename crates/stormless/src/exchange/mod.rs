@@ -2,19 +2,23 @@
 
 pub(crate) mod failure;
 mod identity;
+mod status;
 
 use std::{
     pin::{Pin, pin},
     time::{Duration, Instant},
 };
 
-use http::{Extensions, HeaderMap, HeaderValue, Method, Response, Uri};
+use bytes::Bytes;
+use http::{Extensions, HeaderMap, HeaderValue, Method, Response, Uri, uri::PathAndQuery};
 use http_body::Body;
 use stormless_core::{
-    call::{Call, Turn},
+    Purpose,
+    call::{Ask, Call, Turn},
     path,
     routes::Target,
     signal,
+    status::Template,
     time::later,
     upstream::BaseUrl,
     wire,
@@ -22,12 +26,13 @@ use stormless_core::{
 use tracing::Instrument;
 
 pub(crate) use self::failure::Failure;
+use self::{identity::Carriers, status::Lookup};
 use crate::{
     BoxError, Engine, Fault, Key, Outgoing, Overrides, Probe, RequestBody, ResponseBody,
-    ResponseHead, Safety, StopReason, TransportError,
+    ResponseHead, StopReason, TransportError,
     body::Replay,
     clock::{Clock, Tokio, within},
-    drive::{Ended, Face, Tried, drive},
+    drive::{Checked, Ended, Face, Tried, drive},
     ids,
     observe::{Names, span},
     plan::{Credentials, Plan},
@@ -40,8 +45,8 @@ const DRAIN_LIMIT: u64 = 256 << 10;
 pub(crate) trait Client {
     type Body: Body<Error: Into<BoxError>> + Unpin;
 
-    /// The request's URI and extensions, for a hook.
-    fn show(&self) -> Result<(Uri, Extensions), BoxError>;
+    /// The URI and extensions of the request, or of its status check, for a hook.
+    fn show(&self, aside: Option<&Aside>) -> Result<(Uri, Extensions), BoxError>;
 
     /// Whether a write's answer may be that of another request, which it was redirected to.
     fn may_redirect_writes(&self) -> bool;
@@ -54,12 +59,19 @@ pub(crate) trait Client {
 
 /// What a client is to send in one attempt.
 pub(crate) struct Sendable<'a> {
+    pub aside: Option<&'a Aside>,
     pub headers: HeaderMap,
     pub body: RequestBody,
     pub probe: &'a Probe,
     /// How long a connection may take, and when the attempt ends.
     pub connect_timeout: Duration,
     pub until: Instant,
+}
+
+/// A request to the same origin that is sent in place of the call's own.
+pub(crate) struct Aside {
+    pub method: Method,
+    pub target: PathAndQuery,
 }
 
 type Reply<C> = Response<ResponseBody<<C as Client>::Body>>;
@@ -93,10 +105,30 @@ where
     if is_hearsay {
         plan.route.not_applied = Default::default();
     }
-    let identity = identity::settle(&mut plan, &mut headers);
+    let mut body = Replay::new(body, plan.limits.replay_limit);
+    let needs_body = (plan.key.pointer().is_some() && plan.wants_key())
+        || plan
+            .status_check()
+            .is_some_and(|check| check.template().is_ok_and(Template::needs_body));
+    let read = if needs_body { Box::pin(read_body(&mut plan, &mut body)).await } else { Ok(None) };
+    let mut whole = read.clone().unwrap_or_default();
+    let carriers = Carriers { headers: &mut headers, body: &mut body, whole: &mut whole };
+    let (mut identity, has_key) = identity::settle(&mut plan, carriers);
+    let key = identity.key.as_ref().filter(|_| has_key);
+    let lookup = plan.status_check().map(|check| {
+        plan.checking = Some(check.checking());
+        Lookup::new(check, &plan, target, key, whole.as_ref()).map(Box::new)
+    });
+    let (lookup, unfit) = match lookup.transpose() {
+        Ok(lookup) => (lookup, None),
+        Err(problem) => (None, Some(problem.into())),
+    };
+    identity.refusal = read.err().map(Into::into).or(identity.refusal).or(unfit);
+    drop(whole);
     let mut exchange = Exchange {
-        body: Replay::new(body, plan.limits.replay_limit),
-        key: engine.0.hooks.before_attempt.first().and_then(|_| identity.key.clone()),
+        body,
+        key: identity.key.clone(),
+        lookup,
         plan: &plan,
         client,
         method,
@@ -110,6 +142,20 @@ where
     drive(&plan, &storm, identity, &mut exchange).await
 }
 
+/// Reads a body that holds the key or a value for the status check. One that is known to be too large
+/// is left unread, so that it can still be sent once.
+async fn read_body(plan: &mut Plan<'_>, body: &mut Replay) -> Result<Option<Bytes>, &'static str> {
+    if body.is_oversized() {
+        return Ok(None);
+    }
+    let began = *plan.began.insert(Tokio::now());
+    let read = within(plan.deadline(began), body.read_whole()).await;
+    let whole = read.ok_or("the body did not arrive in time")?;
+    whole
+        .map(Some)
+        .ok_or("the body must be read before it is sent, and it broke off or is over replay_limit")
+}
+
 struct Exchange<'a, C> {
     plan: &'a Plan<'a>,
     client: C,
@@ -119,8 +165,8 @@ struct Exchange<'a, C> {
     body: Replay,
     buffer_limit: u64,
     is_hearsay: bool,
-    /// The key to put back after the hook.
     key: Option<Key>,
+    lookup: Option<Box<Lookup<'a>>>,
     /// Those of the attempt that raised the doubt, where the key holds only for them.
     credentials: Option<Credentials>,
     after_fault: bool,
@@ -144,7 +190,7 @@ impl<C: Client> Face for Exchange<'_, C> {
             Some(id) => headers.insert(wire::ATTEMPT_ID, id.clone()),
             None => headers.remove(wire::ATTEMPT_ID),
         };
-        let prepared = within(turn.until, self.prepare(turn.number, headers)).await;
+        let prepared = within(turn.until, self.prepare(turn.number, headers, None)).await;
         let now = Tokio::now();
         let headers = match prepared {
             Some(Ok(headers)) if now < turn.until => headers,
@@ -170,6 +216,10 @@ impl<C: Client> Face for Exchange<'_, C> {
             tried.signal.fault(),
         );
         Ok(tried)
+    }
+
+    async fn check(&mut self, ask: Ask, now: Instant) -> Checked<Reply<C>> {
+        self.look_up(ask, now).await
     }
 
     fn scope(&self, with_endpoint: bool) -> u64 {
@@ -199,8 +249,15 @@ impl<C: Client> Face for Exchange<'_, C> {
 
 impl<C: Client> Exchange<'_, C> {
     /// Does all that comes before sending. The hook runs last, so that what it signs is fresh.
-    async fn prepare(&mut self, number: u32, headers: HeaderMap) -> Result<HeaderMap, Failure> {
-        if let Some(failure) = self.broken_body() {
+    async fn prepare(
+        &mut self,
+        number: u32,
+        headers: HeaderMap,
+        aside: Option<&Aside>,
+    ) -> Result<HeaderMap, Failure> {
+        if aside.is_none()
+            && let Some(failure) = self.broken_body()
+        {
             return Err(failure);
         }
         self.client.ready().await.map_err(|cause| Failure {
@@ -213,17 +270,20 @@ impl<C: Client> Exchange<'_, C> {
         }
         let (uri, extensions) = self
             .client
-            .show()
+            .show(aside)
             .map_err(|cause| Failure::of_request("its URL is not valid", cause))?;
         let upstream = self.plan.route.site.name.clone();
+        let name = self.plan.key.header_name();
+        let key = self.key.as_ref().and(headers.get(name)).cloned();
         let mut request = Outgoing {
             number,
+            is_status_check: aside.is_some(),
             upstream,
-            method: self.method.clone(),
+            method: aside.map_or(self.method, |aside| &aside.method).clone(),
             uri,
             headers,
             extensions,
-            body: self.body.whole(),
+            body: if aside.is_some() { Some(Bytes::new()) } else { self.body.whole() },
         };
         for hook in hooks {
             request = hook(request)
@@ -231,8 +291,8 @@ impl<C: Client> Exchange<'_, C> {
                 .map_err(|cause| Failure::of_request("the before_attempt hook failed", cause))?;
         }
         let mut headers = request.headers;
-        if let Some(key) = &self.key {
-            headers.insert(self.plan.key.header_name(), key.header_value().clone());
+        if let Some(key) = key {
+            headers.insert(name, key);
         }
         Ok(headers)
     }
@@ -240,7 +300,7 @@ impl<C: Client> Exchange<'_, C> {
     /// A server that keeps keys for each credential would take a repeat under a new one for a new
     /// write.
     fn check_credentials(&mut self, turn: Turn, headers: &HeaderMap) -> Result<(), StopReason> {
-        if self.plan.route.safety != Safety::Key || !self.plan.key.is_per_credential() {
+        if !(self.plan.key.is_per_credential() && self.plan.wants_key()) {
             return Ok(());
         }
         let sent = self.credentials_in(headers);
@@ -265,11 +325,16 @@ impl<C: Client> Exchange<'_, C> {
         call: &Call<'_>,
     ) -> Tried<Reply<C>> {
         let limits = &self.plan.limits;
-        let probe =
-            Probe::new(self.plan.route.safety.is_write(), self.after_fault, limits.idle_timeout);
+        let purpose = if self.plan.route.safety.is_write() {
+            Purpose::Write(self.key.clone())
+        } else {
+            Purpose::Read
+        };
+        let probe = Probe::new(purpose, self.after_fault, limits.idle_timeout);
         let connect_by = later(now, limits.connect_timeout).min(until);
         let response = {
             let sendable = Sendable {
+                aside: None,
                 headers,
                 body: self.body.reader(),
                 probe: &probe,
@@ -286,6 +351,7 @@ impl<C: Client> Exchange<'_, C> {
 
         let seen = ResponseHead {
             names: Names::of(&self.plan.route),
+            dialect: &self.plan.route.site.dialect,
             status: head.status,
             headers: &head.headers,
         };

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Names;
-use crate::{AttemptRecord, Outcome, Report};
+use crate::{AttemptRecord, CheckRecord, Outcome, Report};
 
 const TARGET: &str = "stormless";
 
@@ -44,6 +44,25 @@ pub(super) fn attempt_failed(
         endpoint = names.endpoint,
         "attempt {} failed: {attempt}{then}",
         attempt.number,
+    );
+}
+
+pub(super) fn checked(
+    names: Names<'_>,
+    correlation_id: &str,
+    number: u32,
+    check: &CheckRecord,
+    left: Duration,
+) {
+    tracing::info!(
+        target: TARGET,
+        check = number,
+        found = check.found(),
+        left_ms = millis(left),
+        correlation_id,
+        upstream = names.upstream,
+        endpoint = names.endpoint,
+        "status check {number}: {check}",
     );
 }
 

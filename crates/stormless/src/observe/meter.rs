@@ -11,11 +11,12 @@ use stormless_core::{
     storm::Storm,
 };
 
-use crate::{AttemptRecord, Outcome, Report};
+use crate::{AttemptRecord, CheckRecord, Outcome, Report};
 
 const CALLS: &str = "stormless_calls_total";
 const UNKNOWN: &str = "stormless_unknown_total";
 const ATTEMPTS: &str = "stormless_attempts_total";
+const CHECKS: &str = "stormless_status_checks_total";
 const DURATION: &str = "stormless_call_duration_seconds";
 const PAUSES: &str = "stormless_pause_seconds";
 const TOKENS: &str = "stormless_budget_tokens";
@@ -28,6 +29,7 @@ pub(crate) fn describe() {
     describe_counter!(CALLS, "Calls that have ended");
     describe_counter!(UNKNOWN, "Writes that may or may not have happened");
     describe_counter!(ATTEMPTS, "Attempts, by what they brought");
+    describe_counter!(CHECKS, "Status checks, by what they showed");
     describe_histogram!(
         DURATION,
         Unit::Seconds,
@@ -110,6 +112,10 @@ impl Meter<'_> {
             self.paused(if record.signal.hint().is_some() { "hint" } else { "backoff" }, pause);
             levels(self.route.site, self.storm);
         }
+    }
+
+    pub(super) fn checked(&self, record: &CheckRecord) {
+        counter!(CHECKS, self.labels([("found", record.found().into())])).increment(1);
     }
 
     pub(super) fn ended(&self, report: &Report) {

@@ -13,7 +13,7 @@ use stormless_core::{
     storm::Storm,
 };
 
-use crate::{AttemptRecord, Outcome, Report, ids, plan::Plan, report::Identity};
+use crate::{AttemptRecord, CheckRecord, Outcome, Report, ids, plan::Plan, report::Identity};
 
 /// The names under which a call is logged.
 #[derive(Clone, Copy, Debug)]
@@ -95,6 +95,19 @@ impl<'a> Observer<'a> {
         }
         #[cfg(feature = "metrics")]
         self.meter.inspect(|meter| meter.attempted(record));
+    }
+
+    pub(crate) fn checked(
+        &mut self,
+        number: u32,
+        record: &CheckRecord,
+        in_doubt: bool,
+        left: Duration,
+    ) {
+        self.if_abandoned = Some(without_answer(in_doubt));
+        events::checked(self.names, self.correlation_id(), number, record, left);
+        #[cfg(feature = "metrics")]
+        self.meter.inspect(|meter| meter.checked(record));
     }
 
     /// Hands the call's identity over to its report.

@@ -30,12 +30,12 @@ mod send;
 mod setup;
 
 use ::reqwest::{Body, Request, Response, Url};
-use http::Extensions;
-use reqwest_middleware::{ClientBuilder, Middleware, Next};
+use http::{Extensions, Method};
+use reqwest_middleware::{ClientBuilder, Middleware, Next, RequestBuilder};
 use stormless_core::routes::{Origin, Target};
 
 use crate::{
-    Engine, Outcome, Overrides, Report, ResponseExt,
+    Engine, Outcome, Overrides, Report, ResponseExt, UnknownWrite,
     exchange::{self, Message},
     report::sealed::Sealed,
 };
@@ -100,7 +100,11 @@ impl Middleware for RetryMiddleware {
         extensions: &mut Extensions,
         next: Next<'_>,
     ) -> reqwest_middleware::Result<Response> {
-        let overrides = extensions.get::<Overrides>().cloned().unwrap_or_default();
+        let mut overrides = extensions.get::<Overrides>().cloned().unwrap_or_default();
+        let mut method = request.method().clone();
+        if let Some(Reconciling(written_with, write)) = extensions.remove() {
+            (method, overrides) = (written_with, write.over(overrides));
+        }
         let (headers, body) = (std::mem::take(request.headers_mut()), request.body_mut().take());
         let rest = send::Rest {
             request: &request,
@@ -110,7 +114,7 @@ impl Middleware for RetryMiddleware {
             may_redirect_writes: self.may_redirect_writes,
         };
         let message = Message {
-            method: request.method(),
+            method: &method,
             target: target(request.url()),
             headers,
             body: body.unwrap_or_default(),
@@ -123,6 +127,49 @@ impl Middleware for RetryMiddleware {
             .map_err(reqwest_middleware::Error::middleware)
     }
 }
+
+/// Finds out what became of `write`, which was made with `request`. That request is not sent: it
+/// gives the contract, the credentials, and the values for the status check's path.
+///
+/// ```no_run
+/// # async fn settle(client: reqwest_middleware::ClientWithMiddleware, report: stormless::Report) -> Result<(), Box<dyn std::error::Error>> {
+/// if let Some(write) = report.unknown_write() {
+///     let request = client.post("https://orders.example/v1/orders").bearer_auth("…");
+///     let outcome = stormless::reqwest::reconcile(request, write.cancel(true)).await?.outcome();
+/// }
+/// # Ok(())
+/// # }
+/// ```
+///
+/// # Errors
+///
+/// If the request cannot be built, or does not reach an engine's middleware.
+pub async fn reconcile(
+    mut request: RequestBuilder,
+    write: UnknownWrite,
+) -> reqwest_middleware::Result<Report> {
+    let mut extensions = std::mem::take(request.extensions());
+    let (client, request) = request.build_split();
+    let mut request = request?;
+    // A client that lacks the middleware then sends a read, and not the write once more.
+    let method = std::mem::replace(request.method_mut(), Method::OPTIONS);
+    extensions.insert(Reconciling(method, write));
+    match client.execute_with_extensions(request, &mut extensions).await {
+        Ok(response) => response.report().cloned().ok_or_else(|| {
+            reqwest_middleware::Error::middleware(std::io::Error::other(
+                "the client has no stormless middleware",
+            ))
+        }),
+        Err(error) => Ok(error
+            .into_stormless()
+            .map_err(reqwest_middleware::Error::without_url)?
+            .into_parts()
+            .0),
+    }
+}
+
+#[derive(Clone)]
+struct Reconciling(Method, UnknownWrite);
 
 fn target(url: &Url) -> Target<'_> {
     let origin = url.host_str().zip(url.port_or_known_default());

@@ -1,13 +1,15 @@
 //! One attempt through the rest of a middleware stack.
 
-use ::reqwest::{Body, Request, ResponseBuilderExt};
+use std::borrow::Cow;
+
+use ::reqwest::{Body, Request, ResponseBuilderExt, Url};
 use http::{Extensions, Response, Uri};
 use reqwest_middleware::{Error, Next};
 
 use super::setup::{ATTEMPT, Current};
 use crate::{
     BoxError, Fault, TransportError,
-    exchange::{Client, Failure, Sendable, failure::hyper::describe},
+    exchange::{Aside, Client, Failure, Sendable, failure::hyper::describe},
 };
 
 pub(super) struct Rest<'a> {
@@ -19,11 +21,22 @@ pub(super) struct Rest<'a> {
     pub may_redirect_writes: bool,
 }
 
+impl Rest<'_> {
+    fn url(&self, aside: Option<&Aside>) -> Cow<'_, Url> {
+        let mut url = Cow::Borrowed(self.request.url());
+        if let Some(Aside { target, .. }) = aside {
+            url.to_mut().set_path(target.path());
+            url.to_mut().set_query(target.query());
+        }
+        url
+    }
+}
+
 impl Client for Rest<'_> {
     type Body = Body;
 
-    fn show(&self) -> Result<(Uri, Extensions), BoxError> {
-        Ok((self.request.url().as_str().parse()?, self.extensions.clone()))
+    fn show(&self, aside: Option<&Aside>) -> Result<(Uri, Extensions), BoxError> {
+        Ok((self.url(aside).as_str().parse()?, self.extensions.clone()))
     }
 
     fn may_redirect_writes(&self) -> bool {
@@ -35,15 +48,23 @@ impl Client for Rest<'_> {
     }
 
     async fn send(&mut self, sendable: Sendable<'_>) -> Result<Response<Body>, Failure> {
-        let Sendable { headers, body, probe, connect_timeout, until } = sendable;
+        let Sendable { aside, headers, body, probe, connect_timeout, until } = sendable;
         let mut request = self.request.try_clone().ok_or(TransportError::new(Fault::Request))?;
         *request.headers_mut() = headers;
-        *request.body_mut() =
-            self.has_body.then(|| body.into_whole().map_or_else(Body::wrap, Body::from));
+        match aside {
+            Some(Aside { method, .. }) => {
+                (*request.method_mut(), *request.url_mut()) =
+                    (method.clone(), self.url(aside).into_owned());
+            }
+            None if self.has_body => {
+                *request.body_mut() = Some(body.into_whole().map_or_else(Body::wrap, Body::from))
+            }
+            None => {}
+        }
 
         let current = Current {
             method: request.method().clone(),
-            is_write: probe.is_write(),
+            may_follow: !probe.is_write() && aside.is_none(),
             connect_timeout,
             until,
         };
@@ -51,8 +72,9 @@ impl Client for Rest<'_> {
             ATTEMPT.scope(current, async { self.next.clone().run(request, self.extensions).await });
         match sent.await {
             Ok(response) => {
+                let asked = self.url(aside);
                 let [there, here] =
-                    [response.url(), self.request.url()].map(|url| url.as_str().split('#').next());
+                    [response.url(), &*asked].map(|url| url.as_str().split('#').next());
                 if self.may_redirect_writes && there != here {
                     probe.note_redirect();
                 }
@@ -71,7 +93,7 @@ impl Client for Rest<'_> {
                 // So may a reqwest error that a middleware met with a request of its own.
                 if is_unprocessed
                     && !self.may_redirect_writes
-                    && error.url() == Some(self.request.url())
+                    && error.url() == Some(&self.url(aside))
                 {
                     probe.hold();
                 }

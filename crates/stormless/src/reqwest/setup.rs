@@ -22,7 +22,8 @@ use crate::{
 
 pub(super) struct Current {
     pub method: Method,
-    pub is_write: bool,
+    /// Only a read follows redirects.
+    pub may_follow: bool,
     pub connect_timeout: Duration,
     pub until: Instant,
 }
@@ -37,7 +38,7 @@ pub(super) fn apply(builder: ClientBuilder, engine: Engine) -> ClientBuilder {
         let leads_to_read = |attempt: &Current| {
             let keeps_method = matches!(redirect.status().as_u16(), 307 | 308);
             let method = if keeps_method { &attempt.method } else { &Method::GET };
-            !attempt.is_write
+            attempt.may_follow
                 && !engine.0.routes.route(method, super::target(redirect.url())).safety.is_write()
         };
         // A request that is not known to be a read is not followed either.

@@ -2,6 +2,7 @@
 
 mod cases;
 mod crashes;
+mod reconciling;
 mod rig;
 mod settling;
 mod sidecar;

@@ -1,26 +1,16 @@
 //! Finds the contract that a request falls under.
 
-use std::{cmp::Reverse, sync::Arc};
+mod site;
 
-use http::{HeaderName, Method, header};
-use matchit::{InsertError, Router};
-use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+use std::cmp::Reverse;
 
+use http::Method;
+
+pub use self::site::{Contract, Site};
 use crate::{
-    Config, ConfigError, Endpoint, KeyTerms, Safety, Upstream, path,
-    policy::{Limits, StatusSet},
-    storm,
+    Config, ConfigError, Endpoint, Safety, StatusCheck, Upstream, path, policy::StatusSet,
     upstream::BaseUrl,
-    wire,
 };
-
-const CREDENTIAL_HEADERS: [HeaderName; 5] = [
-    header::AUTHORIZATION,
-    header::COOKIE,
-    HeaderName::from_static("x-api-key"),
-    HeaderName::from_static("api-key"),
-    HeaderName::from_static("x-goog-api-key"),
-];
 
 /// What logs and metrics call an upstream or an endpoint that the configuration does not list.
 pub const UNLISTED: &str = "unlisted";
@@ -30,47 +20,6 @@ pub const UNLISTED: &str = "unlisted";
 pub struct Routes {
     sites: Vec<Site>,
     unlisted: Site,
-}
-
-/// One upstream's contracts.
-#[derive(Debug)]
-pub struct Site {
-    /// Its place in the configuration. The site for all other origins has none.
-    pub index: Option<usize>,
-    /// Its name in logs and metrics.
-    pub name: Arc<str>,
-    /// Its storm control.
-    pub storm: storm::Settings,
-    /// The request headers that tell its callers apart.
-    pub credential_headers: Vec<HeaderName>,
-    /// Its URL, if it has one.
-    pub url: Option<BaseUrl>,
-    loose_base: String,
-    methods: Vec<MethodRoutes>,
-    contracts: Vec<Contract>,
-    fallback: Contract,
-}
-
-#[derive(Debug)]
-struct MethodRoutes {
-    method: Method,
-    exact: Router<usize>,
-    loose: Router<usize>,
-}
-
-/// An endpoint with every layer applied.
-#[derive(Debug)]
-pub struct Contract {
-    /// The method and the path's template, unless the endpoint is not listed.
-    pub name: Option<Arc<str>>,
-    /// How it takes keys.
-    pub key: KeyTerms,
-    /// Its policy.
-    pub limits: Limits,
-    /// What a person should do about an `unknown`.
-    pub on_unknown: Option<Arc<str>>,
-    safety: Option<Safety>,
-    not_applied: StatusSet,
 }
 
 /// Where a request goes.
@@ -105,6 +54,8 @@ pub struct Route<'a> {
     pub safety: Safety,
     /// The statuses that prove that nothing changed.
     pub not_applied: StatusSet,
+    /// Where a doubtful write can be looked up, unless the path is ambiguous.
+    pub status_check: Option<&'a StatusCheck>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -120,7 +71,6 @@ impl Routes {
     ///
     /// A bad URL or path, two upstreams with one name, or endpoints that clash.
     pub fn new(config: &Config) -> Result<Self, ConfigError> {
-        let limits = config.policies.iter().fold(Limits::default(), |under, over| under.with(over));
         let mut sites: Vec<Site> = Vec::new();
         for (index, upstream) in config.upstreams.iter().enumerate() {
             if sites.iter().any(|site| *site.name == upstream.name) {
@@ -130,9 +80,9 @@ impl Routes {
                 );
                 return Err(ConfigError::new(message).at(upstream.span.clone()));
             }
-            sites.push(Site::new(Some(index), upstream, &limits)?);
+            sites.push(Site::new(Some(index), upstream, &config.policies)?);
         }
-        Ok(Self { sites, unlisted: Site::new(None, &Upstream::named(UNLISTED), &limits)? })
+        Ok(Self { sites, unlisted: Site::new(None, &Upstream::named(UNLISTED), &config.policies)? })
     }
 
     /// The listed upstreams, in their order.
@@ -188,7 +138,7 @@ impl Routes {
 /// For each of one upstream's `endpoints`, why it cannot stand beside those before it, if it cannot.
 /// Each reason is a phrase that follows the endpoint's name.
 pub fn refusals(endpoints: &[Endpoint]) -> Vec<Option<String>> {
-    let site = Site::new(None, &Upstream::named(UNLISTED), &Limits::default());
+    let site = Site::new(None, &Upstream::named(UNLISTED), &[]);
     site.map(|mut site| endpoints.iter().map(|endpoint| site.add(endpoint).err()).collect())
         .unwrap_or_default()
 }
@@ -216,152 +166,7 @@ impl Route<'_> {
         };
         let listed =
             if self.contract.name.is_some() || other.site.index.is_none() { self } else { other };
-        Self { safety, not_applied: StatusSet::default(), ..listed }
-    }
-}
-
-impl Site {
-    fn new(
-        index: Option<usize>,
-        upstream: &Upstream,
-        limits: &Limits,
-    ) -> Result<Self, ConfigError> {
-        let url = upstream.url.clone().transpose().map_err(|error| {
-            ConfigError::new(format!("upstream `{}`: {}", upstream.name, error.message))
-        })?;
-        if upstream.storm.breaker.is_some_and(|breaker| !breaker.is_valid()) {
-            let message = format!(
-                "upstream `{}`: a breaker's failure_rate must be above 0 and at most 1",
-                upstream.name
-            );
-            return Err(ConfigError::new(message).at(upstream.span.clone()));
-        }
-        let base = url.as_ref().map_or("", BaseUrl::path);
-        let mut site = Self {
-            index,
-            name: upstream.name.as_str().into(),
-            storm: upstream.storm,
-            credential_headers: [&CREDENTIAL_HEADERS[..], &upstream.credential_headers].concat(),
-            loose_base: path::loosen(base).trim_end_matches('/').to_owned(),
-            url,
-            methods: Vec::new(),
-            contracts: Vec::new(),
-            fallback: Contract {
-                name: None,
-                key: KeyTerms::new(),
-                limits: upstream.policies.iter().fold(*limits, |under, over| under.with(over)),
-                on_unknown: None,
-                safety: None,
-                not_applied: upstream.not_applied,
-            },
-        };
-        for endpoint in &upstream.endpoints {
-            site.add(endpoint).map_err(|problem| {
-                // The path is left out where it has a query, which may be a secret.
-                let path = endpoint.path.split(['?', '#']).next().unwrap_or_default();
-                let message = format!("endpoint `{} {path}` {problem}", endpoint.method);
-                ConfigError::new(message).at(endpoint.span.clone())
-            })?;
-        }
-        Ok(site)
-    }
-
-    fn add(&mut self, endpoint: &Endpoint) -> Result<(), String> {
-        const UNWRITABLE: &AsciiSet = &CONTROLS.add(b' ');
-        let path = endpoint.path.trim();
-        if path.contains(['?', '#']) || path.contains("://") {
-            return Err("must have only a path, below the upstream's URL, with no query".into());
-        }
-        if path.split('/').any(|part| part == "*" || part.starts_with(':')) {
-            return Err(
-                "must write a parameter as {name}, and the rest of a path as {*rest}".into()
-            );
-        }
-        if !wire::can_carry_key(&endpoint.key.header) {
-            return Err(format!(
-                "cannot take its key in `{}`, which is changed or dropped on the way",
-                endpoint.key.header
-            ));
-        }
-        let path = format!("/{}", path.trim_start_matches('/'));
-        let found = self.methods.iter().position(|routes| routes.method == endpoint.method);
-        let position = found.unwrap_or_else(|| {
-            let method = endpoint.method.clone();
-            self.methods.push(MethodRoutes { method, exact: Router::new(), loose: Router::new() });
-            self.methods.len() - 1
-        });
-        let (routes, index) = (&mut self.methods[position], self.contracts.len());
-        routes
-            .exact
-            .insert(utf8_percent_encode(&path, UNWRITABLE).to_string(), index)
-            .and_then(|()| routes.loose.insert(path::loosen(&path), index))
-            .map_err(|error| match error {
-                InsertError::Conflict { with } => {
-                    format!("clashes with `{with}`: one request could match both")
-                }
-                _ => "has a bad template: use at most one {name} in a segment, and {*rest} only at the end".into(),
-            })?;
-        self.contracts.push(Contract {
-            name: Some(format!("{} {path}", endpoint.method).into()),
-            key: endpoint.key.clone(),
-            limits: self.fallback.limits.with(&endpoint.policy),
-            on_unknown: endpoint.on_unknown.as_deref().map(Into::into),
-            safety: endpoint.safety,
-            not_applied: endpoint.not_applied.unwrap_or(self.fallback.not_applied),
-        });
-        Ok(())
-    }
-
-    /// What applies to a request for `path`, which is below the upstream's URL.
-    pub fn route(&self, method: &Method, path: &str) -> Route<'_> {
-        self.lookup(Reading::Exact, method, path).or_stricter(self.lookup(
-            Reading::Loose,
-            method,
-            &path::loosen(path),
-        ))
-    }
-
-    /// What applies to an operation with no contract of its own.
-    pub fn unlisted_route(&self, safety: Safety) -> Route<'_> {
-        Route {
-            site: self,
-            contract: &self.fallback,
-            safety,
-            not_applied: self.fallback.not_applied,
-        }
-    }
-
-    fn lookup(&self, reading: Reading, method: &Method, path: &str) -> Route<'_> {
-        let find = |method: &Method| {
-            let routes = self.methods.iter().find(|routes| routes.method == method)?;
-            let router = if reading == Reading::Exact { &routes.exact } else { &routes.loose };
-            self.contracts.get(*router.at(path).ok()?.value)
-        };
-        // Servers run the GET handler for HEAD, side effects included.
-        let contract = find(method)
-            .or_else(|| (method == Method::HEAD).then(|| find(&Method::GET))?)
-            .unwrap_or(&self.fallback);
-        let safety = contract.safety.unwrap_or_else(|| Safety::of_method(method));
-        Route { site: self, contract, safety, not_applied: contract.not_applied }
-    }
-
-    fn base(&self, reading: Reading) -> &str {
-        match reading {
-            Reading::Exact => self.url.as_ref().map_or("", BaseUrl::path),
-            Reading::Loose => &self.loose_base,
-        }
-    }
-
-    fn has_origin(&self, origin: Origin<'_>) -> bool {
-        self.url.as_ref().is_some_and(|url| {
-            url.is_tls() == origin.tls
-                && url.port() == origin.port
-                && url
-                    .authority()
-                    .host()
-                    .trim_end_matches('.')
-                    .eq_ignore_ascii_case(origin.host.trim_end_matches('.'))
-        })
+        Self { safety, not_applied: StatusSet::default(), status_check: None, ..listed }
     }
 }
 
@@ -372,7 +177,7 @@ mod tests {
     use http::StatusCode;
 
     use super::*;
-    use crate::Policy;
+    use crate::{KeyTerms, Policy};
 
     fn routes() -> Routes {
         let secs = |secs| Policy::new().deadline(Duration::from_secs(secs));

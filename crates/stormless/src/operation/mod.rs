@@ -1,7 +1,10 @@
 //! The engine around a closure, for SDKs and transports other than HTTP.
 
+mod checked;
+
 use std::{
     fmt,
+    future::{Ready, ready},
     marker::PhantomData,
     pin::pin,
     task::{Context, Poll, Waker},
@@ -10,15 +13,19 @@ use std::{
 
 use http::{HeaderMap, Method, StatusCode};
 use stormless_core::{
-    call::{Call, Turn},
+    call::{Ask, Call, Turn},
+    dialect::Dialect,
     routes::Route,
+    status::{Checking, Found, Sighting},
+    time::FOREVER,
 };
 
+pub use self::checked::{CheckedOperation, Finding};
 use crate::{
     ConfigError, Engine, Error, Fault, Key, Outcome, Overrides, Report, ResponseHead, Safety,
     Signal, StopReason,
     clock::{Blocking, Clock, Tokio, within},
-    drive::{Ended, Face, Tried, drive},
+    drive::{Checked, Ended, Face, Tried, drive},
     engine::Shared,
     ids,
     observe::Names,
@@ -123,7 +130,7 @@ impl<'a> Operation<'a> {
     where
         F: Future<Output = Result<T, E>>,
     {
-        self.run_on::<Tokio, _, _, _>(attempt, classify).await
+        self.run_on::<Tokio, _, _, _, _>(attempt, classify, None, no_check).await
     }
 
     /// Makes the call on this thread, which sleeps through the pauses. It needs no async runtime.
@@ -139,27 +146,35 @@ impl<'a> Operation<'a> {
         mut attempt: impl FnMut(Attempt<'a>) -> Result<T, E>,
         classify: impl FnMut(&Result<T, E>, &Attempt<'a>) -> Signal,
     ) -> Result<Reported<T>, Error<Result<T, E>>> {
-        let call = pin!(
-            self.run_on::<Blocking, _, _, _>(|given| std::future::ready(attempt(given)), classify)
-        );
-        match call.poll(&mut Context::from_waker(Waker::noop())) {
-            Poll::Ready(result) => result,
-            Poll::Pending => {
-                unreachable!("the blocking clock waits in place, and each attempt is ready at once")
-            }
-        }
+        at_once(self.run_on::<Blocking, _, _, _, _>(
+            |given| ready(attempt(given)),
+            classify,
+            None,
+            no_check,
+        ))
     }
 
-    async fn run_on<C: Clock, T, E, F>(
+    /// `check` is used only with a `settle`.
+    async fn run_on<C: Clock, T, E, F, G>(
         self,
         attempt: impl FnMut(Attempt<'a>) -> F,
         classify: impl FnMut(&Result<T, E>, &Attempt<'a>) -> Signal,
+        settle: Option<Duration>,
+        check: impl FnMut(Attempt<'a>) -> G,
     ) -> Result<Reported<T>, Error<Result<T, E>>>
     where
         F: Future<Output = Result<T, E>>,
+        G: Future<Output = Finding<T>>,
     {
         let mut plan = Plan::new(self.engine, self.route, &self.overrides);
-        let key = self.overrides.key.clone().or_else(|| plan.may_make_key().then(ids::new_key)?);
+        plan.checking = settle
+            .filter(|_| plan.route.safety.is_write())
+            .map(|settle| Checking::Status { settle: settle.min(FOREVER) });
+        let key = self
+            .overrides
+            .key
+            .clone()
+            .or_else(|| plan.may_make_key().then(|| ids::new_key(plan.key.longest()))?);
         if key.is_none() {
             plan.distrust_key();
         }
@@ -171,6 +186,7 @@ impl<'a> Operation<'a> {
             key,
             attempt,
             classify,
+            check,
             clock: PhantomData::<C>,
         };
         match drive(&plan, &storm, identity, &mut face).await {
@@ -184,27 +200,58 @@ impl<'a> Operation<'a> {
     }
 }
 
+fn no_check<T>(_: Attempt<'_>) -> Ready<Finding<T>> {
+    ready(Finding::NotKnown)
+}
+
+/// Runs a call on the blocking clock.
+fn at_once<T>(call: impl Future<Output = T>) -> T {
+    match pin!(call).poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(result) => result,
+        Poll::Pending => {
+            unreachable!("the blocking clock waits in place, and each attempt is ready at once")
+        }
+    }
+}
+
 impl fmt::Debug for Operation<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Operation").field("upstream", &self.upstream).finish_non_exhaustive()
     }
 }
 
-struct Closures<'a, 'p, C, A, K> {
+struct Closures<'a, 'p, C, A, K, S> {
     operation: &'p Operation<'a>,
     plan: &'p Plan<'p>,
     key: Option<Key>,
     attempt: A,
     classify: K,
+    check: S,
     clock: PhantomData<C>,
 }
 
-impl<'a, C, A, K, F> Face for Closures<'a, '_, C, A, K>
+impl<'a, C, A, K, S> Closures<'a, '_, C, A, K, S> {
+    fn given(&self, number: u32, time_limit: Duration) -> Attempt<'a> {
+        let Operation { engine, route, .. } = self.operation;
+        Attempt {
+            number,
+            time_limit,
+            key: self.key.clone(),
+            engine,
+            names: Names::of(route),
+            dialect: &route.site.dialect,
+        }
+    }
+}
+
+impl<'a, C, A, K, S, F, G, T, E> Face for Closures<'a, '_, C, A, K, S>
 where
     C: Clock,
     A: FnMut(Attempt<'a>) -> F,
     K: FnMut(&F::Output, &Attempt<'a>) -> Signal,
-    F: Future,
+    S: FnMut(Attempt<'a>) -> G,
+    F: Future<Output = Result<T, E>>,
+    G: Future<Output = Finding<T>>,
 {
     type Clock = C;
     type Reply = F::Output;
@@ -215,13 +262,7 @@ where
         now: Instant,
         _: &Call<'_>,
     ) -> Result<Tried<F::Output>, StopReason> {
-        let given = Attempt {
-            number: turn.number,
-            time_limit: turn.until - now,
-            key: self.key.clone(),
-            engine: self.operation.engine,
-            names: Names::of(&self.operation.route),
-        };
+        let given = self.given(turn.number, turn.until - now);
         let reply = within(turn.until, (self.attempt)(given.clone())).await;
         let signal = reply
             .as_ref()
@@ -229,12 +270,26 @@ where
         Ok(Tried { signal, status: signal.status(), reply, error: None, cause: None })
     }
 
+    async fn check(&mut self, ask: Ask, now: Instant) -> Checked<F::Output> {
+        let given = self.given(ask.number, ask.until - now);
+        match within(ask.until, (self.check)(given)).await {
+            Some(Finding::Applied(value)) => {
+                Checked { confirmation: Some(Ok(value)), ..Sighting::from(Found::Applied).into() }
+            }
+            Some(Finding::Absent) => Sighting::from(Found::Absent).into(),
+            Some(Finding::RetryAfter(wait)) => {
+                Sighting::nothing(&Signal::from_fault(Fault::Other).retry_after(wait)).into()
+            }
+            Some(Finding::NotKnown) | None => Sighting::from(Found::Nothing).into(),
+        }
+    }
+
     fn scope(&self, with_endpoint: bool) -> u64 {
         self.plan.scope(with_endpoint, self.operation.unlisted, &Default::default())
     }
 }
 
-/// One attempt of an [`Operation`].
+/// One attempt of an [`Operation`], or one of its status checks.
 #[derive(Clone)]
 pub struct Attempt<'a> {
     number: u32,
@@ -242,6 +297,7 @@ pub struct Attempt<'a> {
     key: Option<Key>,
     engine: &'a Shared,
     names: Names<'a>,
+    dialect: &'a Dialect,
 }
 
 impl Attempt<'_> {
@@ -264,7 +320,9 @@ impl Attempt<'_> {
     /// The signal for an HTTP response that an SDK shows you, with its hints and the engine's
     /// classifier applied.
     pub fn read_head(&self, status: StatusCode, headers: &HeaderMap) -> Signal {
-        self.engine.hooks.read(&ResponseHead { names: self.names, status, headers }, None)
+        self.engine
+            .hooks
+            .read(&ResponseHead { names: self.names, dialect: self.dialect, status, headers }, None)
     }
 }
 

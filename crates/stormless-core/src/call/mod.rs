@@ -1,6 +1,9 @@
 //! The state machine of one call.
 //!
-//! A driver asks [`Call::next`] what to do, and tells [`Call::record`] what each attempt brought.
+//! A driver asks [`Call::next`] what to do, and tells [`Call::record`] what each attempt brought,
+//! and [`Call::record_check`] what each status check did.
+
+mod inquiry;
 
 use std::{
     task::Waker,
@@ -9,6 +12,8 @@ use std::{
 
 use http::StatusCode;
 
+pub use self::inquiry::Ask;
+use self::inquiry::{Inquiry, Setback};
 use crate::{
     Outcome, Signal, StopReason, backoff,
     rule::{self, Situation},
@@ -37,6 +42,8 @@ pub trait Driver {
 pub enum Step {
     /// Make an attempt, and record its signal.
     Send(Turn),
+    /// Make a status check, and record what it showed.
+    Check(Ask),
     /// Ask again at this time.
     Wait(Instant),
     /// The same, but a shared pause has only now made the call wait.
@@ -58,11 +65,13 @@ pub struct Turn {
     pub in_doubt: bool,
 }
 
-/// What follows from an attempt.
+/// What follows from an attempt or a status check.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Next {
     /// Another attempt, after this pause.
     Retry(Duration),
+    /// A status check, after this pause.
+    Check(Duration),
     /// Nothing.
     End(Ending),
 }
@@ -72,7 +81,7 @@ pub enum Next {
 pub struct Ending {
     /// What is known about its effect.
     pub outcome: Outcome,
-    /// Why it gave up, unless it was answered.
+    /// Why it gave up, if it did.
     pub stop: Option<StopReason>,
     /// What is left of the hint, the shared pause or the open circuit that stood in its way.
     pub retry_after: Option<Duration>,
@@ -89,7 +98,7 @@ pub struct Call<'a> {
     /// How long before `started` the write was first sent.
     age: Duration,
     attempts: u32,
-    /// Some attempt without a final answer may have been applied. This is never cleared.
+    /// Some attempt without a final answer may have been applied. Only a status check clears this.
     arrived: bool,
     is_write: bool,
     wake: Instant,
@@ -99,6 +108,8 @@ pub struct Call<'a> {
     is_trial: bool,
     /// Whether the present attempt has time enough for a timeout to be the upstream's fault.
     has_fair_time: bool,
+    has_spent_token: bool,
+    inquiry: Option<Box<Inquiry>>,
     ending: Option<Ending>,
 }
 
@@ -120,6 +131,8 @@ impl<'a> Call<'a> {
             place: None,
             is_trial: false,
             has_fair_time: true,
+            has_spent_token: false,
+            inquiry: None,
             ending: None,
         }
     }
@@ -150,7 +163,11 @@ impl<'a> Call<'a> {
         if let Some(ending) = self.ending {
             return Step::End(ending);
         }
-        self.admit(now, driver).unwrap_or_else(|reason| Step::End(self.give_up(now, reason)))
+        let step = if self.is_inquiring() { self.inquire(now) } else { self.admit(now, driver) };
+        step.unwrap_or_else(|reason| {
+            self.stop(now, reason);
+            self.next(now, driver)
+        })
     }
 
     /// Whether a queued call's turn has come. If not, `waker` is woken when it does.
@@ -189,57 +206,93 @@ impl<'a> Call<'a> {
         }
         // The circuit is asked twice: no call queues in vain, and no queued call holds the trial.
         self.check_circuit(now)?;
-        if let Some(gate) = &self.storm.gate {
-            let place =
-                self.place.take().or_else(|| gate.enter()).ok_or(StopReason::TooManyInFlight)?;
-            if !gate.has_turn(self.place.insert(place), None) {
-                return Ok(Step::Queue(now + self.room(now)));
-            }
+        if !self.pass_gate()? {
+            return Ok(Step::Queue(now + self.room(now)));
         }
         if let Some(circuit) = &self.storm.circuit {
             self.is_trial = circuit.admit(now).map_err(|until| self.circuit_open(until))?;
         }
+        let limits = self.terms.limits;
+        // The other half is left for asking what became of the attempt.
+        let share = if self.can_ask() { 2 } else { 1 };
+        let limit = limits.attempt_timeout.unwrap_or((self.deadline - now) / share);
+        let until = later(now, limit).min(last_moment);
+        let usual = limits.attempt_timeout.unwrap_or(limits.deadline / share);
+        self.has_fair_time = until - now >= FAIR_TIME.min(usual / 2);
+        Ok(self.send(until))
+    }
+
+    fn send(&mut self, until: Instant) -> Step {
         self.attempts += 1;
-        let limit = self.terms.limits.attempt_timeout;
-        let until = limit.map_or(last_moment, |limit| later(now, limit).min(last_moment));
-        self.has_fair_time =
-            until - now >= FAIR_TIME.min(limit.unwrap_or(self.terms.limits.deadline) / 2);
-        Ok(Step::Send(Turn { number: self.attempts, until, in_doubt: self.in_doubt() }))
+        Step::Send(Turn { number: self.attempts, until, in_doubt: self.in_doubt() })
+    }
+
+    /// Takes a place under the in-flight limit, and says whether its turn has come.
+    fn pass_gate(&mut self) -> Result<bool, StopReason> {
+        let Some(gate) = &self.storm.gate else { return Ok(true) };
+        let place =
+            self.place.take().or_else(|| gate.enter()).ok_or(StopReason::TooManyInFlight)?;
+        Ok(gate.has_turn(self.place.insert(place), None))
     }
 
     /// Takes in what the attempt that ended at `now` brought.
     pub fn record(&mut self, now: Instant, signal: &Signal, driver: &mut impl Driver) -> Next {
         self.tell_the_others(now, signal, driver);
-        let transient = match self.terms.judge(signal, self.in_doubt()) {
-            Verdict::Rejected if self.in_doubt() => false,
-            Verdict::Settled | Verdict::Rejected => {
-                self.storm.budget.deposit(self.attempts > 1);
-                let ending = Ending { outcome: Outcome::Answered, stop: None, retry_after: None };
-                return Next::End(*self.ending.insert(ending));
-            }
+        let verdict = self.terms.judge(signal, self.in_doubt());
+        let (may_have_arrived, transient) = match verdict {
+            Verdict::Rejected if self.in_doubt() => (false, false),
+            Verdict::Settled | Verdict::Rejected => return self.answered(),
             Verdict::Failed { may_have_arrived, transient } => {
                 self.arrived |= may_have_arrived;
                 self.is_write |= signal.says_unknown;
-                transient
+                (may_have_arrived, transient)
             }
         };
         let shared = self.storm.pauses.holding(now, |scope| driver.scope(scope));
         let hint = signal.hint.max(shared.map(|pause| pause.until - now));
         self.barred_until = hint.map(|hint| later(now, hint));
-        match self.plan_retry(now, &Signal { hint, ..*signal }, transient, driver) {
+        let signal = Signal { hint, ..*signal };
+        if let Some(inquiry) = &mut self.inquiry {
+            let is_rejection = verdict == Verdict::Rejected;
+            inquiry.note(Setback { signal, at: now, transient, is_rejection }, may_have_arrived);
+        }
+        if self.is_inquiring() {
+            return self.fetch_again(now, driver);
+        }
+        self.retry(now, &signal, transient, driver)
+    }
+
+    fn retry(
+        &mut self,
+        now: Instant,
+        signal: &Signal,
+        transient: bool,
+        driver: &mut impl Driver,
+    ) -> Next {
+        match self.plan_retry(now, signal, transient, driver) {
             Ok(pause) => {
                 self.wake = now + pause;
                 Next::Retry(pause)
             }
-            Err(reason) => Next::End(self.give_up(now, reason)),
+            Err(reason) => self.stop(now, reason),
         }
+    }
+
+    fn answered(&mut self) -> Next {
+        self.storm.budget.deposit(self.has_spent_token);
+        self.end(Outcome::Answered)
+    }
+
+    /// Ends a call that has not given up.
+    fn end(&mut self, outcome: Outcome) -> Next {
+        Next::End(*self.ending.insert(Ending { outcome, stop: None, retry_after: None }))
     }
 
     /// The turn is freed last, so that the call which gets it already meets the pause or the open
     /// circuit.
     fn tell_the_others(&mut self, now: Instant, signal: &Signal, driver: &impl Driver) {
         if let (Some(StatusCode::TOO_MANY_REQUESTS), Some(hint), false) =
-            (signal.status(), signal.hint, signal.replayed)
+            (signal.meant_status(), signal.hint, signal.replayed)
         {
             self.storm.pauses.start(now, hint, |scope| driver.scope(scope));
         }
@@ -287,10 +340,16 @@ impl<'a> Call<'a> {
         }
         self.check_circuit(now + pause)?;
         // Last, so that a token is spent only on a retry that everything else allows.
-        if self.storm.budget.withdraw() { Ok(pause) } else { Err(StopReason::BudgetExhausted) }
+        if self.spend_token() { Ok(pause) } else { Err(StopReason::BudgetExhausted) }
     }
 
-    /// Ends the call, for a reason that the driver may have found by itself.
+    fn spend_token(&mut self) -> bool {
+        let is_spent = self.storm.budget.withdraw();
+        self.has_spent_token |= is_spent;
+        is_spent
+    }
+
+    /// Ends the call at once, with no status check.
     pub fn give_up(&mut self, now: Instant, reason: StopReason) -> Ending {
         self.leave_gate();
         *self.ending.insert(Ending {
@@ -320,11 +379,15 @@ impl<'a> Call<'a> {
     /// When attempts must be over, and why. A repeat ends with its key's retention, so that a slow
     /// upload cannot deliver it after the server has forgotten the key.
     fn last_moment(&self) -> (Instant, StopReason) {
-        let protection = self.terms.protection().filter(|_| self.in_doubt());
-        match protection.map(|time| later(self.started, time.saturating_sub(self.age))) {
-            Some(expiry) if expiry < self.deadline => (expiry, StopReason::KeyExpired),
-            _ => (self.deadline, StopReason::DeadlineExhausted),
+        let end = self.deadline - self.kept_for_asking();
+        match self.after_first_sent(self.terms.protection().filter(|_| self.in_doubt())) {
+            Some(expiry) if expiry < end => (expiry, StopReason::KeyExpired),
+            _ => (end, StopReason::DeadlineExhausted),
         }
+    }
+
+    fn after_first_sent(&self, time: Option<Duration>) -> Option<Instant> {
+        time.map(|time| later(self.started, time.saturating_sub(self.age)))
     }
 
     /// How long the call could wait from `from` and still have time for an attempt.

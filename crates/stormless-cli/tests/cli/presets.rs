@@ -1,0 +1,75 @@
+//! The presets, on the wire.
+
+use stormless_faults::{Server, Step};
+
+use crate::support::{Proxy, Sandbox, lines_of, ms, server};
+
+fn config(server: &Server, preset: &str) -> String {
+    format!(
+        "[policy]\nbase = '5ms'\n[[upstream]]\nurl = '{}'\nlisten = 0\npreset = '{preset}'",
+        server.url("")
+    )
+}
+
+async fn call(preset: &str, method: &str, first: Step) -> (String, Server) {
+    let server = server([first, Step::status(200)]);
+    let ran = Sandbox::with_config(&config(&server, preset))
+        .send(&["-X", method, &server.url("/v1/a")])
+        .await;
+    (ran.summary(), server)
+}
+
+#[tokio::test]
+async fn githubs_403_is_throttling_only_when_it_asks_for_a_wait() {
+    let quota = |left| {
+        Step::status(403).header("x-ratelimit-remaining", left).header("x-ratelimit-reset", "0.3")
+    };
+    for throttled in [quota("0"), Step::status(403).header("retry-after", "0.3")] {
+        let (ended, server) = call("github", "GET", throttled.clone()).await;
+        assert_eq!(ended, "exit 0 answered - x2");
+        assert!(server.requests()[1].at() - server.requests()[0].at() >= ms(300));
+        assert_eq!(call("stripe", "GET", throttled).await.0, "exit 1 answered - x1");
+    }
+    assert_eq!(call("github", "GET", quota("4999")).await.0, "exit 1 answered - x1");
+    assert_eq!(
+        call("github", "GET", Step::status(429)).await.0,
+        "exit 1 failed deadline-exhausted x1"
+    );
+}
+
+#[tokio::test]
+async fn a_post_is_repeated_only_on_what_its_preset_claims() {
+    for (preset, first, expected) in [
+        ("openai", Step::status(429), "exit 0 answered - x2"),
+        ("openai", Step::status(529), "exit 3 unknown unknown-result x1"),
+        ("anthropic", Step::status(529), "exit 0 answered - x2"),
+        (
+            "anthropic",
+            Step::status(500).header("x-should-retry", "true"),
+            "exit 3 unknown unknown-result x1",
+        ),
+        ("paypal", Step::close(), "exit 3 unknown unknown-result x1"),
+        (
+            "adyen",
+            Step::status(500).header("transient-error", "true"),
+            "exit 3 unknown unknown-result x1",
+        ),
+    ] {
+        assert_eq!(call(preset, "POST", first).await.0, expected, "{preset}");
+    }
+    assert_eq!(
+        call("adyen", "GET", Step::status(500).header("transient-error", "true")).await.0,
+        "exit 0 answered - x2"
+    );
+    let (ended, server) = call("stripe", "POST", Step::close()).await;
+    let keys = lines_of(&server.requests(), "idempotency-key");
+    assert!(ended == "exit 0 answered - x2" && keys[0].len() == 1 && keys[0] == keys[1]);
+}
+
+#[tokio::test]
+async fn a_proxy_that_gives_up_says_so_in_the_vendors_own_header() {
+    let server = server([Step::close()]);
+    let answer =
+        Proxy::with_config(&config(&server, "stripe"), &[]).await.post("/v1/charges").await;
+    assert_eq!((answer.status, answer.header("stripe-should-retry")), (502, Some("false")));
+}

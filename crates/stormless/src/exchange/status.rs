@@ -1,0 +1,173 @@
+//! One status check over HTTP.
+
+use std::{pin::pin, time::Instant};
+
+use bytes::Bytes;
+use http::{
+    HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode, header, uri::PathAndQuery,
+};
+use stormless_core::{
+    Purpose,
+    call::Ask,
+    path,
+    routes::Target,
+    signal,
+    status::{Checking, Found, Sighting, Values},
+    time::later,
+    upstream::BaseUrl,
+    wire,
+};
+
+use super::{Aside, Client, DRAIN_LIMIT, Exchange, Failure, Reply, Sendable, in_time};
+use crate::{
+    Fault, Key, Probe, RequestBody, ResponseBody, StatusCheck, TransportError,
+    clock::{Clock, Tokio, within},
+    drive::Checked,
+    plan::Plan,
+};
+
+/// Where one write is looked up.
+pub(super) struct Lookup<'a> {
+    check: &'a StatusCheck,
+    target: PathAndQuery,
+}
+
+impl<'a> Lookup<'a> {
+    /// Fills the status check's path in. That is done before the write is sent, as afterwards a
+    /// missing value would leave no way to find out.
+    pub(super) fn new(
+        check: &'a StatusCheck,
+        plan: &Plan<'_>,
+        write: Target<'_>,
+        key: Option<&Key>,
+        body: Option<&Bytes>,
+    ) -> Result<Self, String> {
+        let template = check.template().map_err(|problem| format!("the status check {problem}"))?;
+        if template.needs_body() && body.is_none() {
+            return Err(
+                "the status check needs a value from the body, which is over replay_limit".into()
+            );
+        }
+        let url = plan.route.site.url.as_ref();
+        let base = match url.map(BaseUrl::path) {
+            // With no base path to go by, the write's own path is the surest way to its guard.
+            None if check.checking() == Checking::Guard => write.path.trim_end_matches('/'),
+            base => base.unwrap_or_default(),
+        };
+        let parameters =
+            plan.route.contract.parameters(path::below(write.path, base).unwrap_or(write.path));
+        let values = Values { parameters: &parameters, key, body: body.map_or(&[], |body| body) };
+        Ok(Self { check, target: template.fill(base, &values)? })
+    }
+}
+
+impl<C: Client> Exchange<'_, C> {
+    pub(super) async fn look_up(&mut self, ask: Ask, now: Instant) -> Checked<Reply<C>> {
+        let Some(Lookup { check, target }) = self.lookup.as_deref() else {
+            return Sighting::from(Found::Unknown).into();
+        };
+        let method = if ask.cancels { Method::DELETE } else { Method::GET };
+        let (check, aside) = (*check, Aside { method, target: target.clone() });
+        let probe = Probe::new(Purpose::Check, self.after_fault, self.plan.limits.idle_timeout);
+        let response = self.ask(&aside, &probe, ask, now).await;
+        self.after_fault = response.is_err();
+        let (mut head, body) = match response {
+            Ok(response) => response.into_parts(),
+            Err(Failure { error, .. }) => {
+                return Checked {
+                    error: Some(error.clone()),
+                    ..Sighting::nothing(&error.signal()).into()
+                };
+            }
+        };
+
+        let status = head.status;
+        let signal = signal::read_head(status, &head.headers, None, std::time::SystemTime::now);
+        let signal = self.plan.route.site.dialect.read(signal, &head.headers);
+        let mut body = ResponseBody::new(body, self.plan.limits.idle_timeout);
+        if !matches!(within(ask.until, body.read_ahead(DRAIN_LIMIT)).await, Some(Ok(true))) {
+            body.clear();
+            head.headers = HeaderMap::from_iter(
+                head.headers.remove(header::AGE).map(|age| (header::AGE, age)),
+            );
+        }
+        // A login page answers 200 too.
+        let seen = if probe.was_redirected() {
+            Sighting::nothing(&signal)
+        } else {
+            check.read(&signal, &head.headers, body.buffered())
+        };
+        head.status = StatusCode::OK;
+        Checked {
+            seen,
+            status: Some(status),
+            error: None,
+            confirmation: Some(Response::from_parts(head, body)),
+        }
+    }
+
+    async fn ask(
+        &mut self,
+        aside: &Aside,
+        probe: &Probe,
+        ask: Ask,
+        now: Instant,
+    ) -> Result<Response<C::Body>, Failure> {
+        let mut headers = self.headers.clone();
+        let about_the_write: Vec<_> =
+            headers.keys().filter(|name| is_about_the_write(name)).cloned().collect();
+        let key_headers = [Some(self.plan.key.header_name()), self.plan.key.first_sent_name()];
+        for name in about_the_write.iter().chain(key_headers.into_iter().flatten()) {
+            headers.remove(name);
+        }
+        headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-cache"));
+        headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        wire::set_timeout(&mut headers, ask.until - now);
+        let headers = within(ask.until, self.prepare(ask.number, headers, Some(aside)))
+            .await
+            .ok_or(TransportError::new(Fault::Timeout).detail("it was not ready to be sent"))??;
+        // Under other credentials the write would seem absent.
+        if self
+            .credentials
+            .as_ref()
+            .is_some_and(|earlier| *earlier != self.credentials_in(&headers))
+        {
+            return Err(TransportError::new(Fault::Request)
+                .detail("the credentials have changed")
+                .into());
+        }
+        let connect_timeout = self.plan.limits.connect_timeout;
+        let sendable = Sendable {
+            aside: Some(aside),
+            headers,
+            body: RequestBody::default(),
+            probe,
+            connect_timeout,
+            until: ask.until,
+        };
+        let connect_by = later(Tokio::now(), connect_timeout).min(ask.until);
+        in_time(pin!(self.client.send(sendable)), probe, connect_by, ask.until).await
+    }
+}
+
+/// A check keeps every other header of the write, since any of them may say who is calling.
+fn is_about_the_write(name: &HeaderName) -> bool {
+    let name = name.as_str();
+    name.starts_with("content-")
+        || name.starts_with("if-")
+        || name.contains("method-override")
+        || matches!(
+            name,
+            "digest"
+                | "expect"
+                | "idempotency-key"
+                | "prefer"
+                | "range"
+                | "repr-digest"
+                | "stormless-attempt-id"
+                | "trailer"
+                | "transfer-encoding"
+                | "upgrade"
+                | "x-http-method"
+        )
+}
