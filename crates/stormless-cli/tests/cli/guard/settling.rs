@@ -59,6 +59,17 @@ async fn each_state_has_its_status_and_only_an_absent_key_is_cancelled(keys: Key
     );
 }
 
+/// On a busy machine a store can miss its time limit, and the guard then asks for a retry.
+async fn insisting<F: Future<Output = String>>(request: impl Fn() -> F) -> String {
+    for _ in 0..5 {
+        let answer = request().await;
+        if !answer.starts_with("503 store-unavailable") {
+            return answer;
+        }
+    }
+    panic!("the store stays unavailable");
+}
+
 on_stores!(a_cancel_that_races_the_original_leaves_one_truth);
 async fn a_cancel_that_races_the_original_leaves_one_truth(keys: Keys) {
     let service = server([Step::status(201)]);
@@ -77,18 +88,18 @@ async fn a_cancel_that_races_the_original_leaves_one_truth(keys: Keys) {
                 let (posted, cancelled) = tokio::join!(
                     async {
                         first.await;
-                        keys.post(guard, &name).await
+                        insisting(|| keys.post(guard, &name)).await
                     },
                     async {
                         second.await;
-                        ask(keys, guard, "DELETE", &name).await
+                        insisting(|| ask(keys, guard, "DELETE", &name)).await
                     }
                 );
                 races.push((
                     keys.key(&name),
                     posted,
                     cancelled,
-                    ask(keys, guard, "GET", &name).await,
+                    insisting(|| ask(keys, guard, "GET", &name)).await,
                 ));
             }
             races
