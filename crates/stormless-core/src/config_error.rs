@@ -12,13 +12,18 @@ pub struct ConfigError {
     pub(crate) excerpt: Option<Box<Excerpt>>,
 }
 
+/// A line of a file, with a part of it marked.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Excerpt {
+pub struct Excerpt {
+    /// The file's name.
     pub file: String,
+    /// The line's number, from 1.
     pub line: usize,
-    pub text: String,
-    /// In characters, from 0.
-    pub columns: Range<usize>,
+    /// Where the mark starts in the line, in characters from 1.
+    pub column: usize,
+    pub(crate) text: String,
+    /// What is marked in `text`, in characters from 0.
+    pub(crate) columns: Range<usize>,
 }
 
 impl ConfigError {
@@ -39,15 +44,18 @@ impl ConfigError {
 impl fmt::Display for ConfigError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.message)?;
-        let Some(Excerpt { file, line, text, columns }) = self.excerpt.as_deref() else {
-            return Ok(());
-        };
+        self.excerpt.iter().try_for_each(|excerpt| write!(f, "\n{excerpt}"))
+    }
+}
+
+impl fmt::Display for Excerpt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { file, line, column, text, columns } = self;
         let margin = " ".repeat(line.to_string().len());
         let (indent, carets) = (" ".repeat(columns.start), "^".repeat(columns.len().max(1)));
-        let column = columns.start + 1;
         write!(
             f,
-            "\n{margin}--> {file}:{line}:{column}\n{line} | {text}\n{margin} | {indent}{carets}"
+            "{margin}--> {file}:{line}:{column}\n{line} | {text}\n{margin} | {indent}{carets}"
         )
     }
 }

@@ -6,9 +6,6 @@ use http::HeaderName;
 
 use crate::{ConfigError, config_error::one_of, json::Pointer, wire};
 
-/// A shorter key could not be made random enough never to meet another.
-const MIN_LENGTH: u32 = 16;
-
 /// Among which requests the server looks for an earlier use of a key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -77,6 +74,10 @@ pub(crate) enum Carrier {
 }
 
 impl KeyTerms {
+    /// A shorter key could not be made random enough never to meet another.
+    #[doc(hidden)]
+    pub const MIN_LENGTH: u32 = 16;
+
     /// A key in the `Idempotency-Key` header, with nothing else stated.
     pub fn new() -> Self {
         Self::default()
@@ -154,9 +155,10 @@ impl KeyTerms {
         if headers[0] == headers[1] {
             return Err("cannot take its key and the first-sent time in one header".into());
         }
-        if self.max_length.is_some_and(|length| length < MIN_LENGTH) {
+        if self.max_length.is_some_and(|length| length < Self::MIN_LENGTH) {
             return Err(format!(
-                "needs a `max_length` of {MIN_LENGTH} or more: shorter keys would repeat"
+                "needs a `max_length` of {} or more: shorter keys would repeat",
+                Self::MIN_LENGTH
             ));
         }
         Ok(())
@@ -189,6 +191,12 @@ impl KeyTerms {
     #[doc(hidden)]
     pub fn longest(&self) -> usize {
         self.max_length.map_or(usize::MAX, |length| length as usize)
+    }
+
+    /// What is stated of the server's side.
+    #[doc(hidden)]
+    pub fn promises(&self) -> (Option<Duration>, Option<KeyScope>, Option<Concurrent>) {
+        (self.retention, self.scope, self.concurrent)
     }
 
     #[doc(hidden)]

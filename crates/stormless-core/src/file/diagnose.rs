@@ -1,6 +1,6 @@
 //! Turns a parser's complaint into a message that points at the line and gives away no secret.
 
-use std::path::Path;
+use std::{ops::Range, path::Path};
 
 use crate::{ConfigError, config_error::Excerpt};
 
@@ -56,18 +56,30 @@ pub(super) fn locate(mut error: ConfigError, text: &str, path: &Path) -> ConfigE
     };
     let start = text.floor_char_boundary(span.start);
     let line_start = text[..start].rfind('\n').map_or(0, |newline| newline + 1);
+    let line = text[..line_start].matches('\n').count() + 1;
+    error.excerpt = Some(Box::new(excerpt(text, path, (line, line_start), start..span.end)));
+    error
+}
+
+/// The line in which `span` starts, given its number and where it starts.
+pub(super) fn excerpt(
+    text: &str,
+    path: &Path,
+    (number, line_start): (usize, usize),
+    span: Range<usize>,
+) -> Excerpt {
     let line = text[line_start..].lines().next().unwrap_or_default();
     let column =
         |offset: usize| line[..line.floor_char_boundary(offset - line_start)].chars().count();
-    let (from, to) = (column(start), column(span.end.max(start)));
+    let (from, to) = (column(span.start), column(span.end.max(span.start)));
     let skipped = if from < MAX_COLUMNS { 0 } else { from - MAX_COLUMNS / 2 };
-    error.excerpt = Some(Box::new(Excerpt {
-        file,
-        line: text[..line_start].matches('\n').count() + 1,
+    Excerpt {
+        file: path.display().to_string(),
+        line: number,
+        column: from + 1,
         text: mask(line).chars().skip(skipped).take(MAX_COLUMNS).collect(),
         columns: from - skipped..(to - skipped).min(MAX_COLUMNS),
-    }));
-    error
+    }
 }
 
 /// The line with a `*` for each character that could be part of a secret, and without its comment.

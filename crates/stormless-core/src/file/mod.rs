@@ -1,10 +1,18 @@
 //! Reads `stormless.toml`.
 
 mod diagnose;
+#[cfg(feature = "schema")]
+mod json_schema;
 mod schema;
 pub mod values;
+mod written;
 
 pub use diagnose::{mask_url, nearest};
+#[cfg(feature = "schema")]
+pub use json_schema::json_schema;
+pub use written::{Clash, Node, Written};
+
+pub use crate::config_error::Excerpt;
 
 use std::path::Path;
 
@@ -38,6 +46,10 @@ impl Config {
 ///
 /// As [`Config::from_toml`], or if the bytes are not text.
 pub fn from_bytes(bytes: &[u8], path: &Path) -> Result<Config, ConfigError> {
+    parse(&decode(bytes, path)?, path)
+}
+
+fn decode(bytes: &[u8], path: &Path) -> Result<String, ConfigError> {
     let refuse = |problem| ConfigError::new(format!("{}: {problem}", path.display()));
     if bytes.len() as u64 > MAX_BYTES {
         return Err(refuse("larger than 16 MiB, which is the limit for a configuration"));
@@ -54,7 +66,7 @@ pub fn from_bytes(bytes: &[u8], path: &Path) -> Result<Config, ConfigError> {
         [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
         _ => String::from_utf8(bytes.to_vec()).ok(),
     };
-    parse(&text.ok_or_else(|| refuse("not UTF-8 text; save it as UTF-8"))?, path)
+    text.ok_or_else(|| refuse("not UTF-8 text; save it as UTF-8"))
 }
 
 /// The error for a file that could not be read at all.
@@ -62,12 +74,15 @@ pub fn unreadable(path: &Path, error: &std::io::Error) -> ConfigError {
     ConfigError::new(format!("cannot read {}: {error}", path.display()))
 }
 
+fn read_tables(text: &str, path: &Path) -> Result<Config, ConfigError> {
+    let file =
+        toml::from_str::<schema::File>(text).map_err(|error| diagnose::reword(&error, text))?;
+    file.into_config(path.parent().unwrap_or(Path::new("")))
+}
+
 fn parse(text: &str, path: &Path) -> Result<Config, ConfigError> {
     let text = text.trim_start_matches('\u{feff}');
-    let folder = path.parent().unwrap_or(Path::new(""));
-    toml::from_str::<schema::File>(text)
-        .map_err(|error| diagnose::reword(&error, text))
-        .and_then(|file| file.into_config(folder))
+    read_tables(text, path)
         .and_then(|config| Routes::new(&config).map(|_| config))
         .map_err(|error| diagnose::locate(error, text, path))
 }

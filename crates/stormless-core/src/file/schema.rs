@@ -1,4 +1,4 @@
-//! The tables and keys of the file.
+//! The tables and keys of the file. Their comments are what an editor shows.
 
 use std::{
     collections::BTreeMap,
@@ -25,113 +25,193 @@ use crate::{
 type Opt<T> = Option<Parsed<T>>;
 type Statuses = Option<Vec<Parsed<Status>>>;
 
+/// What each endpoint promises, and how long a call may take.
 #[derive(Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub(super) struct File {
+    /// The limits for every call. An upstream or an endpoint may override each.
     #[serde(default)]
     policy: PolicyTable,
+    /// A service that calls go to.
     #[serde(default)]
+    #[cfg_attr(feature = "schema", schemars(with = "Vec<UpstreamTable>"))]
     upstream: Vec<Spanned<UpstreamTable>>,
 }
 
 #[derive(Default, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields, expecting = "a table of policy keys")]
 struct PolicyTable {
+    /// The time for a whole call. Default: 30s.
     deadline: Opt<Limit>,
+    /// The time for one attempt. Default: all that remains.
     attempt_timeout: Opt<Limit>,
+    /// The time for DNS, TCP and TLS in one attempt. Default: 3s.
     connect_timeout: Opt<Limit>,
+    /// The longest silence within a streamed response. Default: 60s.
     idle_timeout: Opt<Limit>,
+    /// A pause that would leave less than this ends the call. Default: 20ms.
     min_attempt_time: Opt<Wait>,
+    /// The number of requests, the first included. Default: 4.
     max_attempts: Opt<Count>,
+    /// The backoff before the first retry. Default: 100ms.
     base: Opt<Wait>,
+    /// The longest backoff. Default: 2s.
+    #[cfg_attr(feature = "schema", schemars(with = "Option<Parsed<Wait>>"))]
     cap: Option<Spanned<Parsed<Wait>>>,
+    /// How a pause is drawn from the backoff. Default: full.
     jitter: Opt<Jitter>,
+    /// The transient statuses. Default: 408, 429, 502, 503 and 504.
     retry_on: Statuses,
+    /// The largest request body that is kept for another attempt. Default: 1MiB.
     replay_limit: Opt<Size>,
 }
 
 #[derive(Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields, expecting = "an [[upstream]] table")]
 struct UpstreamTable {
+    /// Its name in logs and metrics. Default: the URL's host and port.
     name: Option<String>,
+    /// Its origin and base path.
     url: Opt<BaseUrl>,
+    /// A well-known API whose promises are the starting point.
     preset: Opt<Preset>,
+    /// Where `stormless proxy` serves it. A port alone means loopback.
+    #[cfg_attr(feature = "schema", schemars(with = "Option<Parsed<Listen>>"))]
     listen: Option<Spanned<Parsed<Listen>>>,
+    /// The HTTP version to speak to it. Default: auto.
     protocol: Opt<Protocol>,
+    /// A PEM file of certificates to trust in place of the system's.
     ca_file: Option<PathBuf>,
+    /// A PEM file with the certificate chain to present.
     client_cert: Option<PathBuf>,
+    /// A PEM file with that certificate's key. Default: `client_cert`.
     client_key: Option<PathBuf>,
+    /// The statuses that all its endpoints send only before doing anything.
     not_applied: Statuses,
+    /// How its endpoints take keys, wherever their own terms say nothing.
     key: Option<KeyTable>,
+    /// A header of its own that means what `X-Should-Retry` does.
     should_retry_header: Opt<Header>,
+    /// The statuses that stand for a 429 when they come with a hint.
     throttled_on: Statuses,
+    /// The wait that a 429 with no hint asks for.
     throttle_wait: Opt<Wait>,
+    /// The limits for all its endpoints.
     #[serde(default)]
     policy: PolicyTable,
+    /// The retry budget, or false for none.
     budget: Option<Switch<BudgetTable>>,
+    /// Which calls a 429 holds back. Default: endpoint.
     shared_pause: Opt<SharedPause>,
+    /// The circuit breaker. Default: off.
     breaker: Option<Switch<BreakerTable>>,
+    /// The most attempts in flight. Default: no limit.
     max_in_flight: Opt<Count>,
+    /// The most calls that may wait for a turn. Default: `max_in_flight`.
     max_queued: Opt<Whole>,
+    /// Headers that tell callers apart, beside the usual ones.
     #[serde(default)]
     credential_headers: Vec<Parsed<Header>>,
+    /// The findings of `stormless check` about this upstream that are accepted, with reasons.
+    #[expect(dead_code, reason = "the audit reads it from the file as written")]
+    allow: Option<BTreeMap<String, String>>,
+    /// The contract of one operation.
     #[serde(default)]
     endpoint: Vec<EndpointTable>,
 }
 
 #[derive(Default, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 struct BudgetTable {
+    /// The size of the bucket. A retry takes one token. Default: 50.
     tokens: Opt<Count>,
+    /// The tokens that an answered call adds. Default: 0.1.
     per_success: Opt<Amount>,
 }
 
 #[derive(Default, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 struct BreakerTable {
+    /// The share of failures that opens the circuit. Default: 0.5.
     failure_rate: Opt<Share>,
+    /// The fewest calls to judge by. Default: 20.
     min_calls: Opt<Count>,
+    /// How long the circuit stays open. Default: 5s.
     open_for: Opt<Limit>,
 }
 
 #[derive(Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields, expecting = "an [[upstream.endpoint]] table")]
 #[expect(dead_code, reason = "some keys are there for the people who read the file")]
 struct EndpointTable {
+    /// One method. A GET endpoint also covers HEAD.
     method: Parsed<MethodName>,
+    /// Below the upstream's URL. `{name}` matches within a segment, and `{*rest}` all that follows.
+    #[cfg_attr(feature = "schema", schemars(with = "String"))]
     path: Spanned<String>,
+    /// Whether it may be repeated after an attempt that may have arrived. Default: by the method.
     safety: Opt<Safety>,
+    /// How it takes idempotency keys.
     key: Option<KeyTable>,
+    /// Where a write that is in doubt can be looked up.
     status_check: Option<OrGuard<StatusCheckTable>>,
+    /// The statuses that it sends only before doing anything.
     not_applied: Statuses,
+    /// What a person should do when a write may have happened.
     on_unknown: Option<String>,
+    /// The limits for this endpoint.
     #[serde(default)]
     policy: PolicyTable,
+    /// What it does, and a repeat would do twice.
     effect: Option<String>,
+    /// Who answers for it.
     owner: Option<String>,
+    /// The reason for a safety that the method does not imply.
     why: Option<String>,
+    /// The findings of `stormless check` that are accepted here, with reasons.
     allow: Option<BTreeMap<String, String>>,
 }
 
 #[derive(Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields, expecting = "a table such as { header = \"Idempotency-Key\" }")]
 struct KeyTable {
+    /// The header that carries the key. Default: Idempotency-Key.
     header: Opt<Header>,
+    /// The place in a JSON body that carries the key, in place of a header.
+    #[cfg_attr(feature = "schema", schemars(with = "Option<Parsed<Pointer>>"))]
     json: Option<Spanned<Parsed<Pointer>>>,
+    /// Whether the header holds the key in quotes. Default: false.
     quoted: Opt<Flag>,
+    /// The longest key that the server takes, from 16.
     max_length: Opt<Count>,
+    /// A header that tells the server when the key was first sent.
     first_sent_header: Opt<Header>,
+    /// How long the server remembers a key.
     retention: Opt<Limit>,
+    /// Among whose requests the server looks for a key.
     scope: Opt<KeyScope>,
+    /// Whether two requests with one key can run at once.
     concurrent: Opt<Concurrent>,
 }
 
 #[derive(Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields, expecting = "a table with `path` and `settle`")]
 struct StatusCheckTable {
+    /// What to GET. It may use the endpoint's parameters, `{key}` and `{json:/pointer}`.
     path: String,
+    /// How long after an attempt its absence proves nothing.
     settle: Parsed<Wait>,
+    /// The statuses that say that the write was applied. Default: 200.
     applied: Option<Vec<Parsed<AnyStatus>>>,
+    /// The statuses that say that there is no such write. Default: 404.
     absent: Option<Vec<Parsed<AnyStatus>>>,
 }
 

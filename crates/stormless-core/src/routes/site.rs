@@ -272,6 +272,15 @@ impl Site {
         let contract = find(method)
             .or_else(|| (method == Method::HEAD).then(|| find(&Method::GET))?)
             .unwrap_or_else(|| self.unlisted(method));
+        self.route_under(contract, method)
+    }
+
+    /// What applies to its endpoint at `index`, from 0, which has `method`.
+    pub fn listed_route(&self, index: usize, method: &Method) -> Option<Route<'_>> {
+        Some(self.route_under(self.contracts.get(index)?, method))
+    }
+
+    fn route_under<'a>(&'a self, contract: &'a Contract, method: &Method) -> Route<'a> {
         let safety = contract.safety.unwrap_or_else(|| Safety::of_method(method));
         Route {
             site: self,
