@@ -105,6 +105,41 @@ components: {parameters: {Key: {name: IDEMPOTENCY-KEY, in: header}}}",
 }
 
 #[tokio::test]
+async fn keys_are_found_in_a_json_body_and_with_their_companions() {
+    let body = |media_type: &str, schema: &str| {
+        format!("{{post: {{requestBody: {{content: {{'{media_type}': {{schema: {schema}}}}}}}}}}}")
+    };
+    let json = |schema| body("application/json", schema);
+    let paths = [
+        ("plain", body("application/vnd.shop+json; v=1", "*keyed")),
+        ("all", json("{allOf: [{}, {$ref: '#/x-keyed'}]}")),
+        ("each", json("{oneOf: [*keyed, *keyed, {type: 'null'}]}")),
+        ("some", json("{oneOf: [*keyed, {}]}")),
+        ("nested", json("{properties: {payment: *keyed}}")),
+        ("form", body("application/x-www-form-urlencoded", "*keyed")),
+        ("number", json("{properties: {idempotency_key: {type: integer}}}")),
+        ("short", json("{properties: {idempotency_key: {maxLength: 8}}}")),
+        ("oasis", "{post: {parameters: [{name: Repeatability-Request-ID, in: header}]}}".into()),
+    ];
+    let paths: String = paths.iter().map(|(name, item)| format!("  /{name}: {item}\n")).collect();
+    let keyed = "x-keyed: &keyed {properties: {idempotency_key: {type: string, maxLength: 45}}}";
+    assert_eq!(
+        endpoints(&import(&format!("{keyed}\npaths:\n{paths}")).await),
+        [
+            "POST /plain key { json = /idempotency_key, max_length = 45 }",
+            "POST /all key { json = /idempotency_key, max_length = 45 }",
+            "POST /each key { json = /idempotency_key, max_length = 45 }",
+            "POST /some",
+            "POST /nested",
+            "POST /form",
+            "POST /number",
+            "POST /short",
+            "POST /oasis key { header = Repeatability-Request-ID, first_sent_header = Repeatability-First-Sent }",
+        ]
+    );
+}
+
+#[tokio::test]
 async fn references_cross_files_and_cycles_end() {
     let ran = import_files(&[
         ("spec/api.yaml", b"swagger: 2.0\nhost: shop.example\nbasePath: /api/\npaths: {$ref: 'my%20paths/all.yaml'}\nparameters: {$ref: ../common.json}"),
@@ -236,6 +271,9 @@ async fn bad_input_is_explained_with_its_file_and_place() {
         ("file.yaml", post("parameters: [$ref: gone.yaml]")),
         ("folder.yaml", post("parameters: [$ref: .]")),
         ("unneeded.yaml", post("responses: {200: {$ref: '#/nope'}}")),
+        ("comment.json", "// Generated\n{}".into()),
+        ("typo.yaml", post("{}\n    psot: {}")),
+        ("place.yaml", post("parameters: [{name: Idempotency-Key, in: headers}]")),
         ("twice.yaml", post("summary: One\n  /a: {get: {}}")),
     ] {
         let ran = import_files(&[(name, text.as_bytes())]).await;

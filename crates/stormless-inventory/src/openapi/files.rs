@@ -79,8 +79,10 @@ impl Files {
         })?;
         let text = text.trim_start_matches('\u{feff}');
         // A YAML file may start with a brace too. Other files get JSON's stricter reading.
-        let is_yaml = name.extension().is_some_and(|end| end == "yaml" || end == "yml");
-        let root = if text.trim_start().starts_with(['{', '[']) {
+        let ends_in = |end: &str| name.extension().is_some_and(|own| own.eq_ignore_ascii_case(end));
+        let is_yaml = ends_in("yaml") || ends_in("yml");
+        let is_json = ends_in("json") && !text.trim().is_empty();
+        let root = if is_json || text.trim_start().starts_with(['{', '[']) {
             match self.tree.read_json(text, file) {
                 Err(_) if is_yaml => self.tree.read_yaml(text, file),
                 read => read,
@@ -227,14 +229,15 @@ impl Files {
         Ok(self.chain(node)?.into_iter().find_map(|link| self.tree.child(link, key)))
     }
 
-    /// The text that `node` is, unless it is blank.
+    /// The text that `node` is, trimmed, unless it is blank.
     pub fn as_text(&mut self, node: Id) -> Result<Option<Rc<str>>, Problem> {
-        let text = self.tree.text(node).filter(|text| !text.trim().is_empty()).cloned();
+        let text = self.tree.text(node).map(|text| text.trim());
+        let text = text.filter(|text| !text.is_empty()).map(Rc::<str>::from);
         self.spend(node, text.as_ref().map_or(0, |text| text.len() / 16))?;
         Ok(text)
     }
 
-    /// The text at `key`, unless it is blank.
+    /// The text at `key`, trimmed, unless it is blank.
     pub fn text(&mut self, node: Id, key: &str) -> Result<Option<Rc<str>>, Problem> {
         self.get(node, key)?.map_or(Ok(None), |value| self.as_text(value))
     }

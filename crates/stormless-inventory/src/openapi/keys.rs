@@ -7,7 +7,7 @@ use std::{collections::HashMap, rc::Rc};
 
 use http::HeaderName;
 use indexmap::IndexMap;
-use stormless_core::wire;
+use stormless_core::{KeyTerms, wire};
 
 use super::{Carrier, Key, Problem, files::Files, tree::Id};
 
@@ -75,14 +75,14 @@ impl Finder {
             for parameter in files.items(owner, "parameters")? {
                 let place = files.text(parameter, "in")?.unwrap_or_default().to_ascii_lowercase();
                 let name = files.text(parameter, "name")?.unwrap_or_default();
-                parameters.insert((place, name.trim().to_ascii_lowercase()), (name, parameter));
+                parameters.insert((place, name.to_ascii_lowercase()), (name, parameter));
             }
         }
         let first_sent = parameters.get(&("header".to_owned(), FIRST_SENT.to_ascii_lowercase()));
-        let first_sent = first_sent.map_or(FIRST_SENT, |(name, _)| name.trim());
+        let first_sent = first_sent.map_or(FIRST_SENT, |(name, _)| name);
         let (mut found, mut body) = (Found::default(), Found::default());
         for ((place, lower), (name, parameter)) in &parameters {
-            let name = name.trim();
+            let name = &**name;
             match place.as_str() {
                 "header" if lower.parse::<HeaderName>().is_ok_and(|name| wire::can_carry_key(&name)) => {
                     let mut header = candidate(files, *parameter, name, Carrier::Header(name.into()))?;
@@ -100,6 +100,10 @@ impl Finder {
                 "query" | "formdata" | "cookie" if names_a_key(name) => found.add(Found::lead(
                     format!("`{name}` is in neither a header nor a JSON body, where stormless can put a key"),
                 )),
+                "path" | "query" | "formdata" | "cookie" | "header" | "body" => {}
+                _ if names_a_key(name) => {
+                    found.add(Found::lead(format!("the `in` of `{name}` is missing or not known")));
+                }
                 _ => {}
             }
         }
@@ -183,17 +187,19 @@ fn candidate(files: &mut Files, node: Id, name: &str, carrier: Carrier) -> Resul
     };
     let is_true =
         |text: Option<Rc<str>>| text.is_some_and(|text| text.eq_ignore_ascii_case("true"));
+    let max_length = stated("maxLength")?.and_then(|length| length.parse().ok());
     let objection = if is_true(stated("readOnly")?) {
         Some("is read-only")
     } else if is_true(stated("deprecated")?) {
         Some("is deprecated")
+    } else if max_length.is_some_and(|length| length < KeyTerms::MIN_LENGTH) {
+        Some("is too short to be unique")
     } else {
         stated("type")?.filter(|kind| &**kind != "string").map(|_| "is not a string")
     };
     if let Some(objection) = objection {
         return Ok(Found::lead(format!("`{name}` {objection}")));
     }
-    let max_length = stated("maxLength")?.and_then(|length| length.parse().ok());
     Ok(Found { keys: vec![Key { carrier, max_length, first_sent_header: None }], lead: None })
 }
 

@@ -14,6 +14,8 @@ use crate::text::one_line;
 
 const METHODS: [&str; 9] =
     ["get", "put", "post", "delete", "options", "head", "patch", "trace", "query"];
+const PATH_FIELDS: [&str; 5] =
+    ["summary", "description", "servers", "parameters", "additionalOperations"];
 const MAX_OPERATIONS: usize = 50_000;
 /// A first sentence that is longer is no summary.
 const MAX_SENTENCE: usize = 200;
@@ -131,7 +133,7 @@ pub fn load(path: &Path) -> Result<Api, Problem> {
         servers.push(Server::default());
     }
     let title = match files.get(root, "info")? {
-        Some(info) => files.text(info, "title")?.map(|title| title.trim().to_owned()),
+        Some(info) => files.text(info, "title")?.map(|title| title.to_string()),
         None => None,
     };
     let operations = operations(&mut files, root, &servers)?;
@@ -143,7 +145,7 @@ fn is_swagger(files: &mut Files, root: Id) -> Result<bool, Problem> {
     for (field, major) in [("openapi", "3"), ("swagger", "2")] {
         let Some(node) = files.get(root, field)? else { continue };
         let version = files.as_text(node)?.unwrap_or_default();
-        return if version.trim().split('.').next() == Some(major) {
+        return if version.split('.').next() == Some(major) {
             Ok(field == "swagger")
         } else {
             Err(files.problem(node, "this version is not known; expected OpenAPI 3 or Swagger 2.0"))
@@ -192,7 +194,15 @@ fn operations(files: &mut Files, root: Id, servers: &[Server]) -> Result<Vec<Ope
 fn methods(files: &mut Files, item: Id) -> Result<Vec<(Method, Id)>, Problem> {
     expect_map(files, item, "methods")?;
     let mut named = files.entries(item)?;
-    named.retain(|name, _| METHODS.iter().any(|method| name.eq_ignore_ascii_case(method)));
+    named.retain(|name, value| {
+        let is_method = METHODS.iter().any(|method| name.eq_ignore_ascii_case(method));
+        let is_known = PATH_FIELDS.contains(&&**name) || name.starts_with("x-");
+        // API Gateway's stand-in for every method is an extension, but holds an operation.
+        if !(is_method || is_known) || &**name == "x-amazon-apigateway-any-method" {
+            files.warn(*value, &format!("`{name:.100}` is not an HTTP method, and is left out"));
+        }
+        is_method
+    });
     named.extend(files.entries_at(item, "additionalOperations")?);
     let method = |(name, operation): (&std::rc::Rc<str>, &Id)| {
         let method = name.to_ascii_uppercase().parse().ok().filter(|_| !name.contains(['*', '|']));
@@ -212,10 +222,10 @@ fn expect_map(files: &mut Files, node: Id, of: &str) -> Result<(), Problem> {
 
 fn summary(files: &mut Files, operation: Id) -> Result<Option<String>, Problem> {
     if let Some(summary) = files.text(operation, "summary")? {
-        return Ok(Some(summary.trim().replace("\r\n", "\n")));
+        return Ok(Some(summary.replace("\r\n", "\n")));
     }
     Ok(files.text(operation, "description")?.and_then(|description| {
-        let line = description.trim().lines().next()?.trim();
+        let line = description.lines().next()?.trim();
         let sentence = line.find(". ").map_or(line, |stop| &line[..=stop]);
         (sentence.len() <= MAX_SENTENCE).then(|| sentence.to_owned())
     }))

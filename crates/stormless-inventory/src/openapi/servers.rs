@@ -35,7 +35,7 @@ pub(super) fn of_swagger(files: &mut Files, root: Id) -> Result<Server, Problem>
     let scheme = if has("http") && !has("https") { "http" } else { "https" };
     let host = files.text(root, "host")?.unwrap_or_default();
     let base = files.text(root, "basePath")?.unwrap_or_default();
-    let (host, base) = (host.trim().trim_end_matches('/'), base.trim().trim_start_matches('/'));
+    let (host, base) = (host.trim_end_matches('/'), base.trim_start_matches('/'));
     let scheme = if host.contains("://") { String::new() } else { format!("{scheme}://") };
     Ok(Server::at(&format!("{scheme}{host}/{base}")))
 }
