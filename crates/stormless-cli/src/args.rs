@@ -14,7 +14,7 @@ use stormless_core::{
 
 use crate::exit::Usage;
 
-const DEFAULT_CONFIG: &str = "stormless.toml";
+pub const DEFAULT_CONFIG: &str = "stormless.toml";
 
 #[derive(clap::Args)]
 pub struct ConfigArgs {

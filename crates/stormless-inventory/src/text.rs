@@ -1,6 +1,6 @@
-//! Other people's text, made safe for the place where it is shown.
+//! Text as it is shown: other people's made safe for its place, and numbers made readable.
 
-use std::fmt::Write;
+use std::{fmt::Write, time::Duration};
 
 /// Whether `c` could break a line, drive a terminal or reorder what is shown.
 fn is_unprintable(c: char) -> bool {
@@ -30,4 +30,17 @@ pub fn toml_string(text: &str) -> String {
 /// A number with its noun.
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// A time as the file would write it, to the millisecond.
+pub fn duration(time: Duration) -> String {
+    let millis = (time.as_micros() + 500) / 1000;
+    let whole = |unit: u128, least: u128| millis >= unit * least && millis.is_multiple_of(unit);
+    match millis {
+        _ if whole(86_400_000, 2) => format!("{}d", millis / 86_400_000),
+        _ if whole(3_600_000, 1) => format!("{}h", millis / 3_600_000),
+        _ if whole(60_000, 2) => format!("{}m", millis / 60_000),
+        1..1000 => format!("{millis}ms"),
+        _ => format!("{}s", millis as f64 / 1000.0),
+    }
 }

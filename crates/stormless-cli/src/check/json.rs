@@ -1,0 +1,91 @@
+//! The report for programs. These fields are public.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use stormless_inventory::check::{
+    Explanation, Finding, First, Reaction, Report, Row, Setting, Severity,
+};
+
+fn millis(time: Duration) -> u64 {
+    ((time.as_micros() + 500) / 1000).try_into().unwrap_or(u64::MAX)
+}
+
+pub fn report(report: &Report) -> Value {
+    let finding = |finding: &Finding| {
+        json!({
+            "code": finding.code.as_str(),
+            "severity": finding.code.severity().as_str(),
+            "message": finding.message,
+            "help": finding.help,
+            "file": finding.excerpt.file,
+            "line": finding.excerpt.line,
+            "column": finding.excerpt.column,
+            "upstream": finding.upstream,
+            "endpoint": finding.endpoint,
+        })
+    };
+    let allowed = report.findings.iter().filter_map(|found| {
+        let (reason, mut fields) = (found.allowed.as_deref()?, finding(found));
+        fields["reason"] = reason.into();
+        Some(fields)
+    });
+    json!({
+        "errors": report.count(Severity::Error),
+        "warnings": report.count(Severity::Warning),
+        "findings": Value::from_iter(report.standing().map(finding)),
+        "allowed": Value::from_iter(allowed),
+        "endpoints": Value::from_iter(report.rows.iter().map(endpoint)),
+    })
+}
+
+fn endpoint(row: &Row) -> Value {
+    let worst = row.worst_case;
+    json!({
+        "upstream": row.upstream,
+        "method": row.method.as_str(),
+        "path": row.path,
+        "line": row.line,
+        "effect": row.effect,
+        "owner": row.owner,
+        "safety": row.safety.as_str(),
+        "why": row.why,
+        "deadline_ms": millis(row.deadline),
+        "max_attempts": row.max_attempts,
+        "worst_case": {
+            "requests": (!worst.is_cut_short).then_some(worst.requests),
+            "in_doubt": (!worst.is_cut_short).then_some(if row.safety.is_write() { worst.doubtful } else { 0 }),
+            "time_ms": millis(worst.time),
+        },
+        "on_unknown": row.on_unknown,
+        "ready": row.is_ready,
+    })
+}
+
+pub fn explanation(explanation: &Explanation) -> Value {
+    let setting = |Setting { name, value, source, line }: &Setting| {
+        (*name, json!({ "value": value, "source": source, "line": line }))
+    };
+    let reaction = |Reaction { signal, run }: &Reaction| {
+        json!({
+            "signal": signal,
+            "then": match run.first {
+                First::Retry => "retry",
+                First::Check => "status-check",
+                First::Stop => "stop",
+            },
+            "attempts": run.attempts,
+            "checks": run.checks,
+            "time_ms": millis(run.took),
+            "outcome": run.ending.map(|ending| ending.outcome.as_str()),
+            "stop": run.ending.and_then(|ending| ending.stop).map(|stop| stop.as_str()),
+        })
+    };
+    json!({
+        "upstream": explanation.upstream,
+        "endpoint": explanation.endpoint.as_ref().map(|(name, _)| name),
+        "line": explanation.endpoint.as_ref().map(|(_, line)| line),
+        "settings": Value::from_iter(explanation.settings.iter().map(setting)),
+        "signals": Value::from_iter(explanation.reactions.iter().map(reaction)),
+    })
+}

@@ -1,0 +1,138 @@
+//! `stormless check`: audits `stormless.toml`, or explains one request.
+
+mod json;
+mod markdown;
+mod terminal;
+
+use std::{
+    fs::File,
+    io::{self, IsTerminal, Read, Write},
+    path::{Path, PathBuf},
+};
+
+use stormless_core::file::{self, values::MethodName};
+use stormless_inventory::{
+    check::{Drift, Explanation, Inventory, Report, Row, Severity},
+    text::{count, duration},
+};
+
+use crate::{
+    args::DEFAULT_CONFIG,
+    exit::{Exit, Usage},
+    init,
+};
+
+const TIME_NOTE: &str =
+    "A server's Retry-After can stretch a call to its deadline, and never past it.";
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  stormless check
+  stormless check --openapi openapi.yaml --markdown
+  stormless check --explain POST https://orders.example/v1/orders
+  stormless check --schema > stormless.schema.json
+
+Exit codes:
+  0  no errors, though there may be warnings
+  1  errors
+  2  bad usage, or a file that cannot be read")]
+#[command(group = clap::ArgGroup::new("subject").args(["openapi", "explain"]))]
+pub struct Args {
+    /// The file to audit [default: ./stormless.toml]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Also report where the file and this OpenAPI document have drifted apart
+    #[arg(long, value_name = "FILE")]
+    openapi: Option<PathBuf>,
+    /// Show what applies to one request, and what would happen on each signal; nothing is sent
+    #[arg(long, num_args = 2, value_names = ["METHOD", "URL"], action = clap::ArgAction::Set)]
+    explain: Option<Vec<String>>,
+    /// The upstream that --openapi describes, or that a bare path in --explain is below
+    #[arg(long, value_name = "NAME", requires = "subject")]
+    upstream: Option<String>,
+    /// Write JSON
+    #[arg(long)]
+    json: bool,
+    /// Write Markdown, for a pull request
+    #[arg(long, conflicts_with_all = ["json", "explain"])]
+    markdown: bool,
+    /// Print the JSON Schema of stormless.toml, for editors
+    #[arg(long, exclusive = true)]
+    schema: bool,
+}
+
+pub fn run(args: Args) -> Result<Exit, Usage> {
+    let print = |text: &str| Exit::after_output(io::stdout().write_all(text.as_bytes()));
+    if args.schema {
+        return Ok(print(&format!("{:#}\n", file::json_schema())));
+    }
+    let colour =
+        io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|it| it.is_empty());
+    let (inventory, upstream) = (read(&args)?, args.upstream.as_deref());
+    if let Some([method, url]) = args.explain.as_deref() {
+        let MethodName(method) = method.parse().map_err(|error| Usage::of("--explain", error))?;
+        let explanation = Explanation::of(&inventory, &method, url, upstream)
+            .map_err(|problem| Usage::of("--explain", problem))?;
+        return Ok(print(&if args.json {
+            format!("{:#}\n", json::explanation(&explanation))
+        } else {
+            terminal::explanation(&explanation, colour)
+        }));
+    }
+    let api = args.openapi.as_deref().map(init::read_api).transpose()?;
+    let drift = api.as_ref().map(|api| Drift::new(&inventory, api, upstream)).transpose();
+    let report = Report::of(&inventory, drift.map_err(|why| Usage::of("--openapi", why))?.as_ref());
+    let printed = print(&if args.json {
+        format!("{:#}\n", json::report(&report))
+    } else if args.markdown {
+        markdown::report(&report)
+    } else {
+        terminal::report(&report, colour)
+    });
+    Ok(if report.count(Severity::Error) > 0 { Exit::Failure } else { printed })
+}
+
+fn read(args: &Args) -> Result<Inventory, Usage> {
+    let (path, mut bytes) =
+        (args.config.as_deref().unwrap_or(Path::new(DEFAULT_CONFIG)), Vec::new());
+    if args.config.is_some() || path.symlink_metadata().is_ok() {
+        File::open(path)
+            .and_then(|opened| opened.take(file::MAX_BYTES + 1).read_to_end(&mut bytes))
+            .map_err(|error| file::unreadable(path, &error))?;
+    } else if args.explain.is_none() {
+        // With no file a call has the defaults, which can be explained but not audited.
+        return Err(Usage::new("there is no stormless.toml here; `stormless init` writes one"));
+    }
+    Ok(Inventory::read(&bytes, path)?)
+}
+
+fn summary(report: &Report) -> String {
+    let ready = report.rows.iter().filter(|row| row.is_ready).count();
+    format!(
+        "{ready} of {} ready: {}, {}, {} allowed",
+        count(report.rows.len(), "endpoint"),
+        count(report.count(Severity::Error), "error"),
+        count(report.count(Severity::Warning), "warning"),
+        report.findings.len() - report.standing().count(),
+    )
+}
+
+/// What a call to the endpoint is allowed.
+fn limits(row: &Row) -> String {
+    format!("{} in {}", count(row.max_attempts as usize, "attempt"), duration(row.deadline))
+}
+
+fn worst_case(row: &Row) -> String {
+    let worst = row.worst_case;
+    let least = if worst.is_cut_short { "at least " } else { "" };
+    let mut text = format!("{least}{}", count(worst.requests as usize, "request"));
+    if row.safety.is_write() && worst.doubtful < worst.requests {
+        text += &format!(" ({} in doubt)", worst.doubtful);
+    }
+    format!("{text}, {}", duration(worst.time))
+}
+
+/// An answer that the file may lack, and that a read does not need.
+fn answer<'a>(row: &Row, stated: Option<&'a str>) -> &'a str {
+    stated.unwrap_or(if row.safety.is_write() { "not stated" } else { "" })
+}

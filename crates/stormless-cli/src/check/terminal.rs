@@ -1,0 +1,114 @@
+//! The report for a person at a terminal.
+
+use stormless::{Outcome, Safety};
+use stormless_inventory::{
+    check::{Explanation, Finding, First, Report, Row, Run, Severity},
+    text::{count, duration},
+};
+use stormless_lab::report::{Align, Cell, Table, Tone, printable};
+
+use super::{TIME_NOTE, answer, limits, summary, worst_case};
+
+pub fn report(report: &Report, colour: bool) -> String {
+    let mut text: String = report.standing().map(|found| finding(found, colour)).collect();
+    for Finding { code, message, allowed, .. } in &report.findings {
+        if let Some(reason) = allowed {
+            let line = format!("allowed[{}]: {message}: {reason}", code.as_str());
+            text += &format!("{}\n\n", Tone::Muted.paint(&line, colour));
+        }
+    }
+    for rows in report.rows.chunk_by(|one, next| one.upstream == next.upstream) {
+        let (upstream, table) = (printable(&rows[0].upstream), readiness(rows));
+        text += &format!("upstream {upstream}\n{}\n", table.to_text(colour));
+    }
+    if report.rows.iter().any(|row| row.worst_case.time < row.deadline) {
+        text += &format!("{TIME_NOTE}\n");
+    }
+    text + &summary(report) + "\n"
+}
+
+fn finding(finding: &Finding, colour: bool) -> String {
+    let Finding { code, message, help, excerpt, .. } = finding;
+    let tone = if code.severity() == Severity::Error { Tone::Bad } else { Tone::Warn };
+    let label = tone.paint(&format!("{}[{}]", code.severity().as_str(), code.as_str()), colour);
+    let margin = " ".repeat(excerpt.line.to_string().len());
+    format!("{label}: {message}\n{excerpt}\n{margin} = help: {help}\n\n")
+}
+
+fn table<const N: usize>(columns: [&str; N]) -> Table {
+    Table::new(columns.map(|name| (name, Align::Left)))
+}
+
+fn readiness(rows: &[Row]) -> Table {
+    let mut table = table(["endpoint", "safety", "allowed", "worst case", "ready"]);
+    for row in rows {
+        table.row([
+            format!("{} {}", row.method, row.path).into(),
+            row.safety.as_str().into(),
+            limits(row).into(),
+            worst_case(row).into(),
+            if row.is_ready { Cell::new("yes", Tone::Good) } else { Cell::new("no", Tone::Bad) },
+        ]);
+        // A GET's row says it all.
+        if !(row.safety.is_write() || Safety::of_method(&row.method).is_write()) {
+            continue;
+        }
+        for (question, answer) in [
+            ("effect", answer(row, row.effect.as_deref())),
+            ("why safe", &row.why),
+            ("if unknown", answer(row, row.on_unknown.as_deref())),
+            ("owner", answer(row, row.owner.as_deref())),
+        ] {
+            if !answer.is_empty() {
+                table.note(format!("{question}: {answer}"));
+            }
+        }
+    }
+    table
+}
+
+pub fn explanation(explanation: &Explanation, colour: bool) -> String {
+    let upstream = printable(explanation.upstream.as_deref().unwrap_or("none is listed"));
+    let endpoint = match &explanation.endpoint {
+        Some((name, line)) => format!("{}, line {line}", printable(name)),
+        None => "none matches".into(),
+    };
+    let mut settings = table(["setting", "value", "from"]);
+    for setting in &explanation.settings {
+        let line = setting.line.map(|line| format!(", line {line}")).unwrap_or_default();
+        let tone = if setting.source == "default" { Tone::Muted } else { Tone::Plain };
+        let from = format!("{}{line}", setting.source);
+        settings.row([setting.name, &setting.value, &from].map(|text| Cell::new(text, tone)));
+    }
+    let mut reactions = table(["signal", "then", "if it goes on", "outcome", "stop reason"]);
+    for reaction in &explanation.reactions {
+        let Run { first, attempts, checks, took, ending, .. } = reaction.run;
+        let then = match first {
+            First::Retry => "retry",
+            First::Check => "status check",
+            First::Stop => "stop",
+        };
+        let checks = if checks > 0 {
+            format!(", {}", count(checks as usize, "check"))
+        } else {
+            String::new()
+        };
+        let outcome = ending.map_or(Cell::from("-"), |ending| {
+            let tone = if ending.outcome == Outcome::Unknown { Tone::Warn } else { Tone::Plain };
+            Cell::new(ending.outcome.as_str(), tone)
+        });
+        reactions.row([
+            reaction.signal.into(),
+            then.into(),
+            format!("{}{checks}, {}", count(attempts as usize, "attempt"), duration(took)).into(),
+            outcome,
+            ending.and_then(|ending| ending.stop).map_or("-", |stop| stop.as_str()).into(),
+        ]);
+    }
+    format!(
+        "upstream  {upstream}\nendpoint  {endpoint}\n\n{}\n{}\n\
+         Pauses are average, answers have no hint, and a status check finds no write.\n",
+        settings.to_text(colour),
+        reactions.to_text(colour)
+    )
+}

@@ -1,0 +1,90 @@
+//! The kinds of finding. Their names are public, as users' files allow them by name.
+
+/// Whether a finding fails the check.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Severity {
+    /// It does.
+    Error,
+    /// It does not.
+    Warning,
+}
+
+impl Severity {
+    /// The name used in reports.
+    pub const fn as_str(self) -> &'static str {
+        match self {
+            Self::Error => "error",
+            Self::Warning => "warning",
+        }
+    }
+}
+
+macro_rules! codes {
+    ($($code:ident = $name:literal, $severity:ident;)*) => {
+        /// A kind of finding. `docs/check.md` describes each.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[allow(missing_docs)]
+        pub enum Code { $($code),* }
+
+        impl Code {
+            /// Every code.
+            pub const ALL: &[Self] = &[$(Self::$code),*];
+
+            /// The name used in reports and in `allow`.
+            pub const fn as_str(self) -> &'static str {
+                match self { $(Self::$code => $name),* }
+            }
+
+            /// Whether it fails the check.
+            pub const fn severity(self) -> Severity {
+                match self { $(Self::$code => Severity::$severity),* }
+            }
+        }
+    };
+}
+
+codes! {
+    MissingEffect = "missing-effect", Error;
+    MissingOwner = "missing-owner", Error;
+    MissingOnUnknown = "missing-on-unknown", Error;
+    MissingWhy = "missing-why", Error;
+    MissingRetention = "missing-retention", Error;
+    MissingScope = "missing-scope", Error;
+    MissingConcurrent = "missing-concurrent", Error;
+    ShortRetention = "short-retention", Error;
+    MissingStatusCheck = "missing-status-check", Error;
+    SettleTooLong = "settle-too-long", Error;
+    EndpointClash = "endpoint-clash", Error;
+    BadAllow = "bad-allow", Error;
+    UnlistedWrite = "unlisted-write", Error;
+    UndeclaredKey = "undeclared-key", Error;
+    NoJitter = "no-jitter", Warning;
+    NoBudget = "no-budget", Warning;
+    AttemptsDoNotFit = "attempts-do-not-fit", Warning;
+    CredentialsInUrl = "credentials-in-url", Warning;
+    MissingUrl = "missing-url", Warning;
+    SettleAfterTimeout = "settle-after-timeout", Warning;
+    UnusedKey = "unused-key", Warning;
+    UnusedAllow = "unused-allow", Warning;
+    UnlistedRead = "unlisted-read", Warning;
+    UnknownEndpoint = "unknown-endpoint", Warning;
+}
+
+impl Code {
+    /// The code called `name`, in any letter case and with `_` for `-`.
+    pub(super) fn named(name: &str) -> Option<Self> {
+        let name = name.trim().to_ascii_lowercase().replace('_', "-");
+        Self::ALL.iter().copied().find(|code| code.as_str() == name)
+    }
+
+    /// A file with a clash does not load, whatever it allows.
+    pub(super) fn can_be_allowed(self) -> bool {
+        !matches!(self, Self::EndpointClash | Self::BadAllow | Self::UnusedAllow)
+    }
+
+    /// Whether it may take an OpenAPI document to find it.
+    pub(super) fn is_drift(self) -> bool {
+        use Code::*;
+        matches!(self, UnlistedWrite | UnlistedRead | UndeclaredKey | UnknownEndpoint | UnusedKey)
+    }
+}

@@ -1,0 +1,224 @@
+//! Where an inventory and its API's document have drifted apart.
+
+use std::{collections::HashMap, ptr};
+
+use indexmap::IndexMap;
+use stormless_core::{
+    Safety,
+    file::Node,
+    path,
+    routes::{Contract, Site},
+    status::Checking,
+};
+
+use super::{
+    Code, Inventory,
+    findings::{Findings, Subject},
+    inventory::Entry,
+    readiness::carrier,
+};
+use crate::{
+    openapi::{Api, Carrier, Operation, Server},
+    template,
+    text::one_line,
+};
+
+/// A document's operations, each placed in an upstream of an inventory.
+#[derive(Debug)]
+pub struct Drift<'a> {
+    inventory: &'a Inventory,
+    /// By the upstream's name.
+    placed: IndexMap<&'a str, Vec<Placed<'a>>>,
+}
+
+#[derive(Debug)]
+struct Placed<'a> {
+    operation: &'a Operation,
+    /// Its template, below the upstream's URL.
+    path: String,
+    /// The endpoint that its requests match.
+    reaches: Option<&'a Contract>,
+}
+
+impl<'a> Drift<'a> {
+    /// Compares `api` with the upstream called `name`. With no name, that is the one with the
+    /// document's URL, or else the one that lists most of its operations.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such upstream.
+    pub fn new(inventory: &'a Inventory, api: &'a Api, name: Option<&str>) -> Result<Self, String> {
+        let sites: Vec<_> = match name {
+            Some(name) => {
+                vec![inventory.routes.listed_site(name).map_err(|it| one_line(&it.to_string()))?]
+            }
+            None => inventory.routes.sites().iter().collect(),
+        };
+        let mut groups: IndexMap<Option<&Server>, Vec<&Operation>> = IndexMap::new();
+        for operation in &api.operations {
+            groups.entry(operation.server.as_ref()).or_default().push(operation);
+        }
+        groups.sort_by_key(|server, _| server.is_some());
+        let mut placed = IndexMap::<&str, Vec<_>>::new();
+        for (server, operations) in groups {
+            let servers = server.map_or(&api.servers[..], std::slice::from_ref);
+            let has_url = |site: &Site| {
+                let url = site.url.as_ref().map(ToString::to_string);
+                url.is_some() && servers.iter().any(|server| server.url == url)
+            };
+            let mut candidates: Vec<_> =
+                sites.iter().map(|site| (*site, place(site, servers, &operations))).collect();
+            if candidates.iter().any(|(site, _)| has_url(site)) {
+                candidates.retain(|(site, _)| has_url(site));
+            } else {
+                let is_clear = |site: &Site, placed_there: &[Placed<'_>]| {
+                    sites.len() == 1 || listed(placed_there) > 0 || placed.contains_key(&*site.name)
+                };
+                candidates.retain(|(site, placed_there)| is_clear(site, placed_there));
+                candidates.sort_by_cached_key(|(_, placed)| std::cmp::Reverse(listed(placed)));
+                candidates.truncate(1);
+            }
+            if candidates.is_empty() {
+                return Err("no upstream has the document's URL or any of its operations; add one, or name it with --upstream".into());
+            }
+            for (site, operations) in candidates {
+                placed.entry(&site.name).or_default().extend(operations);
+            }
+        }
+        Ok(Self { inventory, placed })
+    }
+
+    pub(super) fn report(&self, findings: &mut Findings<'_>) {
+        for (name, operations) in &self.placed {
+            let site = self.inventory.routes.site_named(name);
+            let Some(table) = self.inventory.table_of(site) else { continue };
+            let subject = Subject { table: Some(table), upstream: Some(name), endpoint: None };
+            let mut reached = HashMap::<_, Vec<_>>::new();
+            for placed in operations {
+                if let Some(contract) = placed.reaches {
+                    reached.entry(ptr::from_ref(contract)).or_default().push(placed);
+                }
+                if !placed.is_listed() {
+                    let (method, path) = (&placed.operation.method, &placed.path);
+                    let is_write = Safety::of_method(method).is_write();
+                    findings.add(
+                        subject,
+                        if is_write { Code::UnlistedWrite } else { Code::UnlistedRead },
+                        table,
+                        &format!("the API has `{method} {path}`, which upstream `{name}` lacks"),
+                        "add its endpoint; `stormless init --openapi FILE --output -` drafts it",
+                    );
+                }
+            }
+            for entry in self.inventory.entries_of(site) {
+                let served =
+                    reached.remove(&ptr::from_ref(entry.route.contract)).unwrap_or_else(|| {
+                        operations.iter().filter(|placed| placed.covers(&entry)).collect()
+                    });
+                compare(&entry, &served, findings);
+            }
+        }
+    }
+}
+
+/// Places `operations` in `site`. The base path may be in its URL or in its endpoints' paths, and
+/// a gateway may have another, so the reading that lists the most is taken.
+fn place<'a>(site: &'a Site, servers: &[Server], operations: &[&'a Operation]) -> Vec<Placed<'a>> {
+    let own_base = site.url.as_ref().map_or("", |url| url.path());
+    let under = |base: &str| -> Vec<_> {
+        let place = |operation: &&'a Operation| {
+            let relative = template::from_openapi(&operation.path);
+            let whole = format!("{base}{relative}");
+            let path = path::below(&whole, own_base).map_or(relative, str::to_owned);
+            let contract = site.route(&operation.method, &template::sample(&path)).contract;
+            Placed { operation, path, reaches: contract.name.is_some().then_some(contract) }
+        };
+        operations.iter().map(place).collect()
+    };
+    let bases = servers.iter().take(8).map(|server| server.base_path.as_str());
+    // Of equals the last is kept, which takes the paths as they are.
+    bases.chain([own_base]).map(under).max_by_key(|placed| listed(placed)).unwrap_or_default()
+}
+
+fn listed(operations: &[Placed<'_>]) -> usize {
+    operations.iter().filter(|placed| placed.is_listed()).count()
+}
+
+impl Placed<'_> {
+    /// `/orders/bulk` matches `/orders/{id}`, but is not what that endpoint describes.
+    fn is_listed(&self) -> bool {
+        self.reaches.and_then(|contract| contract.name.as_deref()).is_some_and(|name| {
+            name.contains("{*") || name.matches('{').count() <= self.path.matches('{').count()
+        })
+    }
+
+    /// Whether `entry` is for some of this operation's requests, as `/jobs/mail` is for `/jobs/{kind}`.
+    fn covers(&self, entry: &Entry<'_>) -> bool {
+        if self.operation.method != entry.method {
+            return false;
+        }
+        let mut own = entry.template().split('/');
+        for segment in self.path.split('/') {
+            match own.next() {
+                Some(_) if segment.starts_with("{*") => return true,
+                Some(own)
+                    if own == segment || segment.starts_with('{') && segment.ends_with('}') => {}
+                _ => return false,
+            }
+        }
+        own.next().is_none()
+    }
+}
+
+/// Compares an endpoint with the operations that it serves.
+fn compare(entry: &Entry<'_>, served: &[&Placed<'_>], findings: &mut Findings<'_>) {
+    let (name, route) = (entry.name(), entry.route);
+    let at = entry.table.get("key").or(entry.table.get("safety")).unwrap_or(entry.path);
+    if served.is_empty() {
+        let message = format!("the API has no `{name}`");
+        let help = "correct its method or its path, or remove it";
+        findings.add(entry.into(), Code::UnknownEndpoint, entry.path, &message, help);
+    }
+    if route.safety != Safety::Key {
+        let key = served.first().and_then(|placed| placed.operation.keys.first());
+        let is_shared = |key: &&_| served.iter().all(|placed| placed.operation.keys.contains(key));
+        if let (Some(key), Safety::Never, None) =
+            (key.filter(is_shared), route.safety, entry.table.get("key"))
+        {
+            let message =
+                format!("the API declares a key in {}, which `{name}` does not use", key.carrier);
+            let help = "set `safety = \"key\"` and its `key`, so that it can be retried";
+            findings.add(entry.into(), Code::UnusedKey, at, &message, help);
+        }
+        return;
+    }
+    // A preset and the guard vouch for their keys themselves.
+    let carrier = carrier(&route.contract.key);
+    let is_presets = |header: &Node| carrier == Carrier::Header(header.text().into());
+    if route.status_check.is_some_and(|check| check.checking() == Checking::Guard)
+        || entry
+            .layers
+            .in_preset("safety")
+            .and(entry.layers.in_preset("key.header"))
+            .is_some_and(is_presets)
+    {
+        return;
+    }
+    let lacking =
+        served.iter().find(|it| !it.operation.keys.iter().any(|key| key.carrier == carrier));
+    if lacking.is_some() || served.is_empty() {
+        let mut message =
+            format!("`{name}` relies on a key in {carrier}, which the API does not declare");
+        if let Some(other) = lacking.filter(|placed| placed.path != entry.template()) {
+            message += &format!(" for `{}`", other.path);
+        }
+        let help = match lacking.and_then(|placed| placed.operation.keys.first()) {
+            Some(key) => format!("use the one that it declares, in {}", key.carrier),
+            None => {
+                "set `safety = \"never\"`: a key that the server ignores lets a write run twice"
+                    .into()
+            }
+        };
+        findings.add(entry.into(), Code::UndeclaredKey, at, &message, &help);
+    }
+}

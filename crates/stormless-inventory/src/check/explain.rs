@@ -1,0 +1,273 @@
+//! What applies to one request, where that comes from, and what its call would do.
+
+use std::{
+    ptr,
+    time::{Duration, SystemTime},
+};
+
+use http::{HeaderMap, Method, StatusCode, Uri};
+use stormless_core::{
+    Fault, Safety, Signal,
+    policy::Limits,
+    routes::{Origin, Route, Target},
+    signal::read_head,
+    status::Checking,
+    time::parse_duration,
+    upstream::default_port,
+};
+
+use super::{
+    Inventory, Run,
+    inventory::{Entry, Layer, Layers},
+    readiness::carrier,
+    rehearsal::Scene,
+};
+use crate::text::{duration, one_line};
+
+/// How the engine would treat one request.
+#[derive(Debug)]
+pub struct Explanation {
+    /// The upstream that it belongs to, if that is listed.
+    pub upstream: Option<String>,
+    /// The endpoint that it matches, and that endpoint's line.
+    pub endpoint: Option<(String, usize)>,
+    /// What is in force.
+    pub settings: Vec<Setting>,
+    /// What would follow each signal.
+    pub reactions: Vec<Reaction>,
+}
+
+/// One value in force.
+#[derive(Debug)]
+pub struct Setting {
+    /// Its key in the file.
+    pub name: &'static str,
+    /// Its value, as the file would write it.
+    pub value: String,
+    /// The layer that it comes from.
+    pub source: String,
+    /// Its line, if it is in the file.
+    pub line: Option<usize>,
+}
+
+/// What a call does if every attempt brings one signal, and any status check finds no write.
+#[derive(Debug)]
+pub struct Reaction {
+    /// The signal.
+    pub signal: &'static str,
+    /// The call.
+    pub run: Run,
+}
+
+impl Explanation {
+    /// Explains a request for `url`. A path alone is below the upstream called `upstream`, or else
+    /// below the only one.
+    ///
+    /// # Errors
+    ///
+    /// If `url` is neither, or the engine would not load the file.
+    pub fn of(
+        inventory: &Inventory,
+        method: &Method,
+        url: &str,
+        upstream: Option<&str>,
+    ) -> Result<Self, String> {
+        if !inventory.clashes.is_empty() {
+            return Err("the file has endpoints that clash; `stormless check` shows them".into());
+        }
+        let route = route(inventory, method, url, upstream)?;
+        let entry = inventory
+            .entries_of(route.site)
+            .find(|entry| ptr::eq(entry.route.contract, route.contract));
+        // A HEAD may have matched a GET's endpoint.
+        let covered = entry.as_ref().map_or(method, |entry| &entry.method);
+        let layers = inventory.layers(route.site, Some(covered), entry.as_ref().map(|it| it.table));
+        let mut settings = Settings { layers, all: Vec::new() };
+        settings.contract(route, method, entry.as_ref());
+        settings.policy(&route.contract.limits);
+        settings.upstream(route);
+        Ok(Self {
+            upstream: route.site.index.map(|_| route.site.name.to_string()),
+            endpoint: entry.map(|it| (it.name().to_owned(), inventory.file.line(it.path))),
+            settings: settings.all,
+            reactions: reactions(route),
+        })
+    }
+}
+
+fn route<'a>(
+    inventory: &'a Inventory,
+    method: &Method,
+    url: &str,
+    upstream: Option<&str>,
+) -> Result<Route<'a>, String> {
+    const EXPECTED: &str = "expected a URL such as https://orders.example/v1/orders, or a path";
+    let routes = &inventory.routes;
+    let home = match (upstream, routes.sites()) {
+        (Some(name), _) => Some(routes.listed_site(name).map_err(|it| one_line(&it.to_string()))?),
+        (None, [only]) => Some(only),
+        (None, _) => None,
+    };
+    let url = url.trim().split(['?', '#']).next().unwrap_or_default().replace(' ', "%20");
+    let (uri, whole): (Uri, String) = match home {
+        _ if !url.starts_with('/') => (url.parse().map_err(|_| EXPECTED)?, String::new()),
+        Some(site) => {
+            (Uri::default(), format!("{}{url}", site.url.as_ref().map_or("", |it| it.path())))
+        }
+        None => return Err("give the whole URL, or name its upstream with --upstream".into()),
+    };
+    let origin = match (uri.scheme_str(), uri.host()) {
+        _ if url.starts_with('/') => None,
+        (Some(scheme @ ("http" | "https")), Some(host)) => {
+            let tls = scheme == "https";
+            Some(Origin { tls, host, port: uri.port_u16().unwrap_or(default_port(tls)) })
+        }
+        _ => return Err(EXPECTED.into()),
+    };
+    let path = if origin.is_some() { uri.path() } else { &whole };
+    Ok(routes.route(method, Target { origin, home: home.and_then(|site| site.index), path }))
+}
+
+struct Settings<'a> {
+    layers: Layers<'a>,
+    all: Vec<Setting>,
+}
+
+impl Settings<'_> {
+    /// Adds the value at `path`.
+    fn add(&mut self, path: &'static str, value: impl ToString) -> &mut Setting {
+        let found = self.layers.find(path);
+        let source = match found {
+            None => "default".into(),
+            Some((Layer::Endpoint, _)) => "endpoint".into(),
+            Some((Layer::Upstream, _)) => "upstream".into(),
+            Some((Layer::Policy, _)) => "[policy]".into(),
+            Some((Layer::Preset(preset), _)) => format!("preset {preset}"),
+        };
+        let own = found.filter(|(layer, _)| !matches!(layer, Layer::Preset(_)));
+        let line = own.map(|(_, node)| self.layers.file.line(node));
+        let name = path.trim_start_matches("policy.");
+        self.all.push_mut(Setting { name, value: value.to_string(), source, line })
+    }
+
+    /// Adds the value at `path` as it is written, or else `default` if there is one.
+    fn add_written(&mut self, path: &'static str, default: Option<&str>) {
+        let written = self.layers.find(path).map(|(_, node)| node.to_string());
+        if let Some(value) = written.or(default.map(Into::into)) {
+            self.add(path, value);
+        }
+    }
+
+    fn contract(&mut self, route: Route<'_>, method: &Method, entry: Option<&Entry<'_>>) {
+        const TWO_READINGS: &str = "stricter, as servers may read this path in two ways";
+        let stated = self.layers.find("safety").and_then(|(_, node)| node.text().parse().ok());
+        let usual = entry.map(|entry| entry.route.safety).or(stated);
+        let safety = self.add("safety", route.safety);
+        if route.safety != usual.unwrap_or_else(|| Safety::of_method(method)) {
+            safety.set_source(TWO_READINGS);
+        } else if stated.is_none() {
+            safety.set_source("the method");
+        }
+        let is_stated =
+            self.layers.find("not_applied").is_some_and(|(_, it)| !it.items().is_empty());
+        let not_applied = self.add("not_applied", format_args!("{:?}", route.not_applied));
+        if is_stated && route.not_applied == Default::default() {
+            not_applied.set_source(TWO_READINGS);
+        }
+        if route.safety == Safety::Key {
+            let path =
+                if route.contract.key.pointer().is_some() { "key.json" } else { "key.header" };
+            self.add(path, carrier(&route.contract.key)).name = "key";
+            for term in ["key.retention", "key.scope", "key.concurrent"] {
+                self.add_written(term, Some("not stated"));
+            }
+            for term in ["key.quoted", "key.max_length", "key.first_sent_header"] {
+                self.add_written(term, None);
+            }
+        }
+        if let Some(check) = route.status_check {
+            let value = match check.checking() {
+                Checking::Guard => "guard".into(),
+                Checking::Status { settle } => {
+                    let path =
+                        self.layers.find("status_check.path").map_or("", |(_, it)| it.text());
+                    let path = path.split('?').next().unwrap_or_default();
+                    format!("{path}, settle {}", duration(settle))
+                }
+            };
+            self.add("status_check", value);
+        }
+    }
+
+    fn policy(&mut self, limits: &Limits) {
+        let timeout = limits.attempt_timeout.map_or("not set".into(), duration);
+        self.add("policy.deadline", duration(limits.deadline));
+        self.add("policy.attempt_timeout", timeout);
+        self.add("policy.connect_timeout", duration(limits.connect_timeout));
+        self.add("policy.idle_timeout", duration(limits.idle_timeout));
+        self.add("policy.min_attempt_time", duration(limits.min_attempt_time));
+        self.add("policy.max_attempts", limits.max_attempts);
+        let (backoff, usual) = (limits.backoff, Limits::default().backoff);
+        for (path, value, default, other) in [
+            ("policy.base", backoff.base, usual.base, "lowered to a cap"),
+            ("policy.cap", backoff.cap, usual.cap, "raised to a base"),
+        ] {
+            let stated = self.layers.find(path).and_then(|(_, it)| parse_duration(it.text()).ok());
+            let setting = self.add(path, duration(value));
+            if value != stated.unwrap_or(default) {
+                setting.set_source(other);
+            }
+        }
+        self.add("policy.jitter", backoff.jitter);
+        self.add("policy.retry_on", format_args!("{:?}", limits.retry_on));
+        self.add("policy.replay_limit", format_args!("{} bytes", limits.replay_limit));
+    }
+
+    fn upstream(&mut self, route: Route<'_>) {
+        let tokens = stormless_core::storm::Storm::new(&route.site.storm).budget.tokens();
+        self.add("budget", tokens.map_or("off".into(), |tokens| format!("{tokens} tokens")));
+        for key in [
+            "shared_pause",
+            "breaker",
+            "max_in_flight",
+            "max_queued",
+            "should_retry_header",
+            "throttled_on",
+            "throttle_wait",
+        ] {
+            self.add_written(key, None);
+        }
+    }
+}
+
+impl Setting {
+    fn set_source(&mut self, source: &str) {
+        (self.source, self.line) = (source.into(), None);
+    }
+}
+
+fn reactions(route: Route<'_>) -> Vec<Reaction> {
+    let answer = |status| {
+        let headers = HeaderMap::new();
+        let signal = read_head(status, &headers, None, SystemTime::now);
+        (route.site.dialect.read(signal, &headers), Duration::ZERO)
+    };
+    let connecting = route.contract.limits.connect_timeout;
+    let scenes = [
+        ("429", answer(StatusCode::TOO_MANY_REQUESTS)),
+        ("503", answer(StatusCode::SERVICE_UNAVAILABLE)),
+        ("500", answer(StatusCode::INTERNAL_SERVER_ERROR)),
+        ("400", answer(StatusCode::BAD_REQUEST)),
+        (
+            "timeout before sending",
+            (Signal::from_fault(Fault::ConnectTimeout).not_applied(), connecting),
+        ),
+        ("timeout after sending", (Signal::from_fault(Fault::Timeout), Duration::MAX)),
+        ("connection lost", (Signal::from_fault(Fault::ConnectionLost), Duration::ZERO)),
+    ];
+    let react = |(name, (signal, takes))| Reaction {
+        signal: name,
+        run: Scene { takes, ..Scene::of(route, signal) }.play(route, &route.site.storm),
+    };
+    scenes.map(react).into()
+}

@@ -1,0 +1,199 @@
+//! Runs the engine's own state machine on a virtual clock, to learn what it would do.
+
+use std::time::{Duration, Instant};
+
+use stormless_core::{
+    Budget, Fault, Signal, StopReason,
+    call::{Call, Driver, Ending, Next, Step},
+    routes::Route,
+    status::{Checking, Found, Sighting},
+    storm::{Settings, Storm},
+    terms::Terms,
+    time::later,
+};
+
+/// A call that makes this many requests is not followed to its end.
+const MAX_REQUESTS: u32 = 10_000;
+/// The greatest random draw.
+const LONGEST: f64 = 1.0 - f64::EPSILON;
+
+/// What a call meets.
+#[derive(Clone, Copy)]
+pub(super) struct Scene {
+    /// What each attempt brings.
+    pub signal: Signal,
+    /// What the last attempt that the policy allows brings instead.
+    pub last: Option<Signal>,
+    /// How long an attempt takes, if it is given that long. A status check takes no time.
+    pub takes: Duration,
+    /// What each status check shows.
+    pub found: Found,
+    /// Each random draw.
+    pub unit: f64,
+}
+
+/// What a call does about its first attempt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum First {
+    /// It makes another.
+    Retry,
+    /// It makes a status check.
+    Check,
+    /// It ends.
+    Stop,
+}
+
+/// What a call did.
+#[derive(Clone, Copy, Debug)]
+pub struct Run {
+    /// What it did about its first attempt.
+    pub first: First,
+    /// Its attempts.
+    pub attempts: u32,
+    /// The most of them that were in doubt at one time.
+    pub doubtful: u32,
+    /// Its status checks.
+    pub checks: u32,
+    /// Whether one of those cleared its doubt.
+    pub was_cleared: bool,
+    /// Its time.
+    pub took: Duration,
+    /// How it ended, unless it went on for too long to follow.
+    pub ending: Option<Ending>,
+}
+
+/// The most that one call can cost.
+#[derive(Clone, Copy, Debug)]
+pub struct WorstCase {
+    /// Attempts and status checks together.
+    pub requests: u32,
+    /// Whether counting stopped there.
+    pub is_cut_short: bool,
+    /// The attempts that can be in doubt at one time.
+    pub doubtful: u32,
+    /// The time, unless a hint asks for a longer wait.
+    pub time: Duration,
+}
+
+impl Scene {
+    /// Every attempt brings `signal` at once, pauses are average, and a status check finds no write.
+    pub fn of(route: Route<'_>, signal: Signal) -> Self {
+        let is_guard = route.status_check.is_some_and(|check| check.checking() == Checking::Guard);
+        let found = if is_guard { Found::Cancelled } else { Found::Absent };
+        Self { signal, last: None, takes: Duration::ZERO, found, unit: 0.5 }
+    }
+
+    /// Makes a call to `route`, whose upstream's storm control is fresh and set by `settings`.
+    pub fn play(mut self, route: Route<'_>, settings: &Settings) -> Run {
+        let (key, limits) = (&route.contract.key, &route.contract.limits);
+        let terms = Terms { safety: route.safety, key, not_applied: route.not_applied, limits };
+        let (storm, start) = (Storm::new(settings), Instant::now());
+        let mut call = Call::new(terms, &storm, start, later(start, limits.deadline));
+        if let Some(check) = route.status_check.filter(|_| route.safety.is_write()) {
+            call.check_with(check.checking(), limits.deadline);
+        }
+        let (mut now, mut first, mut ending) = (start, None, None);
+        let (mut attempts, mut checks, mut was_cleared) = (0, 0, false);
+        let (mut unsettled, mut doubtful) = (0, 0);
+        while ending.is_none() && attempts + checks < MAX_REQUESTS {
+            match call.next(now, &mut self) {
+                Step::Send(turn) => {
+                    now = later(now, self.takes).min(turn.until);
+                    let last = self.last.filter(|_| turn.number >= limits.max_attempts);
+                    let signal = last.unwrap_or(self.signal);
+                    attempts += 1;
+                    unsettled += u32::from(call.may_be_applied(&signal));
+                    doubtful = doubtful.max(unsettled);
+                    first = first.or(Some(match call.record(now, &signal, &mut self) {
+                        Next::Retry(_) => First::Retry,
+                        Next::Check(_) => First::Check,
+                        Next::End(_) => First::Stop,
+                    }));
+                }
+                Step::Check(_) => {
+                    checks += 1;
+                    let seen = Sighting { found: self.found, hint: None, may_ask_again: true };
+                    call.record_check(now, &seen, &mut self);
+                    if !call.in_doubt() {
+                        (was_cleared, unsettled) = (true, 0);
+                    }
+                }
+                Step::Wait(until) | Step::Hold(until) | Step::Queue(until) => now = until,
+                Step::End(end) => ending = Some(end),
+            }
+        }
+        let first = first.unwrap_or(First::Stop);
+        Run { first, attempts, doubtful, checks, was_cleared, took: now - start, ending }
+    }
+
+    /// The same, with no storm control to cut it short.
+    fn play_freely(self, route: Route<'_>) -> Run {
+        self.play(route, &Settings { budget: Budget::unlimited(), ..Settings::default() })
+    }
+}
+
+impl Driver for Scene {
+    fn random_unit(&mut self) -> f64 {
+        self.unit
+    }
+
+    fn is_replayable(&self) -> bool {
+        true
+    }
+
+    fn scope(&self, _: bool) -> u64 {
+        0
+    }
+}
+
+const REFUSED: Signal = Signal::from_fault(Fault::Connect).not_applied();
+const LOST: Signal = Signal::from_fault(Fault::ConnectionLost);
+
+/// A call whose every connection is refused, under the policy of `route` alone.
+pub(super) fn refused_at_once(route: Route<'_>) -> Run {
+    Scene::of(route, REFUSED).play_freely(Route { status_check: None, ..route })
+}
+
+/// Whether a status check can show that a write is absent: when the write was lost at once, and
+/// when it timed out.
+pub(super) fn settles(route: Route<'_>) -> (bool, bool) {
+    let scene = Scene { unit: 0.0, ..Scene::of(route, LOST) };
+    let settles = |takes| {
+        let run = Scene { takes, ..scene }.play_freely(route);
+        // A read is never looked up, and a forgotten key is not the fault of `settle`.
+        let is_expired = run.ending.is_some_and(|end| end.stop == Some(StopReason::KeyExpired));
+        run.was_cleared || is_expired || !route.safety.is_write()
+    };
+    (settles(Duration::ZERO), settles(Duration::MAX))
+}
+
+impl WorstCase {
+    /// The worst of each kind of failure, at its quickest and at its slowest.
+    pub(super) fn of(route: Route<'_>) -> Self {
+        let mut worst =
+            Self { requests: 0, is_cut_short: false, doubtful: 0, time: Duration::ZERO };
+        let not_found = Scene::of(route, LOST).found;
+        let sightings = [not_found, Found::Nothing, Found::Applied];
+        for found in &sightings[..if route.status_check.is_some() { 3 } else { 1 }] {
+            for (signal, last) in [(REFUSED, None), (LOST, None), (REFUSED, Some(LOST))] {
+                for (takes, unit) in [(Duration::ZERO, 0.0), (Duration::MAX, LONGEST)] {
+                    let run = Scene { signal, last, takes, found: *found, unit }.play_freely(route);
+                    // A pause that does not fit ends a call early, where a shorter one would not.
+                    // Status checks spread over whatever time is left.
+                    let could_go_on = run.checks > 0
+                        || run
+                            .ending
+                            .is_none_or(|end| end.stop == Some(StopReason::DeadlineExhausted));
+                    let time = if could_go_on { route.contract.limits.deadline } else { run.took };
+                    worst = Self {
+                        requests: worst.requests.max(run.attempts + run.checks),
+                        is_cut_short: worst.is_cut_short || run.ending.is_none(),
+                        doubtful: worst.doubtful.max(run.doubtful),
+                        time: worst.time.max(time),
+                    };
+                }
+            }
+        }
+        worst
+    }
+}
