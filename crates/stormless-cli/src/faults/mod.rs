@@ -1,5 +1,7 @@
 //! `stormless faults`: a proxy that injects faults, for users' own tests.
 
+mod words;
+
 use std::{
     hash::{BuildHasher, RandomState},
     io,
@@ -15,7 +17,7 @@ use stormless_core::{
     path,
     upstream::{BaseUrl, Network},
 };
-use stormless_faults::{Fault, Proxy, ProxyBuilder};
+use stormless_faults::{Proxy, ProxyBuilder};
 use stormless_net::{
     client::Client,
     forward::{self, Gateway},
@@ -28,8 +30,6 @@ use crate::{
     exit::{Exit, Usage},
     log::LogArgs,
 };
-
-const MAX_SCRIPT: usize = 1_000_000;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -131,8 +131,8 @@ fn builder(args: &Args, seed: u64) -> Result<ProxyBuilder, Usage> {
     let (base, methods) = (base.trim_end_matches('/').to_owned(), args.methods.clone());
     let builder = Proxy::builder()
         .listen(args.listen.0)
-        .script(script(&args.script)?)
-        .random(seed, chances(&args.random)?)
+        .script(words::script(&args.script).map_err(Usage::new)?)
+        .random(seed, words::chances(&args.random).map_err(Usage::new)?)
         .only(move |request| {
             (methods.is_empty() || methods.iter().any(|method| method.0 == request.method()))
                 && path::below(request.uri().path(), &base).is_some()
@@ -140,33 +140,4 @@ fn builder(args: &Args, seed: u64) -> Result<ProxyBuilder, Usage> {
         // A path may hold a key or a token.
         .on_request(|request, fault| tracing::info!(method = %request.method(), %fault, "request"));
     Ok(if args.repeat { builder.repeat() } else { builder })
-}
-
-fn script(words: &[String]) -> Result<Vec<Fault>, Usage> {
-    let mut script = Vec::new();
-    for (number, word) in (1..).zip(words) {
-        let place = format!("--script, fault {number}");
-        let counted =
-            word.split_once('x').and_then(|(count, rest)| Some((count.trim().parse().ok()?, rest)));
-        let (count, fault) = counted.unwrap_or((1, word));
-        if count > MAX_SCRIPT - script.len() {
-            return Err(Usage::of(&place, "a script holds up to a million faults; use --repeat"));
-        }
-        let fault: Fault = fault.parse().map_err(|error| Usage::of(&place, error))?;
-        script.extend(std::iter::repeat_n(fault, count));
-    }
-    Ok(script)
-}
-
-fn chances(words: &[String]) -> Result<Vec<(f64, Fault)>, Usage> {
-    let read = |(number, word): (usize, &String)| {
-        let place = format!("--random, fault {number}");
-        let (percent, fault) = word
-            .split_once("%=")
-            .and_then(|(percent, fault)| Some((percent.trim().parse::<f64>().ok()?, fault)))
-            .filter(|(percent, _)| (0.0..=100.0).contains(percent))
-            .ok_or_else(|| Usage::of(&place, "expected a chance and a fault, as in 10%=503"))?;
-        Ok((percent / 100.0, fault.parse().map_err(|error| Usage::of(&place, error))?))
-    };
-    (1..).zip(words).map(read).collect()
 }
