@@ -1,6 +1,9 @@
 //! Bounds what the guard takes on at once: runs, waiting requests and memory.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -62,31 +65,51 @@ impl Turns {
 }
 
 /// The bytes that may be held at once.
-#[derive(Clone)]
-pub(crate) struct Memory(Arc<Semaphore>);
+pub(crate) struct Memory {
+    held: Arc<AtomicUsize>,
+    limit: usize,
+}
 
 /// Some of those bytes. Dropping it gives them back.
 #[derive(Default)]
-pub(crate) struct Reserved(Option<OwnedSemaphorePermit>);
+pub(crate) struct Reserved {
+    held: Option<Arc<AtomicUsize>>,
+    bytes: usize,
+}
 
 impl Memory {
-    pub(crate) fn new(bytes: usize) -> Self {
-        Self(semaphore(bytes))
+    pub(crate) fn new(limit: usize) -> Self {
+        Self { held: Arc::default(), limit }
     }
 
     /// Adds `bytes` to `reserved`, if there is room. It never waits: uploads that each held a part
     /// and waited for more would block one another.
     pub(crate) fn reserve(&self, reserved: &mut Reserved, bytes: usize) -> bool {
-        let Some(more) = u32::try_from(bytes)
-            .ok()
-            .and_then(|bytes| self.0.clone().try_acquire_many_owned(bytes).ok())
-        else {
-            return false;
-        };
-        match &mut reserved.0 {
-            Some(held) => held.merge(more),
-            none => *none = Some(more),
+        let more = |held: usize| held.checked_add(bytes).filter(|sum| *sum <= self.limit);
+        self.held.fetch_update(Relaxed, Relaxed, more).map(|_| self.note(reserved, bytes)).is_ok()
+    }
+
+    /// Adds `bytes` even if there is no room, for the answer of a run that cannot be undone.
+    pub(crate) fn overdraw(&self, reserved: &mut Reserved, bytes: usize) {
+        self.held.fetch_add(bytes, Relaxed);
+        self.note(reserved, bytes);
+    }
+
+    /// Refuses while answers keep it past its limit.
+    pub(crate) fn check(&self) -> Result<(), Refusal> {
+        if self.held.load(Relaxed) > self.limit { Err(Refusal::Overloaded) } else { Ok(()) }
+    }
+
+    fn note(&self, reserved: &mut Reserved, bytes: usize) {
+        reserved.held.get_or_insert_with(|| self.held.clone());
+        reserved.bytes += bytes;
+    }
+}
+
+impl Drop for Reserved {
+    fn drop(&mut self) {
+        if let Some(held) = &self.held {
+            held.fetch_sub(self.bytes, Relaxed);
         }
-        true
     }
 }

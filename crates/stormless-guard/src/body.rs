@@ -11,7 +11,7 @@ use http::HeaderMap;
 use http_body::{Frame, SizeHint};
 use http_body_util::BodyExt;
 
-use crate::BoxError;
+use crate::{BoxError, admission::Reserved};
 
 /// What the guard asks of the bodies that pass through it.
 pub trait Content:
@@ -45,6 +45,26 @@ impl<B> Body<B> {
 
     pub(crate) fn passed(body: B) -> Self {
         Self::held(Bytes::new(), HeaderMap::new(), Some(body))
+    }
+
+    /// Keeps `memory` until the last piece of what has been read is dropped, which a server does
+    /// once it has sent it.
+    pub(crate) fn counted(self, memory: Reserved) -> Self {
+        struct Counted {
+            data: Bytes,
+            _memory: Reserved,
+        }
+
+        impl AsRef<[u8]> for Counted {
+            fn as_ref(&self) -> &[u8] {
+                &self.data
+            }
+        }
+
+        if self.data.is_empty() {
+            return self;
+        }
+        Self { data: Bytes::from_owner(Counted { data: self.data, _memory: memory }), ..self }
     }
 
     /// The data and the trailers, if all of the body has been read.

@@ -186,7 +186,8 @@ impl GuardBuilder {
         self.with(|settings| settings.max_stored_body = bytes)
     }
 
-    /// The bytes of keyed requests that may be held at once. Beyond that they get a 503. It is at
+    /// The bytes of keyed requests, and of their answers until those are sent, that may be held at
+    /// once. Beyond that, new ones get a 503, and runs that have begun are still answered. It is at
     /// least `max_body`. Default: 256 MiB.
     pub fn max_buffered(self, bytes: usize) -> Self {
         self.with(|settings| settings.max_buffered = bytes)

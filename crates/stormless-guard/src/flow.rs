@@ -146,6 +146,7 @@ async fn take_in<B: Content>(
 ) -> Result<(Keyed, Body<B>), Refusal> {
     let settings = &guard.settings;
     let scope = (guard.scope)(head).ok_or(Refusal::ScopeMissing)?;
+    guard.memory.check()?;
     let (body, memory) = receive(guard, body).await?;
     let (subject, data) = (Subject::of(head), body.whole().ok_or(Refusal::BodyTooLarge)?.0.clone());
     let (fingerprint, memory) = if data.len() <= INLINE_HASH_LIMIT {
@@ -210,9 +211,13 @@ fn answer_from<R>(guard: &Shared, keyed: &Keyed, record: Record) -> Handled<R> {
             Err(Refusal::KeyUnknown)
         }
         State::Done(answer) => {
+            guard.memory.check()?;
+            let mut memory = Reserved::default();
+            guard.memory.overdraw(&mut memory, answer.len());
             let answer = Answer::decode(answer).ok_or_else(damaged)?;
             observe::request("replayed");
-            Ok(answer.replay(&guard.settings.key_header, &keyed.key_line))
+            let replay = answer.replay(&guard.settings.key_header, &keyed.key_line);
+            Ok(replay.map(|body| body.counted(memory)))
         }
     }
 }

@@ -14,7 +14,7 @@ use tokio::time::{Instant, timeout};
 
 use crate::{
     Body, CallerDeadline, InDoubt, NotApplied,
-    admission::Turn,
+    admission::{Reserved, Turn},
     answer::Answer,
     body::Content,
     builder::Shared,
@@ -150,10 +150,15 @@ async fn capture<S: Inner<B>, B: Content>(
     {
         return Ok(Ran::NotApplied(Response::from_parts(head, Body::passed(body))));
     }
-    let body = Body::read(body, guard.settings.max_stored_body, |_| true)
+    let mut memory = Reserved::default();
+    let count = |bytes| {
+        guard.memory.overdraw(&mut memory, bytes);
+        true
+    };
+    let body = Body::read(body, guard.settings.max_stored_body, count)
         .await
         .map_err(|_| Refusal::RunFailed)?;
-    Ok(Ran::Answered(Response::from_parts(head, body)))
+    Ok(Ran::Answered(Response::from_parts(head, body.counted(memory))))
 }
 
 /// An outcome comes from a stormless proxy or guard that the service has called. That answer speaks

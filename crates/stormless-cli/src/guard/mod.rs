@@ -115,7 +115,7 @@ struct ContractArgs {
     /// The largest body of an answer that is stored [default: 1MiB]
     #[arg(long, value_name = "SIZE")]
     max_stored_body: Option<Size>,
-    /// The bytes of keyed requests that may be held at once [default: 256MiB]
+    /// The bytes of keyed requests and their answers that may be held at once [default: 256MiB]
     #[arg(long, value_name = "SIZE")]
     max_buffered: Option<Size>,
     /// Run at most this many requests at once, keyed or not [default: no limit]

@@ -74,3 +74,19 @@ async fn a_backlog_of_expired_work_does_not_delay_fresh_work() {
     assert_eq!(timeout(ms(1100), rig.post("fresh")).await.unwrap(), "200 3");
     assert_eq!(backlog.join_all().await.iter().filter(|answer| answer.status == 504).count(), 497);
 }
+
+#[tokio::test(start_paused = true)]
+async fn answers_that_are_not_yet_sent_count_against_max_buffered() {
+    let guard = in_memory().max_body(10).max_buffered(1000);
+    let rig = Rig::new(guard, |_, _| async { reply(200, &"x".repeat(600)) });
+    // A run, and then a replay that takes it past the limit.
+    let unsent = [rig.open(post("a")).await, rig.open(post("a")).await];
+    for key in ["a", "b"] {
+        assert_eq!(rig.post(key).await, "503 overloaded proof");
+    }
+    assert_eq!(rig.runs(), 1);
+    drop(unsent);
+    assert!(
+        rig.post("a").await.ends_with("x replayed") && rig.post("b").await.starts_with("200 x")
+    );
+}

@@ -109,6 +109,11 @@ impl Rig {
         }
     }
 
+    /// Sends a request, and leaves its answer unread.
+    pub async fn open(&self, request: http::request::Builder) -> impl Sized + use<> {
+        self.service.clone().oneshot(request.body("sku".into()).unwrap()).await.unwrap()
+    }
+
     pub async fn post(&self, key: &str) -> String {
         self.send(post(key), "sku").await.summary()
     }
