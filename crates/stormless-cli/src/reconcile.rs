@@ -63,7 +63,7 @@ pub fn run(mut args: Args) -> Result<Exit, Usage> {
     let policy = args.policy.layer()?;
     let mut hop = Hop::from_args(&args.request, Method::POST)?;
     let config = args.config.load()?;
-    let engine = Engine::builder(config.clone()).metrics(false).build()?;
+    let engine = Engine::builder(config.clone()).max_buffered(u64::MAX).metrics(false).build()?;
     let route = hop.route(engine.routes());
     let is_guarded = match route.status_check.filter(|_| route.safety.is_write()) {
         _ if args.keys.guard => true,

@@ -15,6 +15,7 @@ use crate::exit::{Exit, Usage};
 
 /// More workers than this seldom help a sidecar, and each costs memory.
 const DEFAULT_MAX_THREADS: usize = 4;
+const TASKS: &str = "stormless_tasks";
 const BUCKETS: [f64; 15] =
     [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 120.0];
 
@@ -56,11 +57,14 @@ impl ServingArgs {
         self.threads.map_or_else(|| cores().min(DEFAULT_MAX_THREADS), usize::from)
     }
 
+    /// Also raises the process's limit on open files.
     pub fn limits(&self) -> Limits {
+        // Callers that took every file would leave none with which to serve them.
+        let seats = usize::try_from(raise_file_limit() / 4 * 3).unwrap_or(usize::MAX);
         Limits {
             header_timeout: self.header_timeout.0,
             idle_timeout: self.caller_idle_timeout.0,
-            max_connections: self.max_connections.0 as usize,
+            max_connections: seats.min(self.max_connections.0 as usize),
         }
     }
 
@@ -90,8 +94,11 @@ impl ServingArgs {
         AdminPort(port, recorder): AdminPort,
         refresh: impl Fn() + Send + Sync + 'static,
     ) -> Served {
+        metrics::describe_gauge!(TASKS, "Tasks that are alive");
+        let runtime = tokio::runtime::Handle::current();
         let admin = Admin::new(move || {
             refresh();
+            metrics::gauge!(TASKS).set(runtime.metrics().num_alive_tasks() as f64);
             recorder.render()
         });
         tracing::info!(admin = %port.addr(), "serving /healthz and /metrics on http://{}", port.addr());
@@ -115,6 +122,28 @@ impl ServingArgs {
         }
         Exit::Success
     }
+}
+
+/// Gives how many files the process may then open. The usual soft limit is 1,024, for the sake of
+/// `select`, which nothing here uses.
+#[cfg(unix)]
+fn raise_file_limit() -> u64 {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+    let limit = getrlimit(Resource::Nofile);
+    // macOS has no hard limit, yet some versions refuse a soft one above 10,240.
+    let wanted = [limit.maximum.unwrap_or(1 << 20), 10_240];
+    let current = limit.current.unwrap_or(u64::MAX);
+    let raise = |files: &u64| {
+        *files > current
+            && setrlimit(Resource::Nofile, Rlimit { current: Some(*files), ..limit }).is_ok()
+    };
+    wanted.into_iter().find(raise).unwrap_or(current)
+}
+
+#[cfg(not(unix))]
+fn raise_file_limit() -> u64 {
+    u64::MAX
 }
 
 pub fn bind(addr: SocketAddr) -> Result<Port, Usage> {

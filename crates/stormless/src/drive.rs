@@ -144,7 +144,7 @@ pub(crate) async fn drive<F: Face>(
     let started = plan.began.unwrap_or(now);
     let mut call = plan.start(storm, started);
     if identity.refusal.is_some() {
-        call.give_up(now, StopReason::NotTransient);
+        call.give_up(now, plan.refusal_stop);
     }
     let stamped = identity.stamped;
     observer = Observer::new(plan, storm, identity, call.in_doubt());

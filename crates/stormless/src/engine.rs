@@ -16,6 +16,7 @@ use stormless_core::{
 
 use crate::{
     BoxError, Config, ConfigError, Outgoing, ResponseHead, Signal,
+    body::Memory,
     clock::{Clock, Tokio},
     hooks::Hooks,
     ids, lock,
@@ -24,6 +25,7 @@ use crate::{
 /// Upstreams that the configuration does not list each get storm control of their own. Beyond this
 /// many, some that have no call running are forgotten.
 const MAX_UNLISTED: usize = 1024;
+const DEFAULT_MAX_BUFFERED: u64 = 256 << 20;
 
 /// The contracts, the policies and each upstream's storm control.
 ///
@@ -46,6 +48,7 @@ pub(crate) struct Shared {
     /// One for each of `routes.sites()`.
     storms: Vec<Storm>,
     unlisted: Arc<Unlisted>,
+    pub memory: Memory,
     pub hooks: Hooks,
     pub records_metrics: bool,
     pub hasher: RandomState,
@@ -61,6 +64,7 @@ type Unlisted = RwLock<HashMap<u64, (Arc<Storm>, Instant)>>;
 pub struct EngineBuilder {
     config: Config,
     seed: Option<u64>,
+    max_buffered: u64,
     hooks: Hooks,
     records_metrics: bool,
 }
@@ -77,10 +81,17 @@ impl Engine {
 
     /// Starts an engine that enforces `config`.
     pub fn builder(config: Config) -> EngineBuilder {
-        EngineBuilder { config, seed: None, hooks: Hooks::default(), records_metrics: true }
+        EngineBuilder {
+            config,
+            seed: None,
+            max_buffered: DEFAULT_MAX_BUFFERED,
+            hooks: Hooks::default(),
+            records_metrics: true,
+        }
     }
 
-    /// An engine that enforces `config`, and has this one's hooks.
+    /// An engine that enforces `config`, has this one's hooks, and shares its
+    /// [buffers' cap](EngineBuilder::max_buffered).
     ///
     /// An upstream whose name and URL are unchanged keeps each part of its storm control whose
     /// settings are, so a reload in an outage does not hand out a full budget. This engine stays
@@ -103,6 +114,7 @@ impl Engine {
             storms: routes.sites().iter().map(storm).collect(),
             routes,
             unlisted: old.unlisted.clone(),
+            memory: old.memory.clone(),
             hooks: old.hooks.clone(),
             records_metrics: old.records_metrics,
             hasher: old.hasher.clone(),
@@ -127,6 +139,11 @@ impl Engine {
                 .zip(&self.0.storms)
                 .for_each(|(site, storm)| meter::state(site, storm));
         }
+    }
+
+    /// The bytes that now count against [`EngineBuilder::max_buffered`].
+    pub fn buffered(&self) -> u64 {
+        self.0.memory.held()
     }
 
     #[doc(hidden)]
@@ -161,6 +178,15 @@ impl EngineBuilder {
     /// seed retry in step, so leave it unset in production.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed: Some(seed), ..self }
+    }
+
+    /// The bytes of bodies that all calls together may hold. Default: 256 MiB.
+    ///
+    /// A streamed request body that finds no room is sent once, like one over
+    /// [`Policy::replay_limit`](crate::Policy::replay_limit), and a response streams instead of being
+    /// buffered. A body that is whole from the start is not copied, and does not count.
+    pub fn max_buffered(self, bytes: u64) -> Self {
+        Self { max_buffered: bytes, ..self }
     }
 
     /// Runs `hook` before each attempt and status check over HTTP, to sign it or give it a fresh
@@ -208,6 +234,7 @@ impl EngineBuilder {
             storms: routes.sites().iter().map(|site| Storm::new(&site.storm)).collect(),
             routes,
             unlisted: Arc::default(),
+            memory: Memory::new(self.max_buffered),
             hooks: self.hooks,
             records_metrics: self.records_metrics,
             hasher: RandomState::new(),

@@ -14,7 +14,7 @@ use stormless_core::{
     time::later,
 };
 
-use crate::{Overrides, Safety, StatusCheck, engine::Shared};
+use crate::{Overrides, Safety, StatusCheck, StopReason, engine::Shared};
 
 /// The lines of each header that tells callers apart.
 pub(crate) type Credentials = Vec<Vec<HeaderValue>>;
@@ -30,6 +30,8 @@ pub(crate) struct Plan<'a> {
     pub checking: Option<Checking>,
     /// When the call began, if it has already waited for its body.
     pub began: Option<Instant>,
+    /// Why the call stops, if it is refused before its first attempt.
+    pub refusal_stop: StopReason,
 }
 
 impl<'a> Plan<'a> {
@@ -47,6 +49,7 @@ impl<'a> Plan<'a> {
             key: key.map_or(Cow::Borrowed(&contract.key), Cow::Owned),
             checking: None,
             began: None,
+            refusal_stop: StopReason::NotTransient,
         }
     }
 

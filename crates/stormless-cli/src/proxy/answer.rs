@@ -9,11 +9,12 @@ use stormless_net::Problem;
 pub fn problem(report: &Report) -> Problem {
     let is_late = report.stop_reason() == Some(StopReason::DeadlineExhausted)
         && report.retry_after().is_none();
+    let is_crowded = report.stop_reason() == Some(StopReason::TooManyInFlight);
     let timeout =
         (StatusCode::GATEWAY_TIMEOUT, "upstream-timeout", "The upstream did not answer in time");
     let (status, code, title) = match report.attempts().last().map(|last| last.signal().fault()) {
         None if is_late => timeout,
-        None if report.refusal().is_some() => {
+        None if report.refusal().is_some() && !is_crowded => {
             (StatusCode::BAD_REQUEST, "request-unfit", "The request does not fit its contract")
         }
         None => (StatusCode::SERVICE_UNAVAILABLE, "call-refused", "The call was not sent"),

@@ -9,7 +9,7 @@ use std::{sync::Arc, time::Duration};
 
 use arc_swap::ArcSwap;
 use stormless::Engine;
-use stormless_core::file::values::Listen;
+use stormless_core::file::values::{Listen, Size};
 use stormless_net::signals::{Asked, Signals};
 
 use self::{doors::Doors, layout::Layout};
@@ -22,6 +22,7 @@ use crate::{
 
 /// Each scrape sets the gauges anew, so only those whose upstream a reload has changed get this old.
 const GAUGE_LIFE: Duration = Duration::from_secs(1);
+const BUFFERED: &str = "stormless_buffered_bytes";
 const RELOADS: &str = "stormless_config_reloads_total";
 
 #[derive(clap::Args)]
@@ -41,6 +42,9 @@ pub struct Args {
     /// Where to serve it [default: 127.0.0.1:7400]
     #[arg(long, value_name = "ADDR")]
     listen: Option<Listen>,
+    /// The bytes of bodies that all calls together may hold; past it, a body is sent once
+    #[arg(long, value_name = "SIZE", default_value = "256MiB")]
+    max_buffered: Size,
     #[command(flatten)]
     config: ConfigArgs,
     #[command(flatten)]
@@ -59,7 +63,10 @@ pub fn run(mut args: Args) -> Result<Exit, Usage> {
         let mut signals = Signals::listen()?;
         let layout = Layout::new(&mut args)?;
         let admin = args.serving.open_admin(Some(GAUGE_LIFE))?;
-        let engine = Engine::builder(layout.config).metrics(admin.is_some()).build()?;
+        let engine = Engine::builder(layout.config)
+            .max_buffered(args.max_buffered.0)
+            .metrics(admin.is_some())
+            .build()?;
         let mut doors = Doors::new(args.serving.limits());
         doors.set(&engine, layout.doors)?;
 
@@ -67,8 +74,12 @@ pub fn run(mut args: Args) -> Result<Exit, Usage> {
         let admin = admin.map(|port| {
             metrics::describe_counter!(RELOADS, "Reloads of the configuration");
             metrics::counter!(RELOADS, "result" => "refused").increment(0);
+            metrics::describe_gauge!(BUFFERED, "Bytes that count against --max-buffered");
             let engine = engine.clone();
-            args.serving.serve_admin(port, move || engine.load().record_state())
+            args.serving.serve_admin(port, move || {
+                engine.load().record_state();
+                metrics::gauge!(BUFFERED).set(engine.load().buffered() as f64);
+            })
         });
 
         while signals.next().await == Asked::HangUp {

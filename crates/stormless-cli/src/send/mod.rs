@@ -189,7 +189,10 @@ pub fn run(mut args: Args) -> Result<Exit, Usage> {
     crate::block_on(1, async {
         let caller = Caller {
             args: &args,
-            engine: Engine::builder(config.clone()).metrics(false).build()?,
+            engine: Engine::builder(config.clone())
+                .max_buffered(u64::MAX)
+                .metrics(false)
+                .build()?,
             config: &config,
             routes: &routes,
             policy,

@@ -19,6 +19,7 @@ mod hints;
 mod http2;
 mod init;
 mod key_forms;
+mod limits;
 mod operations;
 mod plan;
 mod presets;

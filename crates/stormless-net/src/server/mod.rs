@@ -3,7 +3,8 @@
 mod activity;
 
 use std::{
-    convert::Infallible, future::poll_fn, io, net::SocketAddr, pin::pin, sync::Arc, time::Duration,
+    convert::Infallible, future::poll_fn, io, net::SocketAddr, pin::pin, sync::Arc, task::Poll,
+    time::Duration,
 };
 
 use http::{Request, Response, header};
@@ -154,7 +155,10 @@ async fn accept_all(
             tracing::warn!(target: TARGET, "refusing connections: {why}");
         }
     };
+    // A file to give up when there is no other, so that a caller can be refused and does not hang.
+    let mut spare = None;
     loop {
+        spare = spare.or_else(|| TcpSocket::new_v4().ok());
         let accepted = tokio::select! {
             accepted = listener.accept() => accepted,
             _ = draining.changed() => return,
@@ -170,12 +174,18 @@ async fn accept_all(
                     seat,
                 ));
             }
-            (Ok(_), Err(_)) => warn(&"--max-connections is reached"),
+            (Ok(_), Err(_)) => warn(&format_args!(
+                "{} are open, which is all that --max-connections and `ulimit -n` allow",
+                limits.max_connections
+            )),
             (Err(error), _) if error.kind() == io::ErrorKind::ConnectionAborted => {}
-            // Most often the process is out of file descriptors, and gets some back by waiting.
+            // Most often the process is out of file descriptors.
             (Err(error), _) => {
                 warn(&error);
-                sleep(Duration::from_millis(50)).await;
+                let refuse = poll_fn(|cx| Poll::Ready(listener.poll_accept(cx).map_ok(drop)));
+                if spare.take().is_none() || matches!(refuse.await, Poll::Ready(Err(_))) {
+                    sleep(Duration::from_millis(50)).await;
+                }
             }
         }
     }

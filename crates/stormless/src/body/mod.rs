@@ -1,8 +1,10 @@
 //! The bodies that pass through the engine.
 
+mod memory;
 mod request;
 mod response;
 
+pub(crate) use memory::Memory;
 pub(crate) use request::Replay;
 pub use request::RequestBody;
 pub use response::ResponseBody;

@@ -12,8 +12,11 @@ use bytes::{Bytes, BytesMut};
 use http::HeaderMap;
 use http_body::{Body, Frame, SizeHint};
 
-use super::into_bytes;
+use super::{Memory, into_bytes, memory::Share};
 use crate::{BoxError, Fault, TransportError, lock};
+
+/// A body is kept in blocks that double up to this size, so little is taken before it is needed.
+const MAX_BLOCK: u64 = 64 << 10;
 
 type Polled<E> = Poll<Option<Result<Frame<Bytes>, E>>>;
 
@@ -28,7 +31,8 @@ enum Reader {
 
 /// A call's request body.
 pub(crate) enum Replay {
-    /// All of it was there from the start, which needs no lock and no copy.
+    /// All of it was there from the start, which needs no lock and no copy, and so takes none of
+    /// the engine's memory.
     Whole(Bytes),
     Streamed(Arc<Mutex<Recording>>),
 }
@@ -46,8 +50,11 @@ pub(crate) struct Recording {
     kept: Vec<Bytes>,
     tail: BytesMut,
     trailers: Option<HeaderMap>,
-    /// How much more may be kept. `None` once the limit is passed and all is let go.
+    /// How much more may be kept. `None` once a limit is passed and all is let go.
     room: Option<u64>,
+    /// The capacity of `kept` and `tail`.
+    share: Share,
+    is_crowded_out: bool,
     failure: Option<BoxError>,
     failed: bool,
     generation: u32,
@@ -73,8 +80,8 @@ impl<B: Body<Error: Into<BoxError>> + Send + Unpin> Source for B {
 }
 
 impl Replay {
-    /// Keeps up to `limit` bytes of `body`. It never waits for the body.
-    pub(crate) fn new<B>(mut body: B, limit: u64) -> Self
+    /// Keeps up to `limit` bytes of `body`, as long as `memory` lasts. It never waits for the body.
+    pub(crate) fn new<B>(mut body: B, limit: u64, memory: &Memory) -> Self
     where
         B: Body<Error: Into<BoxError>> + Send + Unpin + 'static,
     {
@@ -105,6 +112,8 @@ impl Replay {
             trailers: None,
             // One that is known not to fit is still whole until its first byte is read.
             room: Some(if fits { limit } else { 0 }),
+            share: memory.share(),
+            is_crowded_out: false,
             failed: failure.is_some(),
             failure,
             generation: 0,
@@ -138,17 +147,29 @@ impl Replay {
         .unwrap_or(false)
     }
 
-    /// Reads all of the body before the first attempt, unless it breaks off or passes the limit.
+    /// Reads all of the body before the first attempt, unless it breaks off or passes a limit.
     pub(crate) async fn read_whole(&mut self) -> Option<Bytes> {
-        let (mut reader, mut whole) = match self.reader().into_whole() {
+        let mut reader = match self.reader().into_whole() {
             Ok(bytes) => return Some(bytes),
-            Err(reader) => (reader, BytesMut::new()),
+            Err(reader) => reader,
         };
         while let Some(frame) = poll_fn(|cx| Pin::new(&mut reader).poll_frame(cx)).await {
-            let frame = frame.ok().filter(|_| self.is_replayable())?;
-            whole.extend_from_slice(frame.data_ref().map_or(&[], |data| data));
+            frame.ok().filter(|_| self.is_replayable())?;
         }
-        self.rewind().then(|| whole.freeze())
+        self.recording(|recording| recording.rewind().then(|| recording.kept.concat().into()))?
+    }
+
+    /// Puts `whole` in the place of a body that has been read. It counts as that one did.
+    pub(crate) fn replace(&mut self, whole: Bytes) {
+        *self = Self::Whole(match self.recording(|recording| recording.share.split()) {
+            Some(share) => share.cover(whole),
+            None => whole,
+        });
+    }
+
+    /// Whether it was let go because the engine's memory had run out.
+    pub(crate) fn is_crowded_out(&self) -> bool {
+        self.recording(|recording| recording.is_crowded_out).unwrap_or(false)
     }
 
     pub(crate) fn is_replayable(&self) -> bool {
@@ -242,11 +263,36 @@ impl Recording {
             return;
         };
         self.room = self.room.and_then(|room| room.checked_sub(data.len() as u64));
-        if self.room.is_some() {
-            self.tail.extend_from_slice(data);
-        } else {
-            (self.kept, self.tail) = (Vec::new(), BytesMut::new());
+        if self.room.is_some() && !self.copy(data) {
+            (self.room, self.is_crowded_out) = (None, true);
         }
+        if self.room.is_none() && self.share.bytes() > 0 {
+            (self.kept, self.tail) = (Vec::new(), BytesMut::new());
+            drop(self.share.split());
+        }
+    }
+
+    /// Adds `data` to what is kept, unless the engine's memory has run out.
+    fn copy(&mut self, data: &[u8]) -> bool {
+        let (first, rest) = data.split_at(data.len().min(self.tail.capacity() - self.tail.len()));
+        self.tail.extend_from_slice(first);
+        if rest.is_empty() {
+            return true;
+        }
+        let held = self.share.bytes();
+        let due = self.size.map_or(u64::MAX, |size| size.saturating_sub(held));
+        let block = rest.len().max(held.min(due).min(MAX_BLOCK) as usize);
+        if !self.share.grow(block as u64) {
+            return false;
+        }
+        let full = std::mem::replace(&mut self.tail, BytesMut::with_capacity(block));
+        if !full.is_empty() {
+            // The present reader has had it already.
+            self.kept.push(full.freeze());
+            self.replayed += 1;
+        }
+        self.tail.extend_from_slice(rest);
+        true
     }
 
     fn is_read_out(&self) -> bool {

@@ -13,8 +13,13 @@ use http::HeaderMap;
 use http_body::{Body, Frame, SizeHint};
 use tokio::time::{Instant, Sleep};
 
-use super::into_bytes;
+use super::{Memory, into_bytes};
 use crate::{BoxError, Fault, TransportError};
+
+/// A body up to this takes no more than its connection's own buffer, and is not counted.
+const SMALL: u64 = 8 << 10;
+/// The most that is set aside for a body on the strength of its stated length.
+const MAX_RESERVED: u64 = 256 << 10;
 
 type Polled = Poll<Option<Result<Frame<Bytes>, TransportError>>>;
 
@@ -61,6 +66,28 @@ impl<B: Body<Error: Into<BoxError>> + Unpin> ResponseBody<B> {
         (self.data, self.trailers, self.stream) = (Bytes::new(), None, Stream::Ended);
     }
 
+    /// Reads a body of `size` bytes ahead, unless `memory` has no room for it. Then it streams.
+    pub(crate) async fn hold(&mut self, size: u64, memory: &Memory) -> Result<(), TransportError> {
+        let share = match (size > SMALL).then(|| memory.take(size)) {
+            Some(None) => return Ok(()),
+            share => share.flatten(),
+        };
+        self.read_ahead(u64::MAX).await?;
+        if let Some(share) = share {
+            self.data = share.cover(std::mem::take(&mut self.data));
+        }
+        Ok(())
+    }
+
+    /// Copies what was read ahead out of its connection's buffer, which a few bytes would pin for
+    /// all of a pause. Returns whether `memory` had room for it.
+    pub(crate) fn detach(&mut self, memory: &Memory) -> bool {
+        let size = self.data.len() as u64;
+        let Some(share) = memory.take(if size > SMALL { size } else { 0 }) else { return false };
+        self.data = share.cover(Bytes::copy_from_slice(&self.data));
+        true
+    }
+
     /// Reads the body into memory, which frees its connection. Returns whether it ended within
     /// `limit` bytes. If it did not, or if this future is dropped, the body must be discarded.
     pub(crate) async fn read_ahead(&mut self, limit: u64) -> Result<bool, TransportError> {
@@ -71,6 +98,10 @@ impl<B: Body<Error: Into<BoxError>> + Unpin> ResponseBody<B> {
                 // Most bodies come in one piece, which needs no copy.
                 Ok(data) if self.data.is_empty() && joined.is_empty() => self.data = data,
                 Ok(data) => {
+                    if joined.is_empty() {
+                        let due = self.due().min(MAX_RESERVED) as usize;
+                        joined.reserve(self.data.len() + data.len() + due);
+                    }
                     joined.extend_from_slice(&std::mem::take(&mut self.data));
                     joined.extend_from_slice(&data);
                 }
@@ -83,6 +114,11 @@ impl<B: Body<Error: Into<BoxError>> + Unpin> ResponseBody<B> {
             self.data = joined.freeze();
         }
         Ok(true)
+    }
+
+    /// The bytes that are known to be still to come.
+    fn due(&self) -> u64 {
+        if let Stream::Open(body) = &self.stream { body.size_hint().lower() } else { 0 }
     }
 
     /// Polls the stream, and lets go of it at its end.

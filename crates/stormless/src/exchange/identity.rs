@@ -120,6 +120,7 @@ fn put_in_body(pointer: &Pointer, key: &Key, request: &mut Carriers<'_>) -> Resu
     if let Some(length) = request.headers.get_mut(header::CONTENT_LENGTH) {
         *length = filled.len().into();
     }
-    (*request.body, *request.whole) = (Replay::Whole(filled.clone()), Some(filled));
+    request.body.replace(filled.clone());
+    *request.whole = Some(filled);
     Ok(())
 }

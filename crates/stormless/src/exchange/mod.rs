@@ -105,7 +105,7 @@ where
     if is_hearsay {
         plan.route.not_applied = Default::default();
     }
-    let mut body = Replay::new(body, plan.limits.replay_limit);
+    let mut body = Replay::new(body, plan.limits.replay_limit, &engine.0.memory);
     let needs_body = (plan.key.pointer().is_some() && plan.wants_key())
         || plan
             .status_check()
@@ -151,6 +151,10 @@ async fn read_body(plan: &mut Plan<'_>, body: &mut Replay) -> Result<Option<Byte
     let began = *plan.began.insert(Tokio::now());
     let read = within(plan.deadline(began), body.read_whole()).await;
     let whole = read.ok_or("the body did not arrive in time")?;
+    if body.is_crowded_out() {
+        plan.refusal_stop = StopReason::TooManyInFlight;
+        return Err("the body must be read before it is sent, and other calls fill max_buffered");
+    }
     whole
         .map(Some)
         .ok_or("the body must be read before it is sent, and it broke off or is over replay_limit")
@@ -231,7 +235,15 @@ impl<C: Client> Face for Exchange<'_, C> {
 
     async fn set_aside(&mut self, mut reply: Reply<C>, until: Instant) -> Option<Reply<C>> {
         let read = within(until, reply.body_mut().read_ahead(DRAIN_LIMIT)).await;
-        matches!(read, Some(Ok(true))).then_some(reply)
+        // Header values pin the connection's buffer too.
+        for value in reply.headers_mut().values_mut() {
+            if let Ok(mut copy) = HeaderValue::from_bytes(value.as_bytes()) {
+                copy.set_sensitive(value.is_sensitive());
+                *value = copy;
+            }
+        }
+        (matches!(read, Some(Ok(true))) && reply.body_mut().detach(&self.plan.engine.memory))
+            .then_some(reply)
     }
 
     async fn hand_back(&mut self, mut reply: Reply<C>, until: Instant) -> Option<Reply<C>> {
@@ -387,8 +399,10 @@ impl<C: Client> Exchange<'_, C> {
         body: &mut ResponseBody<C::Body>,
         until: Instant,
     ) -> Result<(), TransportError> {
-        if body.size_hint().exact().is_some_and(|size| (1..=self.buffer_limit).contains(&size)) {
-            within(until, body.read_ahead(u64::MAX))
+        if let Some(size) = body.size_hint().exact()
+            && (1..=self.buffer_limit).contains(&size)
+        {
+            within(until, body.hold(size, &self.plan.engine.memory))
                 .await
                 .ok_or(TransportError::new(Fault::Timeout))??;
         }
