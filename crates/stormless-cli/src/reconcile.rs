@@ -6,7 +6,9 @@ use std::{
 };
 
 use http::{HeaderValue, Method};
-use stormless::{Engine, Key, Outcome, Overrides, Report, StatusCheck, StopReason, UnknownWrite};
+use stormless::{
+    Engine, Found, Key, Outcome, Overrides, Report, StatusCheck, StopReason, UnknownWrite,
+};
 use stormless_net::client::Client;
 use tower::Layer;
 
@@ -95,7 +97,7 @@ pub fn run(mut args: Args) -> Result<Exit, Usage> {
     crate::block_on(1, async {
         let client = engine.layer().layer(Client::new(&hop.origin, &network)?);
         let report = client.reconcile(request, write).await;
-        if let Some(refusal) = report.refusal() {
+        if let Some(refusal) = report.why_unfit() {
             return Err(Usage::new(format!("{refusal}; give the write's --key and body")));
         }
         let (exit, word) = match report.outcome() {
@@ -117,16 +119,18 @@ fn next_step(report: &Report, is_guarded: bool) -> &'static str {
         _ if report.stop_reason() == Some(StopReason::KeyExpired) => {
             "past the key's retention, absence proves nothing; look in the service, or state a longer --key-retention if keys really last longer"
         }
-        Some("absent") if is_guarded => {
+        Some(Found::Absent) if is_guarded => {
             "the guard has not seen the key, but a delayed request could still run; add --cancel to rule that out"
         }
-        Some("absent") => {
+        Some(Found::Absent) => {
             "the write is absent, but could still land; try again with a --deadline that is longer than `settle`"
         }
-        Some("running") => "the write is still under way; try again later",
-        Some("unknown") => {
+        Some(Found::Running) => "the write is still under way; try again later",
+        Some(Found::Unknown) => {
             "its run broke off or answered with a 5xx; whoever runs the guard can look it up with `stormless keys`"
         }
-        _ => "the status check did not say; check the credentials and the URL, and try again",
+        _ => {
+            "the status check did not say; check that the method, URL and credentials are the write's own, and try again"
+        }
     }
 }

@@ -10,12 +10,26 @@ pub fn loosen(path: &str) -> Cow<'_, str> {
     if is_plain(path) { path.into() } else { resolve(path).0.into() }
 }
 
+/// How servers that are lenient in only some ways would read the path, where that can differ from
+/// [`loosen`]: an encoded slash, or also a dot segment or a `;`, is to them part of a name.
+pub fn half_loosened(path: &str) -> Vec<String> {
+    if !(path.contains(['%', ';', '\\']) || path.contains("/.")) {
+        return Vec::new();
+    }
+    let kept = with_slashes_kept(path);
+    let literal = percent_decode_str(&kept).decode_utf8_lossy().to_ascii_lowercase();
+    let names: Vec<_> = literal.split('/').filter(|name| !name.is_empty()).collect();
+    vec![resolve(&kept).0, format!("/{}", names.join("/"))]
+}
+
 /// Whether some server would follow the path's `..` segments above its start.
 pub fn climbs_out(path: &str) -> bool {
     // An encoded slash may or may not part segments, and `..` climbs further where it does not.
-    let slashes_kept =
-        || path.to_ascii_lowercase().replace("%2f", "_").replace("%5c", "_").replace('\\', "_");
-    !is_plain(path) && (resolve(path).1 || resolve(&slashes_kept()).1)
+    !is_plain(path) && (resolve(path).1 || resolve(&with_slashes_kept(path)).1)
+}
+
+fn with_slashes_kept(path: &str) -> String {
+    path.to_ascii_lowercase().replace("%2f", "_").replace("%5c", "_").replace('\\', "_")
 }
 
 /// What follows `base` in `path`, if `base` is whole segments of it.

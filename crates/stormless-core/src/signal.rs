@@ -309,6 +309,11 @@ pub fn cut_short(head: Signal, fault: Fault) -> Signal {
     }
 }
 
+/// The signal for a `fault` that a transport met after it had seen the head of a success.
+pub fn after_success(fault: Signal) -> Signal {
+    Signal { began_well: true, ..fault }
+}
+
 /// The signal for an answer to a write that may, or is known to (`is_redirected`), come from where
 /// the write was redirected to. It then proves nothing about the write.
 pub fn second_hand(signal: Signal, is_redirected: bool) -> Signal {

@@ -49,9 +49,11 @@ impl Terms<'_> {
     }
 
     /// How long after the first attempt a repeat is still protected, if that ends.
-    pub(crate) fn protection(&self) -> Option<Duration> {
-        (self.safety == Safety::Key)
-            .then(|| self.key.retention.unwrap_or(ASSUMED_RETENTION.max(self.limits.deadline)))
+    /// A call that `takes_up` an earlier write cannot make its key last longer by its own deadline.
+    pub(crate) fn protection(&self, takes_up: bool) -> Option<Duration> {
+        let assumed =
+            if takes_up { ASSUMED_RETENTION } else { ASSUMED_RETENTION.max(self.limits.deadline) };
+        (self.safety == Safety::Key).then(|| self.key.retention.unwrap_or(assumed))
     }
 
     /// Judges `signal`. `in_doubt` says whether an earlier attempt may have been applied.

@@ -33,6 +33,7 @@ struct State {
     delivery: AtomicU32,
     downloading: AtomicBool,
     redirected: AtomicBool,
+    succeeded: AtomicBool,
 }
 
 /// What a request is sent for.
@@ -53,7 +54,7 @@ const SEND: u32 = 4;
 impl Probe {
     #[doc(hidden)]
     pub fn new(purpose: Purpose, after_fault: bool, idle_timeout: Duration) -> Self {
-        let (delivery, downloading, redirected) = Default::default();
+        let (delivery, downloading, redirected, succeeded) = Default::default();
         Self(Arc::new(State {
             purpose,
             after_fault,
@@ -61,6 +62,7 @@ impl Probe {
             delivery,
             downloading,
             redirected,
+            succeeded,
         }))
     }
 
@@ -127,6 +129,17 @@ impl Probe {
     #[doc(hidden)]
     pub fn follows_fault(&self) -> bool {
         self.0.after_fault
+    }
+
+    /// The head of a success has arrived, and the transport holds it back while it reads the body.
+    #[doc(hidden)]
+    pub fn note_success(&self) {
+        self.0.succeeded.store(true, SeqCst);
+    }
+
+    #[doc(hidden)]
+    pub fn saw_success(&self) -> bool {
+        self.0.succeeded.load(SeqCst)
     }
 
     /// The head has arrived, and the transport reads the body inside the attempt, under the idle

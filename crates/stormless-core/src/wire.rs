@@ -10,6 +10,9 @@ pub const ATTEMPT_ID: HeaderName = HeaderName::from_static("stormless-attempt-id
 pub const TIMEOUT_MS: HeaderName = HeaderName::from_static("stormless-timeout-ms");
 /// Request and response: when a write that is in doubt was first sent.
 pub const FIRST_SENT: HeaderName = HeaderName::from_static("stormless-first-sent");
+/// Request: the write that a look-up at the guard is about. It has the method, the key's header and
+/// the path below the look-up's own prefix, with spaces between them.
+pub const WRITE: HeaderName = HeaderName::from_static("stormless-write");
 /// Response: the id of an attempt that changed nothing.
 pub const NOT_APPLIED: HeaderName = HeaderName::from_static("stormless-not-applied");
 /// Response: the call's outcome.

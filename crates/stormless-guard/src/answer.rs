@@ -22,6 +22,16 @@ pub(crate) struct Summary {
     pub correlation_id: Option<String>,
 }
 
+/// A path as it is stored: without the key, and no longer than it need be.
+pub(crate) fn masked(path: &str, key: &Key) -> String {
+    let masked = path.replace(key.expose(), "{key}");
+    let decoded = percent_decode_str(&masked).decode_utf8_lossy();
+    let hides_key = decoded != masked && decoded.contains(key.expose());
+    let mut path = if hides_key { decoded.replace(key.expose(), "{key}") } else { masked };
+    path.truncate(path.floor_char_boundary(MAX_PATH));
+    path
+}
+
 impl Summary {
     pub(crate) fn new(
         head: &request::Parts,
@@ -29,18 +39,13 @@ impl Summary {
         scope: &Scope,
         fingerprint: String,
     ) -> Self {
-        let masked = head.uri.path().replace(key.expose(), "{key}");
-        let decoded = percent_decode_str(&masked).decode_utf8_lossy();
-        let hides_key = decoded != masked && decoded.contains(key.expose());
-        let mut path = if hides_key { decoded.replace(key.expose(), "{key}") } else { masked };
-        path.truncate(path.floor_char_boundary(MAX_PATH));
         let id =
             wire::correlation_id(&head.headers).and_then(|id| wire::loggable(id, [key.expose()]));
         Self {
             fingerprint,
             binding: scope.binding(key),
             method: head.method.to_string(),
-            path,
+            path: masked(head.uri.path(), key),
             correlation_id: id.map(Into::into),
         }
     }

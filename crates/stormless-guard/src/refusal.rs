@@ -11,6 +11,7 @@ pub(crate) enum Refusal {
     KeyMalformed,
     ScopeMissing,
     MethodNotAllowed,
+    WriteNotCovered,
     BodyTooLarge,
     BodyBroken,
     BodyTooSlow,
@@ -43,6 +44,11 @@ impl Refusal {
             Self::MethodNotAllowed => {
                 (405, "method-not-allowed", "A key is read with GET, and cancelled with DELETE")
             }
+            Self::WriteNotCovered => (
+                400,
+                "write-not-covered",
+                "Keys are not honoured for that method, or in that header",
+            ),
             Self::BodyTooLarge => {
                 (413, "body-too-large", "The body is over the limit for a keyed request")
             }

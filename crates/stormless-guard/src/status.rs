@@ -3,11 +3,11 @@
 use http::{HeaderValue, Method, Response, StatusCode, header, request::Parts};
 use percent_encoding::percent_decode_str;
 use serde_json::json;
-use stormless_core::Key;
+use stormless_core::{Key, wire};
 
 use crate::{
     Body,
-    answer::{Answer, Summary},
+    answer::{Answer, Summary, masked},
     builder::Shared,
     hold::Seen,
     observe,
@@ -38,6 +38,7 @@ pub(crate) async fn answer<R>(
     let key =
         text.parse::<Key>().ok().filter(|_| !text.starts_with('"')).ok_or(Refusal::KeyMalformed)?;
     let scope = (guard.scope)(head).ok_or(Refusal::ScopeMissing)?;
+    let write = Write::named_by(guard, head, &key)?;
     let id = scope.id_of(&key);
     let mut cancellation = None;
     if head.method == Method::DELETE {
@@ -59,11 +60,13 @@ pub(crate) async fn answer<R>(
         Seen::Busy => (StatusCode::ACCEPTED, json!({ "state": "running" })),
         Seen::Record(record) => {
             // A key that is cancelled will run for nobody, whoever cancelled it.
-            if record.state != State::Cancelled
-                && Summary::decode(&record.request).ok_or(Refusal::RecordDamaged)?.binding
-                    != scope.binding(&key)
-            {
-                return Err(Refusal::KeyReused);
+            if record.state != State::Cancelled {
+                let stored = Summary::decode(&record.request).ok_or(Refusal::RecordDamaged)?;
+                if stored.binding != scope.binding(&key)
+                    || write.is_some_and(|write| !write.is(&stored))
+                {
+                    return Err(Refusal::KeyReused);
+                }
             }
             let status = match &record.state {
                 State::Running => StatusCode::ACCEPTED,
@@ -79,6 +82,39 @@ pub(crate) async fn answer<R>(
         }
     };
     Ok(respond(status, &document))
+}
+
+/// The write that a caller says it is asking about.
+struct Write<'a> {
+    method: &'a str,
+    path: String,
+}
+
+impl<'a> Write<'a> {
+    /// A write that keys do not cover has run unseen, and must not pass for absent.
+    fn named_by(guard: &Shared, head: &'a Parts, key: &Key) -> Result<Option<Self>, Refusal> {
+        let Some(line) = head.headers.get(wire::WRITE) else { return Ok(None) };
+        let words: Vec<_> =
+            str::from_utf8(line.as_bytes()).unwrap_or_default().split(' ').collect();
+        let (settings, prefix) = (&guard.settings, head.uri.path().rsplitn(4, '/').last());
+        match words[..] {
+            [method, key_header, path, ..]
+                if settings.methods.iter().any(|covered| covered == method)
+                    && settings.key_header == key_header =>
+            {
+                Ok(Some(Self {
+                    method,
+                    path: masked(&[prefix.unwrap_or_default(), path].concat(), key),
+                }))
+            }
+            _ => Err(Refusal::WriteNotCovered),
+        }
+    }
+
+    fn is(&self, stored: &Summary) -> bool {
+        self.method == stored.method
+            && self.path.trim_end_matches('/') == stored.path.trim_end_matches('/')
+    }
 }
 
 /// A caller that reads only the status must not take a declined write, or a 5xx, for an applied one.

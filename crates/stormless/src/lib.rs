@@ -64,6 +64,8 @@ pub use report::{AttemptRecord, CheckRecord, Report, ResponseExt};
 #[doc(inline)]
 pub use stormless_core::Preset;
 #[doc(inline)]
+pub use stormless_core::status::Found;
+#[doc(inline)]
 pub use stormless_core::{
     Breaker, Budget, Concurrent, Config, ConfigError, Endpoint, Fault, InFlightLimit, InvalidKey,
     Jitter, Key, KeyScope, KeyTerms, Outcome, Policy, Probe, Safety, SharedPause, Signal,

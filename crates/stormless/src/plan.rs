@@ -121,10 +121,7 @@ impl<'a> Plan<'a> {
             call.take_up(first_sent.elapsed().unwrap_or_default());
         }
         if let Some(checking) = self.checking {
-            call.check_with(
-                checking,
-                self.limits.deadline.max(self.route.contract.limits.deadline),
-            );
+            call.check_with(checking);
         }
         if let Some(look_up) = self.overrides.look_up {
             call.only_look(look_up.cancels);

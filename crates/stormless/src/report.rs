@@ -63,7 +63,7 @@ impl Report {
 
     /// Why nothing was sent, if the request did not fit its contract: it lacks a value that its
     /// status check needs, say, or its key is too long.
-    pub fn refusal(&self) -> Option<&str> {
+    pub fn why_unfit(&self) -> Option<&str> {
         self.identity.refusal.as_deref()
     }
 
@@ -132,7 +132,7 @@ impl fmt::Display for Report {
         if let Some(last) = self.attempts().last() {
             write!(f, ": {last}")?;
         }
-        if let Some(refusal) = self.refusal() {
+        if let Some(refusal) = self.why_unfit() {
             write!(f, ": {refusal}")?;
         }
         if let Some(last) = self.checks.last() {
@@ -215,10 +215,9 @@ pub struct CheckRecord {
 }
 
 impl CheckRecord {
-    /// What it showed: `applied`, `absent`, `running` or `nothing`; from the guard also `refused`,
-    /// `cancelled` or `unknown`. Only the call's outcome says whether that proved anything.
-    pub fn found(&self) -> &'static str {
-        self.found.as_str()
+    /// What it showed.
+    pub fn found(&self) -> Found {
+        self.found
     }
 
     /// The status of its response.

@@ -14,7 +14,7 @@ pub fn problem(report: &Report) -> Problem {
         (StatusCode::GATEWAY_TIMEOUT, "upstream-timeout", "The upstream did not answer in time");
     let (status, code, title) = match report.attempts().last().map(|last| last.signal().fault()) {
         None if is_late => timeout,
-        None if report.refusal().is_some() && !is_crowded => {
+        None if report.why_unfit().is_some() && !is_crowded => {
             (StatusCode::BAD_REQUEST, "request-unfit", "The request does not fit its contract")
         }
         None => (StatusCode::SERVICE_UNAVAILABLE, "call-refused", "The call was not sent"),

@@ -102,7 +102,7 @@ impl Account {
         match (outcome, self.status) {
             (Outcome::Unknown, _) => Exit::Unknown,
             (Outcome::Applied, _) => Exit::Success,
-            _ if self.last().is_some_and(|report| report.refusal().is_some()) => Exit::Usage,
+            _ if self.last().is_some_and(|report| report.why_unfit().is_some()) => Exit::Usage,
             (Outcome::Answered, Some(status)) if is_success(status) && !self.has_failed => {
                 Exit::Success
             }
@@ -156,7 +156,7 @@ fn attempt(number: usize, record: &AttemptRecord) -> Value {
 
 fn check(record: &CheckRecord) -> Value {
     json!({
-        "found": record.found(),
+        "found": record.found().as_str(),
         "status": record.status().map(|status| status.as_u16()),
         "started_ms": millis(record.started()),
         "duration_ms": millis(record.duration()),

@@ -2,8 +2,8 @@
 
 use std::borrow::Cow;
 
-use http::header;
-use stormless::{Key, Report, Safety, StatusCheck, StopReason};
+use http::{StatusCode, header};
+use stormless::{AttemptRecord, Key, Report, Safety, StatusCheck, StopReason};
 use stormless_core::{routes::Route, status::Template};
 
 use super::{Args, Hop};
@@ -70,6 +70,15 @@ impl Advice {
     ) {
         if let Some(advice) = report.and_then(Report::on_unknown) {
             tracing::error!("the contract says: {advice}");
+        }
+        let is_unprocessable =
+            |attempt: &AttemptRecord| attempt.status() == Some(StatusCode::UNPROCESSABLE_ENTITY);
+        if self.is_keyed
+            && report.is_some_and(|report| report.attempts().iter().any(is_unprocessable))
+        {
+            tracing::error!(
+                "a 422 can mean that the key was first used for another request; a look-up by that key would then tell of the other"
+            );
         }
         if let Some(LookUp { words, url, to_add }) = &self.look_up {
             let key = key.map(|key| ["--key", key.expose()]);

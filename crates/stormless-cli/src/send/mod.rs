@@ -123,8 +123,10 @@ impl KeyArgs {
 }
 
 impl ContractArgs {
-    fn safety(&self) -> Option<Safety> {
-        (self.idempotency_key.is_some() || self.keys.guard).then_some(Safety::Key).or(self.safety)
+    /// An endpoint that is looked up by its key takes one without promising to honour it.
+    fn safety(&self, stated: Safety) -> Safety {
+        let declares_keys = self.idempotency_key.is_some() && stated != Safety::StatusCheck;
+        if declares_keys || self.keys.guard { Safety::Key } else { self.safety.unwrap_or(stated) }
     }
 
     /// Puts the key in `hop`, and returns what else the flags declare.
@@ -172,7 +174,7 @@ pub fn run(mut args: Args) -> Result<Exit, Usage> {
     let route = hop.route(&routes);
     let limits = route.contract.limits.with(&policy);
 
-    let safety = args.contract.safety().unwrap_or(route.safety);
+    let safety = args.contract.safety(route.safety);
     let overrides = args.contract.apply(&mut hop, &route.contract.key, safety)?;
     let is_key_given = hop.headers.contains_key(route.contract.key.header_name())
         || args.contract.idempotency_key.as_ref().is_some_and(|key| key != "auto");
@@ -290,7 +292,7 @@ impl Caller<'_> {
             let is_answered = report.outcome() == Outcome::Answered;
             let may_be_uploading =
                 is_answered && report.safety().is_write() && response.status().is_success();
-            let mut delivered = self.output.deliver(response, is_answered).await;
+            let mut delivered = self.output.deliver(response, report.outcome()).await;
             if may_be_uploading
                 && matches!(delivered, Ok(true))
                 && tokio::time::timeout(self.idle_timeout, client.close()).await.is_err()

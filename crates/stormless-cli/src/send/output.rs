@@ -1,13 +1,14 @@
 //! Writes the last response out.
 
 use std::{
-    io,
+    io::{self, Write},
     path::Path,
     sync::{Arc, Mutex, PoisonError},
 };
 
 use http::Response;
 use http_body_util::BodyExt;
+use stormless::Outcome;
 use stormless_net::BoxError;
 use tokio::io::AsyncWriteExt;
 
@@ -59,14 +60,21 @@ impl Output {
         self.download.clone()
     }
 
-    /// Prints the response as it streams, or puts its download in place if the call `is_answered`.
+    /// Prints the response as it streams, or puts its download in place if the call was answered.
     /// Returns whether all of it was taken.
     pub async fn deliver(
         &self,
-        response: Response<Body>,
-        is_answered: bool,
+        mut response: Response<Body>,
+        outcome: Outcome,
     ) -> Result<bool, BoxError> {
-        let mut is_taken = true;
+        let (mut is_taken, mut is_answered) = (true, outcome == Outcome::Answered);
+        // An older file left in place would pass for this call's.
+        if let (Some(download), Outcome::Applied) = (&self.download, outcome) {
+            let confirmation = response.body_mut().collect().await?.to_bytes();
+            download.restart()?.write_all(&confirmation)?;
+            response.extensions_mut().insert(Downloaded);
+            is_answered = true;
+        }
         if let (Some(download), Some(Downloaded), true) =
             (&self.download, response.extensions().get(), is_answered)
         {

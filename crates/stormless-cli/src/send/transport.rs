@@ -93,6 +93,7 @@ impl Transport {
         let Some((download, probe)) = self.download.zip(probe).filter(|_| is_success) else {
             return Ok(response.map(Either::Left));
         };
+        probe.note_success();
         let (mut head, body) = response.into_parts();
         // A small body stays under the attempt's time limit, as it does without `-o`.
         let is_small =

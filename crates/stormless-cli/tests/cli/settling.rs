@@ -368,3 +368,50 @@ async fn a_closure_takes_its_own_check() {
         assert_eq!((report.outcome(), value, report.attempts().len()), expected);
     }
 }
+
+#[tokio::test]
+async fn a_key_for_the_status_path_does_not_make_the_write_repeatable() {
+    for (terms, flags, path) in [
+        ("quoted = true", ["--idempotency-key", "k1", "-d", "a"], "/r/k1"),
+        ("", ["-H", "Idempotency-Key: \"k1\"", "-d", "a"], "/r/k1"),
+        ("json = '/k'", ["-X", "POST", "--json", r#"{"k":"\"k1\" "}"#], "/r/%22k1%22%20"),
+    ] {
+        let server = server([Step::close(), Step::status(200)]);
+        let lines = format!(
+            "safety = 'status-check'\nkey = {{ {terms} }}\nstatus_check = {{ path = '/r/{{key}}', settle = '1s' }}"
+        );
+        let ran = Sandbox::with_config(&contract(&server, "POST", "/r", &lines))
+            .send(&[&flags[..], &[&server.url("/r")]].concat())
+            .await;
+        assert_eq!(
+            (ran.summary().as_str(), server.requests()[1].uri().path()),
+            ("exit 0 applied - x1", path)
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_success_that_was_cut_is_never_absent_and_its_confirmation_goes_to_the_file() {
+    for (check, expected, file) in
+        [(404, "exit 3 unknown unknown-result x1", "old"), (200, "exit 0 applied - x1", "found")]
+    {
+        let server =
+            server([Step::status(201).body("ne").then_cut(), Step::status(check).body("found")]);
+        let sandbox = Sandbox::with_config(&config(&server)).file("out", "old");
+        let ran = sandbox
+            .send(&[
+                "--json",
+                BODY,
+                "-o",
+                "out",
+                "--deadline",
+                "4s",
+                &server.url("/shops/7/refunds"),
+            ])
+            .await;
+        assert_eq!(
+            (ran.summary().as_str(), &*std::fs::read_to_string(sandbox.path("out")).unwrap()),
+            (expected, file)
+        );
+    }
+}

@@ -39,6 +39,9 @@ pub(super) struct Inquiry {
     last: Option<Setback>,
     /// The head of a success was seen, so the write is not absent, whatever a check says.
     is_witnessed: bool,
+    /// An attempt was turned down, as the guard does to a request that differs from the one whose
+    /// answer it holds.
+    was_rejected: bool,
     /// A check has shown that all earlier attempts came to nothing.
     was_cleared: bool,
 }
@@ -77,6 +80,7 @@ impl Inquiry {
             self.settled_at = later(setback.at, settle);
         }
         self.is_witnessed |= setback.signal.began_well;
+        self.was_rejected |= setback.is_rejection;
         self.last = Some(setback);
     }
 }
@@ -84,20 +88,12 @@ impl Inquiry {
 impl Call<'_> {
     /// Lets this write be looked up when it would stop in doubt. Call it after
     /// [`take_up`](Self::take_up).
-    ///
-    /// `usual_deadline` is the longest that the call which is taken up is thought to have lasted.
-    pub fn check_with(&mut self, how: Checking, usual_deadline: Duration) {
-        let mut settled_at = self.started;
-        if let Checking::Status { settle } = how {
-            // When a write that is taken up was last sent is not known, so `settle` counts from
-            // now. Where that cannot fit, a write that no later call repeats was last sent within
-            // its first call's deadline.
-            settled_at = later(self.started, settle);
-            if self.arrived && !self.can_ask_at(settled_at) && !self.terms.permit_repeat() {
-                let after_its_call = self.after_first_sent(Some(usual_deadline + settle));
-                settled_at = after_its_call.map_or(settled_at, |at| at.min(settled_at));
-            }
-        }
+    pub fn check_with(&mut self, how: Checking) {
+        // When a write that is taken up was last sent is not known, so `settle` counts from now.
+        let settled_at = match how {
+            Checking::Status { settle } => later(self.started, settle),
+            Checking::Guard => self.started,
+        };
         self.inquiry = Some(Box::new(Inquiry {
             how,
             stage: Stage::Attempts,
@@ -109,12 +105,14 @@ impl Call<'_> {
             stop: StopReason::UnknownResult,
             last: None,
             is_witnessed: false,
+            was_rejected: false,
             was_cleared: false,
         }));
     }
 
     /// Makes this call only look up the write that it takes up, and never send it.
     pub fn only_look(&mut self, cancels: bool) {
+        self.is_write = true;
         if let Some(inquiry) = &mut self.inquiry {
             (inquiry.may_send, inquiry.cancels) = (false, cancels);
         }
@@ -135,7 +133,7 @@ impl Call<'_> {
         let Some(inquiry) = self.inquiry.as_mut().filter(|_| in_doubt) else {
             return Next::End(self.give_up(now, reason));
         };
-        let Inquiry { stage, last, was_cleared, .. } = **inquiry;
+        let Inquiry { stage, last, was_cleared, was_rejected, .. } = **inquiry;
         match stage {
             Stage::Attempts => {
                 (inquiry.stage, inquiry.stop) = (Stage::Asking, reason);
@@ -145,10 +143,7 @@ impl Call<'_> {
                 self.plan_check(now, hint.unwrap_or_default(), was_cleared)
             }
             Stage::Asking => self.stay_unknown(now),
-            // The guard turns a request down that differs from the one whose answer it holds.
-            Stage::Fetching { .. } if last.is_some_and(|last| last.is_rejection) => {
-                self.stay_unknown(now)
-            }
+            Stage::Fetching { .. } if was_rejected => self.stay_unknown(now),
             Stage::Fetching { is_success: true } => self.end(Outcome::Applied),
             Stage::Fetching { is_success: false } => self.fail(now, StopReason::NotTransient),
         }
@@ -162,8 +157,9 @@ impl Call<'_> {
         driver: &mut impl Driver,
     ) -> Next {
         self.leave_gate();
-        let retention = self.terms.protection().or(self.terms.key.retention);
+        let retention = self.protection().or(self.terms.key.retention);
         let is_forgotten = self.after_first_sent(retention).is_some_and(|expiry| now >= expiry);
+        let will_settle = self.will_settle();
         let Some(inquiry) = &mut self.inquiry else { return self.stay_unknown(now) };
         match (inquiry.how, seen.found) {
             (Checking::Guard, Found::Applied | Found::Refused) => {
@@ -186,6 +182,7 @@ impl Call<'_> {
             (Checking::Guard, Found::Absent | Found::Cancelled) | (_, Found::Unknown) => {
                 self.stay_unknown(now)
             }
+            (_, Found::Absent) if !(will_settle || inquiry.may_send) => self.stay_unknown(now),
             _ if !seen.may_ask_again => self.stay_unknown(now),
             _ => {
                 let pause = self.pause_between_checks(now, seen, driver);
@@ -275,6 +272,13 @@ impl Call<'_> {
         !self.room_to_ask(at).is_zero()
     }
 
+    /// Whether absence will count before the deadline.
+    fn will_settle(&self) -> bool {
+        self.inquiry
+            .as_ref()
+            .is_some_and(|inquiry| !inquiry.is_witnessed && self.can_ask_at(inquiry.settled_at))
+    }
+
     fn pause_between_checks(
         &self,
         now: Instant,
@@ -291,13 +295,9 @@ impl Call<'_> {
         let jitter = limits.backoff.draw(step, ceiling, driver.random_unit());
         // A write that is under way needs time more than checks, so the few that are left reach
         // further and further into what remains.
-        let will_settle = self
-            .inquiry
-            .as_ref()
-            .is_some_and(|inquiry| !inquiry.is_witnessed && self.can_ask_at(inquiry.settled_at));
         let reach = match seen.found {
             Found::Nothing => Duration::ZERO,
-            Found::Absent if will_settle => return Duration::ZERO,
+            Found::Absent if self.will_settle() => return Duration::ZERO,
             _ => room / 2 / 4u32.saturating_pow(left.saturating_sub(1)),
         };
         (jitter + reach).min(room / 2)

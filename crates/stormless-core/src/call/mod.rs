@@ -380,10 +380,14 @@ impl<'a> Call<'a> {
     /// upload cannot deliver it after the server has forgotten the key.
     fn last_moment(&self) -> (Instant, StopReason) {
         let end = self.deadline - self.kept_for_asking();
-        match self.after_first_sent(self.terms.protection().filter(|_| self.in_doubt())) {
+        match self.after_first_sent(self.protection().filter(|_| self.in_doubt())) {
             Some(expiry) if expiry < end => (expiry, StopReason::KeyExpired),
             _ => (end, StopReason::DeadlineExhausted),
         }
+    }
+
+    fn protection(&self) -> Option<Duration> {
+        self.terms.protection(!self.age.is_zero())
     }
 
     fn after_first_sent(&self, time: Option<Duration>) -> Option<Instant> {

@@ -130,8 +130,7 @@ impl Routes {
         if self.sites.is_empty() {
             return read(Reading::Exact, target.path);
         }
-        read(Reading::Exact, target.path)
-            .or_stricter(read(Reading::Loose, &path::loosen(target.path)))
+        Route::strictest(target.path, read)
     }
 }
 
@@ -151,6 +150,15 @@ impl<'a> Origin<'a> {
 }
 
 impl Route<'_> {
+    /// What holds for `path` in every way that a server may `read` it.
+    fn strictest(path: &str, read: impl Fn(Reading, &str) -> Self) -> Self {
+        let both =
+            read(Reading::Exact, path).or_stricter(read(Reading::Loose, &path::loosen(path)));
+        path::half_loosened(path)
+            .iter()
+            .fold(both, |route, path| route.or_stricter(read(Reading::Loose, path)))
+    }
+
     /// Only the server knows which of two readings of a path it follows. Where they reach
     /// different contracts, keep only what both promise.
     fn or_stricter(self, other: Self) -> Self {
@@ -239,6 +247,10 @@ mod tests {
             (Method::GET, "/v1/pay/1/"),
             (Method::GET, "/v1//%70ay/1"),
             (Method::GET, "/V1/Pay/1"),
+            (Method::GET, "/v1/pay/a%2Fb/"),
+            (Method::GET, "/v1/x/../Pay/a%5Cb"),
+            (Method::GET, "/v1//pay/.."),
+            (Method::GET, "/v1/Pay/;a"),
             (Method::GET, "/x/../v1/pay/1"),
             (Method::POST, "/v1/search/../refunds"),
             (Method::POST, "/v1/search/..%2F..%2Frefunds"),

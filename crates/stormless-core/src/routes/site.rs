@@ -239,11 +239,7 @@ impl Site {
 
     /// What applies to a request for `path`, which is below the upstream's URL.
     pub fn route(&self, method: &Method, path: &str) -> Route<'_> {
-        self.lookup(Reading::Exact, method, path).or_stricter(self.lookup(
-            Reading::Loose,
-            method,
-            &path::loosen(path),
-        ))
+        Route::strictest(path, |reading, path| self.lookup(reading, method, path))
     }
 
     /// What applies to an operation with no contract of its own.

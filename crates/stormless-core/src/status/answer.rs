@@ -10,8 +10,9 @@ use crate::{
     json::{Pointer, Value},
 };
 
-/// What a check showed. Whether it proves anything is for the call to say.
+/// What a status check showed. Only the call's outcome says whether that proved anything.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Found {
     /// The write succeeded.
     Applied,

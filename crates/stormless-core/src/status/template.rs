@@ -6,7 +6,7 @@ use http::uri::PathAndQuery;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
 
 use crate::{
-    ConfigError, Key,
+    ConfigError,
     json::{Pointer, Value},
 };
 
@@ -29,7 +29,7 @@ pub struct Values<'a> {
     /// The endpoint's parameters, as they were spelt in the write's path.
     pub parameters: &'a [(String, String)],
     /// The key, if the server gets one.
-    pub key: Option<&'a Key>,
+    pub key: Option<&'a str>,
     /// The whole body.
     pub body: &'a [u8],
 }
@@ -125,12 +125,9 @@ impl Template {
                     }
                     percent_decode_str(spelt).collect()
                 }
-                Piece::Key => values
-                    .key
-                    .ok_or("the status check needs the write's one key")?
-                    .bare()
-                    .into_owned()
-                    .into(),
+                Piece::Key => {
+                    values.key.ok_or("the status check needs the write's one key")?.into()
+                }
                 Piece::Json(pointer) => match pointer.read(values.body) {
                     Value::Text(text) | Value::Number(text) => text.into(),
                     Value::Vacant | Value::Unusable => {

@@ -52,7 +52,7 @@ fn run(
         Dice { rng: fastrand::Rng::with_seed(setup.seed), replayable: setup.replayable, scope: 0 };
     let mut call = Call::new(setup.terms(&limits), storm, origin, origin + limits.deadline);
     setup.taken_up_after.inspect(|age| call.take_up(*age));
-    call.check_with(how, limits.deadline);
+    call.check_with(how);
     look.inspect(|cancels| call.only_look(*cancels));
     let (mut now, mut steps): (Instant, _) = (origin, Vec::new());
     loop {
@@ -152,6 +152,7 @@ fn what_the_guard_shows_decides_the_call() {
         (&[lost()], &[Refused], "AAcAA failed not-transient"),
         (&[lost()], &[Applied], "AAcAA applied -"),
         (&[lost(), status(422)], &[Applied], "AAcA unknown not-transient"),
+        (&[lost(), status(422), lost()], &[Applied], "AAcAA unknown not-transient"),
         (&[lost(), status(401)], &[Cancelled], "AAc answered -"),
         (&[lost()], &[Running], "AAcc unknown max-attempts"),
         (&[lost()], &[Unknown], "AAc unknown max-attempts"),
@@ -208,9 +209,8 @@ fn a_reconciliation_sends_nothing_and_trusts_absence_only_between_settle_and_ret
     let long = Checking::Status { settle: ms(60_000) };
     for (safety, how, age, found, expected) in [
         (Safety::StatusCheck, BY_PATH, 0, Absent, "cc failed -"),
-        (Safety::StatusCheck, long, 80_000, Absent, "cc failed -"),
-        (Safety::StatusCheck, long, 50_000, Absent, "cccc unknown unknown-result"),
-        (Safety::Idempotent, long, 70_000, Absent, "cccc unknown unknown-result"),
+        (Safety::StatusCheck, long, 99_000, Absent, "c unknown unknown-result"),
+        (Safety::Read, long, 0, Absent, "c unknown unknown-result"),
         (Safety::StatusCheck, BY_PATH, 100_001, Absent, "c unknown key-expired"),
         (Safety::Key, Checking::Guard, 99_000, Cancelled, "c failed -"),
         (Safety::Key, Checking::Guard, 100_001, Cancelled, "c unknown key-expired"),
@@ -224,6 +224,18 @@ fn a_reconciliation_sends_nothing_and_trusts_absence_only_between_settle_and_ret
             scripted(&setup, how, Some(true), &[], &[found]).summary(),
             expected,
             "{safety} {age}"
+        );
+    }
+}
+
+#[test]
+fn a_long_deadline_does_not_make_an_old_key_last() {
+    let policy = Policy::new().deadline(ms(7_200_000));
+    let setup = Setup { policy, taken_up_after: Some(ms(3_600_000)), ..Setup::new(Safety::Key) };
+    for look in [None, Some(true)] {
+        assert_eq!(
+            scripted(&setup, Checking::Guard, look, &[], &[Found::Cancelled]).summary(),
+            "c unknown key-expired"
         );
     }
 }

@@ -14,7 +14,7 @@ use stormless_core::{
 fn fill(template: &str, key: &str, body: &str) -> Result<String, String> {
     let values = Values {
         parameters: &[("id".into(), "a%20b&c".into()), ("up".into(), "%2e%2E".into())],
-        key: Some(&key.parse().unwrap()),
+        key: Some(key),
         body: body.as_bytes(),
     };
     template.parse::<Template>().unwrap().fill("/v1", &values).map(|target| target.to_string())
@@ -27,7 +27,6 @@ fn a_value_stays_one_segment() {
         ("/r/{json:/a/b~1c}", "k", "/v1/r/x%2F..%2Fy%3Fz%3D%2541%23%C3%A9"),
         ("r/{json:/n/0}.json", "k", "/v1/r/9007199254740993.json"),
         ("/r/{key}", "../a?b%", "/v1/r/..%2Fa%3Fb%25"),
-        ("/r/{key}", r#""quoted""#, "/v1/r/quoted"),
         ("/r/{id}?id={id}&k={key}", "a&b=c", "/v1/r/a%20b&c?id=a%20b%26c&k=a%26b%3Dc"),
     ] {
         assert_eq!(fill(template, key, body).as_deref(), Ok(expected));

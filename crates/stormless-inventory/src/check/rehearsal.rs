@@ -90,7 +90,7 @@ impl Scene {
         let (storm, start) = (Storm::new(settings), Instant::now());
         let mut call = Call::new(terms, &storm, start, later(start, limits.deadline));
         if let Some(check) = route.status_check.filter(|_| route.safety.is_write()) {
-            call.check_with(check.checking(), limits.deadline);
+            call.check_with(check.checking());
         }
         let (mut now, mut first, mut ending) = (start, None, None);
         let (mut attempts, mut checks, mut was_cleared) = (0, 0, false);

@@ -117,7 +117,7 @@ where
     let key = identity.key.as_ref().filter(|_| has_key);
     let lookup = plan.status_check().map(|check| {
         plan.checking = Some(check.checking());
-        Lookup::new(check, &plan, target, key, whole.as_ref()).map(Box::new)
+        Lookup::new(check, &plan, (method, target), key, whole.as_ref()).map(Box::new)
     });
     let (lookup, unfit) = match lookup.transpose() {
         Ok(lookup) => (lookup, None),
@@ -358,7 +358,15 @@ impl<C: Client> Exchange<'_, C> {
         self.after_fault = response.is_err();
         let (head, body) = match response {
             Ok(response) => response.into_parts(),
-            Err(failure) => return self.blame_body(failure).into_tried(probe.revoke()),
+            Err(failure) => {
+                let tried = self.blame_body(failure).into_tried(probe.revoke());
+                let signal = if probe.saw_success() {
+                    signal::after_success(tried.signal)
+                } else {
+                    tried.signal
+                };
+                return Tried { signal, ..tried };
+            }
         };
 
         let seen = ResponseHead {

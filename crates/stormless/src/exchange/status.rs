@@ -30,6 +30,8 @@ use crate::{
 pub(super) struct Lookup<'a> {
     check: &'a StatusCheck,
     target: PathAndQuery,
+    /// Lets the guard refuse to speak of a write that it does not cover, or of another with this key.
+    write: Option<HeaderValue>,
 }
 
 impl<'a> Lookup<'a> {
@@ -38,7 +40,7 @@ impl<'a> Lookup<'a> {
     pub(super) fn new(
         check: &'a StatusCheck,
         plan: &Plan<'_>,
-        write: Target<'_>,
+        (method, write): (&Method, Target<'_>),
         key: Option<&Key>,
         body: Option<&Bytes>,
     ) -> Result<Self, String> {
@@ -48,22 +50,34 @@ impl<'a> Lookup<'a> {
                 "the status check needs a value from the body, which is over replay_limit".into()
             );
         }
+        let (is_guard, is_in_body) =
+            (check.checking() == Checking::Guard, plan.key.pointer().is_some());
+        if is_guard && is_in_body {
+            return Err("the guard takes keys in a header, and this endpoint in its body".into());
+        }
         let url = plan.route.site.url.as_ref();
         let base = match url.map(BaseUrl::path) {
             // With no base path to go by, the write's own path is the surest way to its guard.
-            None if check.checking() == Checking::Guard => write.path.trim_end_matches('/'),
+            None if is_guard => write.path.trim_end_matches('/'),
             base => base.unwrap_or_default(),
         };
-        let parameters =
-            plan.route.contract.parameters(path::below(write.path, base).unwrap_or(write.path));
-        let values = Values { parameters: &parameters, key, body: body.map_or(&[], |body| body) };
-        Ok(Self { check, target: template.fill(base, &values)? })
+        let below = path::below(write.path, base).unwrap_or(write.path);
+        let key = key.map(|key| if is_in_body { key.expose().into() } else { key.bare() });
+        let values = Values {
+            parameters: &plan.route.contract.parameters(below),
+            key: key.as_deref(),
+            body: body.map_or(&[], |body| body),
+        };
+        let write =
+            is_guard.then(|| format!("{method} {} {below}", plan.key.header_name()).try_into());
+        let write = write.transpose().map_err(|_| "the path cannot be told to the guard")?;
+        Ok(Self { check, target: template.fill(base, &values)?, write })
     }
 }
 
 impl<C: Client> Exchange<'_, C> {
     pub(super) async fn look_up(&mut self, ask: Ask, now: Instant) -> Checked<Reply<C>> {
-        let Some(Lookup { check, target }) = self.lookup.as_deref() else {
+        let Some(Lookup { check, target, .. }) = self.lookup.as_deref() else {
             return Sighting::from(Found::Unknown).into();
         };
         let method = if ask.cancels { Method::DELETE } else { Method::GET };
@@ -90,6 +104,7 @@ impl<C: Client> Exchange<'_, C> {
             head.headers = HeaderMap::from_iter(
                 head.headers.remove(header::AGE).map(|age| (header::AGE, age)),
             );
+            head.headers.insert(wire::BODY_OMITTED, HeaderValue::from_static("true"));
         }
         // A login page answers 200 too.
         let seen = if probe.was_redirected() {
@@ -120,6 +135,9 @@ impl<C: Client> Exchange<'_, C> {
         for name in about_the_write.iter().chain(key_headers.into_iter().flatten()) {
             headers.remove(name);
         }
+        headers.extend(
+            self.lookup.as_ref().and_then(|lookup| Some((wire::WRITE, lookup.write.clone()?))),
+        );
         headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-cache"));
         headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         wire::set_timeout(&mut headers, ask.until - now);

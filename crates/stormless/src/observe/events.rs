@@ -57,7 +57,7 @@ pub(super) fn checked(
     tracing::info!(
         target: TARGET,
         check = number,
-        found = check.found(),
+        found = check.found().as_str(),
         left_ms = millis(left),
         correlation_id,
         upstream = names.upstream,

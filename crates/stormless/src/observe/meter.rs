@@ -115,7 +115,7 @@ impl Meter<'_> {
     }
 
     pub(super) fn checked(&self, record: &CheckRecord) {
-        counter!(CHECKS, self.labels([("found", record.found().into())])).increment(1);
+        counter!(CHECKS, self.labels([("found", record.found().as_str().into())])).increment(1);
     }
 
     pub(super) fn ended(&self, report: &Report) {

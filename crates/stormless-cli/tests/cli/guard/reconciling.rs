@@ -134,7 +134,7 @@ async fn reconcile_cancels_only_when_asked_and_proves_nothing_once_the_record_is
         reconcile(&guard.url(""), &keys.key(name), &first_sent, flags).await.code
     };
     for (name, expected) in [("made", 0), ("declined", 1)] {
-        keys.post(&guard, name).await;
+        order(&guard.url(""), &keys.key(name), &[]).await;
         assert_eq!(code(&guard, name, &["--cancel"]).await, expected);
     }
     assert_eq!(
@@ -167,6 +167,33 @@ async fn the_flag_stands_for_a_contract() {
         Sandbox::new().run(&line.split_whitespace().collect::<Vec<_>>()).await.text(),
         "applied\n"
     );
+}
+
+#[tokio::test]
+async fn the_guard_speaks_neither_of_a_write_that_it_does_not_cover_nor_of_another_with_the_key() {
+    let (keys, service) = (Keys::new(Kind::Memory).await, server([Step::status(201)]));
+    let guard = keys.guard(&service, &[]).await;
+    order(&guard.url(""), "used", &[]).await;
+    for (method, key, path) in [
+        ("PUT", "new", "/v1/orders"),
+        ("POST", "used", "/v1/refunds"),
+        ("PATCH", "used", "/v1/orders"),
+    ] {
+        let network = Network::start(&guard.url(""), [Fault::drop_answer()]).unwrap();
+        let flags = [
+            "--guard",
+            "--max-attempts",
+            "1",
+            "-H",
+            "Authorization: ann",
+            "-X",
+            method,
+            "--idempotency-key",
+            key,
+        ];
+        let ran = Sandbox::new().send(&[&flags[..], &[&network.url(path)]].concat()).await;
+        assert_eq!(ran.summary(), "exit 3 unknown max-attempts x1", "{method} {path}");
+    }
 }
 
 /// The ledger is the service's own record of what ran.
