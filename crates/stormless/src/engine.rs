@@ -51,6 +51,7 @@ pub(crate) struct Shared {
     pub memory: Memory,
     pub hooks: Hooks,
     pub records_metrics: bool,
+    pub sends_own_headers: bool,
     pub hasher: RandomState,
     rng: Mutex<fastrand::Rng>,
 }
@@ -67,6 +68,7 @@ pub struct EngineBuilder {
     max_buffered: u64,
     hooks: Hooks,
     records_metrics: bool,
+    sends_own_headers: bool,
 }
 
 impl Engine {
@@ -87,6 +89,7 @@ impl Engine {
             max_buffered: DEFAULT_MAX_BUFFERED,
             hooks: Hooks::default(),
             records_metrics: true,
+            sends_own_headers: true,
         }
     }
 
@@ -117,6 +120,7 @@ impl Engine {
             memory: old.memory.clone(),
             hooks: old.hooks.clone(),
             records_metrics: old.records_metrics,
+            sends_own_headers: old.sends_own_headers,
             hasher: old.hasher.clone(),
             rng: Mutex::new(lock(&old.rng).fork()),
         }))
@@ -217,6 +221,13 @@ impl EngineBuilder {
         self
     }
 
+    /// Whether requests get `X-Request-Id`, `Stormless-Timeout-Ms` and `Stormless-Attempt-Id`. Default:
+    /// they do. Without them a server learns no deadline, and cannot prove that it changed nothing.
+    /// Keys are sent in any case.
+    pub fn own_headers(self, are_sent: bool) -> Self {
+        Self { sends_own_headers: are_sent, ..self }
+    }
+
     /// Whether this engine records metrics. Default: it does.
     #[cfg(feature = "metrics")]
     pub fn metrics(self, is_on: bool) -> Self {
@@ -237,6 +248,7 @@ impl EngineBuilder {
             memory: Memory::new(self.max_buffered),
             hooks: self.hooks,
             records_metrics: self.records_metrics,
+            sends_own_headers: self.sends_own_headers,
             hasher: RandomState::new(),
             rng: Mutex::new(fastrand::Rng::with_seed(self.seed.unwrap_or_else(ids::entropy))),
         }))

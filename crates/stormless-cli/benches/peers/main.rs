@@ -1,0 +1,46 @@
+//! The sidecars beside their peers, in interleaved rounds, on Linux.
+//!
+//! `.ci/with-stores cargo bench --bench peers [-- proxy|sqlite|postgres|redis]` needs `nginx`,
+//! `haproxy`, `wrk` and `taskset`. Without `.ci/with-stores`, PostgreSQL and Redis are left out.
+
+mod load;
+mod process;
+mod proxy;
+mod servers;
+mod sqlite;
+
+use std::io::{self, Write};
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+type Comparison = fn(&process::Bench) -> Result<String>;
+
+/// Single samples vary twofold.
+const ROUNDS: usize = 9;
+
+fn main() -> Result<()> {
+    let asked: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    let parts: [(&str, Comparison); 4] = [
+        ("proxy", proxy::compare),
+        ("sqlite", sqlite::compare),
+        ("postgres", servers::postgres),
+        ("redis", servers::redis),
+    ];
+    for (name, compare) in parts {
+        if asked.is_empty() || asked.iter().any(|word| word == name) {
+            writeln!(io::stdout(), "{}", compare(&process::Bench::new()?)?)?;
+        }
+    }
+    Ok(())
+}
+
+fn median(samples: impl IntoIterator<Item = f64>) -> f64 {
+    let mut samples: Vec<_> = samples.into_iter().collect();
+    samples.sort_by(f64::total_cmp);
+    samples.get(samples.len() / 2).copied().unwrap_or(f64::NAN)
+}
+
+/// The median of each round's own ratio, so that a slow minute slows both sides.
+fn ratio(ours: &[f64], peers: &[f64]) -> String {
+    format!("{:.2}", median(ours.iter().zip(peers).map(|(ours, peer)| ours / peer)))
+}

@@ -1,0 +1,143 @@
+//! The guard on PostgreSQL and on Redis, through HTTP, beside each server's own benchmark tool
+//! doing the two bare steps.
+
+use std::{
+    io::{self, Read, Write},
+    net::{TcpListener, TcpStream},
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
+    thread,
+};
+
+use stormless_lab::report::{Align, Table, thousands};
+
+use crate::{
+    ROUNDS, Result,
+    load::{self, CONNECTIONS, Requests, word_after},
+    median,
+    process::{Bench, on, output},
+    ratio,
+};
+
+const BARE_STEPS: &str = r"\set id random(1, 9000000000000000000)
+INSERT INTO bare_keys VALUES (sha256(int8send(:id)), '', 'running', now(), now(), repeat('x', 220)) ON CONFLICT DO NOTHING;
+UPDATE bare_keys SET state = 'done', answer = repeat('x', 150)::bytea WHERE id = sha256(int8send(:id));";
+
+pub fn postgres(bench: &Bench) -> Result<String> {
+    let Ok(url) = std::env::var("STORMLESS_TEST_POSTGRES") else {
+        return Ok("PostgreSQL is left out.\n".into());
+    };
+    let (url, script) = (format!("{url}?sslmode=disable"), bench.file("steps.sql", BARE_STEPS)?);
+    compare(bench, "PostgreSQL", &url, || {
+        output(on(None, "psql").args([
+            &url,
+            "-c",
+            "CREATE TABLE IF NOT EXISTS bare_keys (LIKE stormless_keys INCLUDING ALL)",
+        ]))?;
+        let text = output(
+            on(None, "pgbench")
+                .args(["-n", "-M", "prepared", "-c", CONNECTIONS, "-T", "2", "-f"])
+                .arg(&script)
+                .arg(&url),
+        )?;
+        Ok(word_after(&text, "tps =")?.parse()?)
+    })
+}
+
+pub fn redis(bench: &Bench) -> Result<String> {
+    let Ok(url) = std::env::var("STORMLESS_TEST_REDIS") else {
+        return Ok("Redis is left out.\n".into());
+    };
+    let parsed = url::Url::parse(&url)?;
+    compare(bench, "Redis", &url, || {
+        let mut tool = on(None, "redis-benchmark");
+        tool.args([
+            "-p",
+            &parsed.port().unwrap_or_default().to_string(),
+            "-a",
+            parsed.password().unwrap_or_default(),
+        ]);
+        let text = output(tool.args([
+            "-c",
+            CONNECTIONS,
+            "-n",
+            "40000",
+            "-r",
+            "2000000000",
+            "-d",
+            "220",
+            "-t",
+            "set",
+            "-q",
+        ]))?;
+        Ok(word_after(&text, "SET:")?.parse::<f64>()? / 2.0)
+    })
+}
+
+fn compare(bench: &Bench, name: &str, url: &str, bare: impl Fn() -> Result<f64>) -> Result<String> {
+    let trips = round_trips(bench, url)?;
+    let (guard, mut ours, mut peers) =
+        (bench.sidecar(None, &["guard", "--store", url])?, Vec::new(), Vec::new());
+    for _ in 0..ROUNDS {
+        peers.push(bare()?);
+        ours.push(load::run(bench, None, &guard, Requests::KeyedPost, 2)?.per_second);
+    }
+    let columns =
+        ["writes a second", "× bare", "round trips a write"].map(|name| (name, Align::Right));
+    let mut table = Table::new([(name, Align::Left)].into_iter().chain(columns));
+    for (name, rates, trips) in [
+        ("the two bare steps, no HTTP", &peers, String::new()),
+        ("the guard", &ours, format!("{trips:.1}")),
+    ] {
+        table.row([
+            name.to_owned(),
+            thousands(median(rates.clone()) as u64),
+            ratio(rates, &peers),
+            trips,
+        ]);
+    }
+    Ok(table.to_text(false))
+}
+
+/// Counts, at a relay, what a guard sends to its store for writes that come one at a time.
+fn round_trips(bench: &Bench, url: &str) -> Result<f64> {
+    const WRITES: u32 = 500;
+    let (relay, sent) = (TcpListener::bind("127.0.0.1:0")?, Arc::new(AtomicU32::new(0)));
+    let mut url = url::Url::parse(url)?;
+    let (store, counter) = (url.port().unwrap_or_default(), sent.clone());
+    url.set_port(Some(relay.local_addr()?.port())).map_err(|()| "the store's URL has no host")?;
+    thread::spawn(move || -> io::Result<()> {
+        loop {
+            let (mut near, mut far) =
+                (relay.accept()?.0, TcpStream::connect(("127.0.0.1", store))?);
+            let (mut from_far, mut to_near, counter) =
+                (far.try_clone()?, near.try_clone()?, counter.clone());
+            thread::spawn(move || io::copy(&mut from_far, &mut to_near));
+            thread::spawn(move || {
+                let mut buffer = [0; 8192];
+                while let Ok(length @ 1..) = near.read(&mut buffer) {
+                    counter.fetch_add(1, Relaxed);
+                    let _ = far.write_all(&buffer[..length]);
+                }
+            });
+        }
+    });
+    let guard = bench.sidecar(None, &["guard", "--anonymous", "--store", url.as_str()])?;
+    // The first half opens connections and prepares statements.
+    for write in 0..2 * WRITES {
+        if write == WRITES {
+            sent.store(0, Relaxed);
+        }
+        let (mut caller, mut answer) =
+            (TcpStream::connect(("127.0.0.1", guard.port))?, String::new());
+        let request = format!("POST / HTTP/1.0\r\nidempotency-key: {}\r\n\r\n", fastrand::u64(..));
+        caller.write_all(request.as_bytes())?;
+        caller.read_to_string(&mut answer)?;
+        if !answer.contains(" 200 ") {
+            return Err(format!("a write failed: {answer}").into());
+        }
+    }
+    Ok(f64::from(sent.load(Relaxed)) / f64::from(WRITES))
+}

@@ -1,0 +1,71 @@
+//! The guard on SQLite, through HTTP, beside a transaction for each step with no HTTP.
+
+use std::time::{Duration, Instant};
+
+use rusqlite::Connection;
+use stormless_lab::report::{Align, Table, thousands};
+
+use crate::{
+    ROUNDS, Result,
+    load::{self, Requests},
+    median,
+    process::{Bench, Process},
+    ratio,
+};
+
+/// A million finished keys, of the size that the guard's own have.
+const FILL: &str = "
+PRAGMA cache_size = -500000;
+WITH RECURSIVE counted(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM counted WHERE n < 1000000)
+INSERT INTO keys SELECT randomblob(32), randomblob(16), 'done', n, unixepoch() * 1000 + 3600000 + n,
+    hex(zeroblob(110)), zeroblob(150) FROM counted;
+PRAGMA wal_checkpoint(TRUNCATE);";
+
+pub fn compare(bench: &Bench) -> Result<String> {
+    let guard = |name: &str| -> Result<Process> {
+        bench.sidecar(None, &["guard", "--store", &format!("sqlite:{name}")])
+    };
+    // A guard makes each file, so that all have its schema.
+    drop((guard("bare.db")?, guard("full.db")?));
+    Connection::open(bench.path("full.db"))?.execute_batch(FILL)?;
+    let (bare, full) = (Connection::open(bench.path("bare.db"))?, guard("full.db")?);
+    bare.execute_batch("PRAGMA synchronous = FULL")?;
+
+    let mut rates = [(); 3].map(|()| Vec::new());
+    for round in 0..ROUNDS {
+        rates[0].push(a_transaction_a_step(&bare)?);
+        let empty = guard(&format!("empty-{round}.db"))?;
+        rates[1].push(load::run(bench, None, &empty, Requests::KeyedPost, 2)?.per_second);
+        rates[2].push(load::run(bench, None, &full, Requests::KeyedPost, 2)?.per_second);
+    }
+    let mut table = Table::new([
+        ("SQLite", Align::Left),
+        ("writes a second", Align::Right),
+        ("× the row above", Align::Right),
+    ]);
+    let names =
+        ["a transaction a step, no HTTP", "the guard, empty store", "the guard, a million keys"];
+    for (row, name) in names.into_iter().enumerate() {
+        let ratio = row.checked_sub(1).map(|above| ratio(&rates[row], &rates[above]));
+        table.row([
+            name.to_owned(),
+            thousands(median(rates[row].clone()) as u64),
+            ratio.unwrap_or_default(),
+        ]);
+    }
+    Ok(table.to_text(false))
+}
+
+fn a_transaction_a_step(db: &Connection) -> Result<f64> {
+    let mut claim = db.prepare(
+        "INSERT INTO keys VALUES (?1, randomblob(16), 'running', 0, 0, hex(zeroblob(110)), NULL)",
+    )?;
+    let mut finish = db.prepare("UPDATE keys SET state = 'done', answer = zeroblob(150), ends_at = unixepoch() WHERE id = ?1")?;
+    let (started, mut writes, mut id) = (Instant::now(), 0.0, [0; 32]);
+    while started.elapsed() < Duration::from_secs(1) {
+        fastrand::fill(&mut id);
+        claim.execute([id])?;
+        writes += finish.execute([id])? as f64;
+    }
+    Ok(writes / started.elapsed().as_secs_f64())
+}
