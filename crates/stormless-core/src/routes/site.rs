@@ -214,6 +214,10 @@ impl Site {
         if path.contains(['?', '#']) || path.contains("://") {
             return Err("must have only a path, below the upstream's URL, with no query".into());
         }
+        // The router panics on more, in either reading.
+        if [path, &path::loosen(path)].iter().any(|path| path.matches('{').count() > 25) {
+            return Err("has more than 25 parameters, which is the limit".into());
+        }
         if path.split('/').any(|part| part == "*" || part.starts_with(':')) {
             return Err(
                 "must write a parameter as {name}, and the rest of a path as {*rest}".into()
