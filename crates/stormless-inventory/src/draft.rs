@@ -191,8 +191,8 @@ impl<'a> Entry<'a> {
     }
 }
 
-/// Marks the entries that the router does not take. Their requests may then match another
-/// endpoint, which keeps its key only if they declare the same.
+/// Marks the entries that the router does not take. An endpoint keeps its key only if each operation
+/// whose requests reach it declares the same.
 fn fit(entries: &mut [Entry<'_>]) -> Result<(), ConfigError> {
     let endpoints: Vec<_> = entries.iter().map(Entry::endpoint).collect();
     let (mut upstream, mut by_name) = (Upstream::named("draft"), HashMap::new());
@@ -207,9 +207,6 @@ fn fit(entries: &mut [Entry<'_>]) -> Result<(), ConfigError> {
     let routes = Routes::new(&Config::new().upstream(upstream))?;
     for index in 0..entries.len() {
         let entry = &entries[index];
-        if entry.refusal.is_none() {
-            continue;
-        }
         let (method, keys, name) = (&entry.operation.method, &entry.operation.keys, entry.name());
         let route = routes.site_named("draft").route(method, &template::sample(&entry.path));
         let Some(reached) = route.contract.name.as_deref().and_then(|name| by_name.get(name))
@@ -243,4 +240,73 @@ fn slug(title: &str) -> String {
     let words = title.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty());
     let slug: String = words.take(5).collect::<Vec<_>>().join("-").chars().take(60).collect();
     if slug.is_empty() { "api".into() } else { slug.to_lowercase() }
+}
+
+#[cfg(test)]
+mod tests {
+    use http::Method;
+    use proptest::{
+        collection::vec,
+        prelude::any,
+        sample::select,
+        test_runner::{Config as Cases, RngSeed, TestRunner},
+    };
+
+    use super::*;
+
+    /// Drafts a POST for each path, with a key or without. Returns the paths that have none, and
+    /// whose requests would be repeated all the same.
+    fn borrowers(paths: &[(String, bool)]) -> Vec<String> {
+        let carrier = Carrier::Header("Idempotency-Key".into());
+        let key = Key { carrier, max_length: None, first_sent_header: None };
+        let operation = |(path, has_key): &(String, bool)| Operation {
+            method: Method::POST,
+            path: path.clone(),
+            summary: None,
+            keys: Vec::from_iter(has_key.then(|| key.clone())),
+            lead: None,
+            server: None,
+        };
+        let operations = paths.iter().map(operation).collect();
+        let api = Api { title: None, servers: Vec::new(), operations, warnings: Vec::new() };
+        let config = Config::from_toml(&Draft::of(&api, None).unwrap().text).unwrap();
+        let routes = Routes::new(&config).unwrap();
+        let is_repeated = |path: &String| {
+            let request = template::sample(&template::from_openapi(path));
+            routes.sites()[0].route(&Method::POST, &request).safety != Safety::Never
+        };
+        let keyless = paths.iter().filter(|(_, has_key)| !has_key);
+        keyless.map(|(path, _)| path.clone()).filter(is_repeated).collect()
+    }
+
+    #[test]
+    fn no_path_aborts_a_draft_or_borrows_a_key() {
+        let pieces = [
+            "/", "/", "/", "a", "A", "é", "è", " ", "{x}", "{y}", "{z+}", "{", "}", "%7B", "%61",
+            ".json", ":go", "..", ";v", "#f", "*",
+        ];
+        let paths = vec((vec(select(pieces.to_vec()), 0..5), any::<bool>()), 1..8);
+        let cases = Cases {
+            cases: 2000,
+            rng_seed: RngSeed::Fixed(6),
+            failure_persistence: None,
+            ..Cases::default()
+        };
+        let outcome = TestRunner::new(cases).run(&paths, |paths| {
+            let paths: Vec<_> =
+                paths.iter().map(|(path, key)| (format!("/{}", path.concat()), *key)).collect();
+            assert_eq!(borrowers(&paths), [""; 0]);
+            Ok(())
+        });
+        outcome.unwrap();
+    }
+
+    #[test]
+    fn any_number_of_parameters_is_taken_or_reported() {
+        for parameter in ["/{x}", "/%7Bx%7D"] {
+            for number in 24..28 {
+                assert_eq!(borrowers(&[(parameter.repeat(number), false)]), [""; 0]);
+            }
+        }
+    }
 }

@@ -120,6 +120,7 @@ async fn each_finding_is_made_at_its_line_and_goes_when_it_is_mended() {
         ("credentials-in-url:3", SHOP.replace("//", "//ann:hunter2@"), SHOP.into()),
         ("credentials-in-url:10", asking("api_key=hunter2"), asking("order_key={json:/id}")),
         ("missing-url:2", write("").replace("url", "# url"), SHOP.replace("url", "# url")),
+        ("unknown-method:5", keyed.replace("POST", "PSOT"), keyed.replace("POST", "patch")),
         ("unused-key:11", without("safety = 'key'"), keyed.clone()),
         (
             "unused-allow:10",
@@ -272,6 +273,14 @@ async fn a_draft_has_no_drift_and_the_starters_example_is_ready() {
         found.split([' ', ':']).filter_map(|it| it.strip_prefix("missing-")).collect();
     assert_eq!(codes, ["effect", "owner", "on-unknown", "retention", "scope", "concurrent"]);
     assert_eq!(found.split(' ').count(), codes.len());
+
+    let two = API.replace("/v1'}", "/v1'}, {url: 'https://files.example'}");
+    let two = two + "  /files: {servers: [url: 'https://files.example'], get: {}}";
+    let draft = Sandbox::new()
+        .file("api.yaml", &two)
+        .run(&["init", "--openapi", "api.yaml", "-o", "-"])
+        .await;
+    assert_eq!(findings(&drift(draft.text(), &two, &[]).await).split(' ').count(), codes.len());
 
     let starter = sandbox.run(&["init", "--output", "-"]).await;
     let (start, example) = starter.text().split_once("# [[").unwrap();

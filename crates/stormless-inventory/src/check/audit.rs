@@ -1,5 +1,6 @@
 //! The rules that a file is held to.
 
+use http::Method;
 use stormless_core::{
     Budget, Jitter, Safety, StopReason,
     file::Node,
@@ -38,6 +39,7 @@ pub(super) fn audit(inventory: &Inventory, findings: &mut Findings<'_>) {
                     findings.add((&entry).into(), code, at, &message, help);
                 }
             }
+            method(&entry, findings);
             record(&entry, findings);
             key(&entry, findings);
             status_check(&entry, findings);
@@ -119,6 +121,19 @@ fn upstream(site: &Site, table: &Node, subject: Subject<'_>, findings: &mut Find
             "add its `url`, such as \"https://orders.example/v1\"",
         ),
         _ => {}
+    }
+}
+
+/// Any word is a valid method, so a slip loads, and its contract never applies.
+fn method(entry: &Entry<'_>, findings: &mut Findings<'_>) {
+    let method = &entry.method;
+    if Safety::of_method(method) == Safety::Never
+        && !matches!(*method, Method::POST | Method::PATCH)
+    {
+        let at = entry.table.get("method").unwrap_or(entry.path);
+        let message = format!("`{method}` is not one of HTTP's usual methods");
+        let help = "correct it, or allow this if the API has such a method";
+        findings.add(entry.into(), Code::UnknownMethod, at, &message, help);
     }
 }
 

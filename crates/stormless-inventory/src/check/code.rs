@@ -64,6 +64,7 @@ codes! {
     CredentialsInUrl = "credentials-in-url", Warning;
     MissingUrl = "missing-url", Warning;
     SettleAfterTimeout = "settle-after-timeout", Warning;
+    UnknownMethod = "unknown-method", Warning;
     UnusedKey = "unused-key", Warning;
     UnusedAllow = "unused-allow", Warning;
     UnlistedRead = "unlisted-read", Warning;

@@ -60,14 +60,16 @@ impl<'a> Drift<'a> {
         }
         groups.sort_by_key(|server, _| server.is_some());
         let mut placed = IndexMap::<&str, Vec<_>>::new();
-        for (server, operations) in groups {
+        for (server, operations) in &groups {
             let servers = server.map_or(&api.servers[..], std::slice::from_ref);
             let has_url = |site: &Site| {
                 let url = site.url.as_ref().map(ToString::to_string);
-                url.is_some() && servers.iter().any(|server| server.url == url)
+                // A server that has operations of its own does not stand for the rest.
+                let is_apart = |own: &Server| server.is_none() && groups.contains_key(&Some(own));
+                url.is_some() && servers.iter().any(|own| own.url == url && !is_apart(own))
             };
             let mut candidates: Vec<_> =
-                sites.iter().map(|site| (*site, place(site, servers, &operations))).collect();
+                sites.iter().map(|site| (*site, place(site, servers, operations))).collect();
             if candidates.iter().any(|(site, _)| has_url(site)) {
                 candidates.retain(|(site, _)| has_url(site));
             } else {

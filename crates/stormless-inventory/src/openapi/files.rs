@@ -22,7 +22,7 @@ const MAX_FILES: usize = 20_000;
 /// The longest run of references that lead straight to other references.
 const MAX_CHAIN: usize = 64;
 /// References and aliases let a small document stand for a vast one. This bounds the reading.
-const MAX_STEPS: usize = 20_000_000;
+const MAX_STEPS: usize = 5_000_000;
 
 /// A document, read through its references: a mapping has its own entries, and then those of
 /// what its `$ref` leads to.
@@ -206,8 +206,7 @@ impl Files {
     fn spend(&mut self, node: Id, steps: usize) -> Result<(), Problem> {
         self.steps += steps;
         if self.steps > MAX_STEPS {
-            let problem =
-                "references and aliases expand past 20 million values, which is the limit";
+            let problem = "references and aliases expand past 5 million values, which is the limit";
             return Err(self.problem(node, problem));
         }
         Ok(())
