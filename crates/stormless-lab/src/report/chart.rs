@@ -14,7 +14,7 @@ const MARGINS: [f64; 4] = [62.0, 18.0, 44.0, 32.0];
 /// Panels that share their scales and one key, so that they can be compared at a glance.
 #[derive(Clone, Debug, Default)]
 pub struct Chart {
-    /// What it shows. A page puts this under it.
+    /// What it shows. A page puts this above it.
     pub title: String,
     /// What follows each number along the bottom, such as ` s`.
     pub x_unit: String,

@@ -39,19 +39,19 @@ impl Page {
         self.add(fmt::from_fn(|f| table.write_html(f)))
     }
 
-    /// Adds a chart, with its title under it.
+    /// Adds a chart, with its title above it.
     pub fn chart(&mut self, chart: &Chart) -> &mut Self {
         self.figure(fmt::from_fn(|f| chart.write(f, "")), &chart.title)
     }
 
-    /// Adds a timeline, with its title under it.
+    /// Adds a timeline, with its title above it.
     pub fn timeline(&mut self, timeline: &Timeline) -> &mut Self {
         self.figure(fmt::from_fn(|f| timeline.write(f)), &timeline.title)
     }
 
     fn figure(&mut self, drawing: impl fmt::Display, caption: &str) -> &mut Self {
         self.add(format_args!(
-            "<figure><div class=\"wide\">{drawing}</div><figcaption>{}</figcaption></figure>",
+            "<figure><figcaption>{}</figcaption><div class=\"wide\">{drawing}</div></figure>",
             Escaped(caption)
         ))
     }

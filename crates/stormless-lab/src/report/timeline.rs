@@ -17,7 +17,7 @@ const LONGEST_NAME: usize = 32;
 /// Lanes over one time axis, which starts at zero.
 #[derive(Clone, Debug, Default)]
 pub struct Timeline {
-    /// What it shows. A page puts this under it.
+    /// What it shows. A page puts this above it.
     pub title: String,
     /// What each colour means.
     pub key: Vec<(Tone, String)>,

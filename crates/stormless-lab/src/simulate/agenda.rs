@@ -2,7 +2,7 @@
 
 use std::{
     cmp::Reverse,
-    collections::BinaryHeap,
+    collections::{BinaryHeap, VecDeque},
     time::{Duration, Instant},
 };
 
@@ -41,7 +41,9 @@ pub(super) struct Ticket {
 /// The tickets by their time, and within one instant in the order of their issue.
 #[derive(Default)]
 pub(super) struct Agenda {
-    due: BinaryHeap<Reverse<(Time, Ticket)>>,
+    /// Those that came in order, as the timeouts of a storm do. They need no sorting.
+    ordered: VecDeque<(Time, Ticket)>,
+    others: BinaryHeap<Reverse<(Time, Ticket)>>,
     issued: u32,
 }
 
@@ -49,14 +51,24 @@ impl Agenda {
     pub fn add(&mut self, time: Time, slot: u32) -> Ticket {
         self.issued += 1;
         let ticket = Ticket { number: self.issued, slot };
-        self.due.push(Reverse((time, ticket)));
+        if self.ordered.back().is_none_or(|(last, _)| *last <= time) {
+            self.ordered.push_back((time, ticket));
+        } else {
+            self.others.push(Reverse((time, ticket)));
+        }
         ticket
     }
 
     /// Takes the first ticket, if it is due before `time`.
     pub fn take_before(&mut self, time: Time) -> Option<(Time, Ticket)> {
-        self.due.peek().filter(|Reverse((due, _))| *due < time)?;
-        self.due.pop().map(|Reverse(first)| first)
+        // The last of the ordered tickets is the last of all.
+        let first = self.ordered.front()?;
+        match self.others.peek() {
+            Some(Reverse(other)) if other < first => {
+                if other.0 < time { self.others.pop().map(|Reverse(other)| other) } else { None }
+            }
+            _ => self.ordered.pop_front_if(|(due, _)| *due < time),
+        }
     }
 
     pub fn issued(&self) -> u32 {

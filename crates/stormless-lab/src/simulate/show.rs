@@ -51,16 +51,16 @@ impl Findings {
         let model = &self.model;
         let steps = self.rows.iter().map(|row| row.story.load.len()).max().unwrap_or(0);
         let (step, merged) = (model.arrivals.step().as_secs_f64(), steps / MAX_POINTS + 1);
-        let line = |name: &str, tone, series: &[u32]| Line {
-            name: name.into(),
-            tone,
-            is_filled: tone == Tone::Good,
-            points: (series.chunks(merged).enumerate())
-                .map(|(index, counts)| {
-                    let sum: f64 = counts.iter().copied().map(f64::from).sum();
-                    ((index * merged) as f64 * step, sum / (counts.len() as f64 * step))
-                })
-                .collect(),
+        let rate_from = |series: &[u32], first: usize| {
+            let sum: f64 = series.iter().skip(first).take(merged).copied().map(f64::from).sum();
+            sum / (merged.min(steps - first) as f64 * step)
+        };
+        let line = |name: &str, tone, series: &[u32]| {
+            let firsts = (0..steps).step_by(merged);
+            let mut points: Vec<_> =
+                firsts.map(|first| (first as f64 * step, rate_from(series, first))).collect();
+            points.extend(points.last().map(|(_, rate)| (steps as f64 * step, *rate)));
+            Line { name: name.into(), tone, is_filled: tone == Tone::Good, points }
         };
         let panel = |row: &Row| Panel {
             title: row.kind.names().1.into(),
@@ -78,7 +78,7 @@ impl Findings {
         let fault = if model.scenario == Scenario::Overload { "stall" } else { "outage" };
         Chart {
             title: format!(
-                "Requests at the server, and calls that succeed, with seed {}.",
+                "Requests at the server, and calls that succeed, with seed {}",
                 model.seed
             ),
             x_unit: " s".into(),
