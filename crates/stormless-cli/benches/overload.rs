@@ -67,15 +67,29 @@ const ARMS: [Arm; 6] = [
 ];
 
 /// What an arm's service and its callers share.
+#[derive(Clone)]
 struct Scene {
     start: Instant,
     free_at: Instant,
     calls: u64,
-    /// Those that reached the service.
+    /// The calls that got no answer from their proxy.
+    broken: u64,
+    /// What reached the service.
     requests: u64,
     goodput: [u32; SECONDS],
     /// The ratio budget.
     tokens: f64,
+}
+
+impl Scene {
+    /// A starved machine loses calls on their way, which sheds load and feigns a recovery.
+    fn has_kept_up(&self, arm: &Arm) -> bool {
+        let calm = &self.goodput[..STALL_START.as_secs() as usize];
+        self.broken == 0
+            && recovery(calm, RATE, Duration::ZERO).is_some()
+            // Only the guard is meant to drop any.
+            && (arm.has_guard || self.requests + self.calls / 1000 >= self.calls)
+    }
 }
 
 type Shared = Arc<Mutex<Scene>>;
@@ -99,17 +113,9 @@ async fn main() -> Result<()> {
     let figures = ["calls", "successes", "at the service", "recovery", "ratio"];
     let columns = figures.map(|name| (name, Align::Right));
     let mut table = Table::new([("arm", Align::Left)].into_iter().chain(columns));
-    let mut peer = None;
+    let (mut peer, mut is_valid) = (None, true);
     for (arm, run) in ARMS.iter().zip(runs) {
         let scene = run.await??;
-        let scene = lock(&scene);
-        if recovery(&scene.goodput[..STALL_START.as_secs() as usize], RATE, Duration::ZERO)
-            .is_none()
-        {
-            return Err(
-                format!("`{}` was unwell before the stall, so it shows nothing", arm.name).into()
-            );
-        }
         let took = recovery(&scene.goodput, RATE, STALL_END).map(|time| time.as_secs_f64());
         let ratio = took.zip(*peer.get_or_insert(took)).map(|(took, peer)| took / peer);
         table.row([
@@ -120,13 +126,25 @@ async fn main() -> Result<()> {
             took.map_or("never".into(), |secs| format!("{secs} s")),
             ratio.map_or("-".into(), |ratio| format!("{ratio:.2}x")),
         ]);
+        if !scene.has_kept_up(arm) {
+            table.note("It lost calls on their way, so these figures are void.");
+            is_valid = false;
+        }
     }
-    Ok(write!(io::stdout(), "seed {seed}\n{}", table.to_text(false))?)
+    write!(io::stdout(), "seed {seed}\n{}", table.to_text(false))?;
+    if is_valid { Ok(()) } else { Err("this needs a free core, and 10,000 open files".into()) }
 }
 
-async fn run(arm: Arm, seed: u64, start: Instant) -> Result<Shared> {
-    let scene =
-        Scene { start, free_at: start, calls: 0, requests: 0, goodput: [0; SECONDS], tokens: 50.0 };
+async fn run(arm: Arm, seed: u64, start: Instant) -> Result<Scene> {
+    let scene = Scene {
+        start,
+        free_at: start,
+        calls: 0,
+        broken: 0,
+        requests: 0,
+        goodput: [0; SECONDS],
+        tokens: 50.0,
+    };
     let scene = Arc::new(Mutex::new(scene));
     let (mut upstream, mut sidecars) = (serve(scene.clone())?, Vec::new());
     if arm.has_guard {
@@ -152,10 +170,16 @@ async fn run(arm: Arm, seed: u64, start: Instant) -> Result<Shared> {
     while at < SECONDS as f64 {
         sleep_until(start + Duration::from_secs_f64(at)).await;
         let url = urls[(rng.f64() * urls.len() as f64) as usize].clone();
-        tokio::spawn(call(arm, client.clone(), url, scene.clone()));
+        let (client, scene) = (client.clone(), scene.clone());
+        tokio::spawn(async move {
+            if call(arm, client, url, &scene).await.is_err() {
+                lock(&scene).broken += 1;
+            }
+        });
         at -= (1.0 - rng.f64()).ln() / RATE;
     }
-    Ok(scene)
+    // The calls that are still open break when the sidecars stop.
+    Ok(lock(&scene).clone())
 }
 
 /// Starts the service, and gives its URL. A request keeps its place in the one queue even if its
@@ -206,10 +230,10 @@ async fn call(
     arm: Arm,
     client: Client<HttpConnector, Full<Bytes>>,
     url: String,
-    scene: Shared,
+    scene: &Shared,
 ) -> Result<()> {
     {
-        let mut scene = lock(&scene);
+        let mut scene = lock(scene);
         scene.calls += 1;
         scene.tokens = (scene.tokens + 0.2).min(50.0);
     }
@@ -217,7 +241,7 @@ async fn call(
         let response = client.request(Request::post(&url).body("sku=A1".into())?).await?;
         let is_success = response.status().is_success();
         response.collect().await?;
-        let mut scene = lock(&scene);
+        let mut scene = lock(scene);
         let second = scene.start.elapsed().as_secs() as usize;
         if let Some(successes) = scene.goodput.get_mut(second) {
             *successes += u32::from(is_success);

@@ -130,6 +130,12 @@ fn completions(shell: clap_complete::Shell) -> Exit {
     Exit::after_output(std::io::stdout().write_all(&script))
 }
 
+/// Whether standard output is a terminal whose user has not declined colour.
+fn wants_colour() -> bool {
+    std::io::IsTerminal::is_terminal(&std::io::stdout())
+        && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
+}
+
 /// Runs `work` on `threads` workers.
 fn block_on(
     threads: usize,

@@ -1,7 +1,7 @@
 //! `stormless simulate`: compares retry policies in a simulated incident.
 
 use std::{
-    io::{self, IsTerminal, Write},
+    io::{self, Write},
     path::PathBuf,
 };
 
@@ -158,8 +158,7 @@ pub fn run(mut args: Args) -> Result<Exit, Usage> {
     let text = if args.json {
         format!("{}\n", findings.to_json())
     } else {
-        let is_plain = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
-        findings.to_text(io::stdout().is_terminal() && !is_plain)
+        findings.to_text(crate::wants_colour())
     };
     // A page or a chart on standard output must be all that is there.
     let is_taken = [&args.html, &args.svg].into_iter().flatten().any(|path| path == "-");

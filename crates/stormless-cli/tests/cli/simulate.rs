@@ -144,6 +144,7 @@ async fn impossible_parameters_are_explained_and_leave_an_old_page_alone() {
         "--scenario contention --drop-expired",
         "--scenario contention --base 7d --deadline 999d",
         "--base 2s --cap 1s",
+        "--safety status-check",
         "--config two.toml",
         "--config two.toml --upstream users",
         "--config two.toml --endpoint /orders",

@@ -65,7 +65,11 @@ impl Agenda {
         let first = self.ordered.front()?;
         match self.others.peek() {
             Some(Reverse(other)) if other < first => {
-                if other.0 < time { self.others.pop().map(|Reverse(other)| other) } else { None }
+                if other.0 < time {
+                    self.others.pop().map(|Reverse(other)| other)
+                } else {
+                    None
+                }
             }
             _ => self.ordered.pop_front_if(|(due, _)| *due < time),
         }

@@ -6,6 +6,7 @@ use stormless_core::{
     Budget, Jitter, KeyTerms, Policy, Safety, SharedPause,
     policy::{Limits, StatusSet},
     routes::Route,
+    status::Checking,
     storm,
     terms::Terms,
 };
@@ -18,6 +19,7 @@ pub struct Subject {
     pub(super) safety: Safety,
     pub(super) limits: Limits,
     pub(super) storm: storm::Settings,
+    pub(super) checking: Option<Checking>,
     key: KeyTerms,
     not_applied: StatusSet,
 }
@@ -25,8 +27,13 @@ pub struct Subject {
 impl Subject {
     /// What applies to calls on `route`, with `flags` on top.
     pub fn new(route: &Route<'_>, flags: &Policy) -> Self {
+        let applies = |checking: &Checking| match checking {
+            Checking::Guard => route.safety == Safety::Key,
+            Checking::Status { .. } => route.safety.is_write(),
+        };
         Self {
             safety: route.safety,
+            checking: route.status_check.map(|check| check.checking()).filter(applies),
             limits: route.contract.limits.with(flags),
             storm: route.site.storm,
             key: route.contract.key.clone(),
@@ -90,7 +97,7 @@ impl Contender {
     }
 
     /// The others are plain retry loops with the user's limits. They repeat any request, send no
-    /// key, and have no storm control.
+    /// key, and have no storm control or status check.
     pub fn new(kind: Kind, user: &Subject) -> Self {
         let is_harmless = matches!(user.safety, Safety::Read | Safety::Idempotent);
         let attempts = match user.limits.max_attempts {
@@ -116,6 +123,7 @@ impl Contender {
         let subject = Subject {
             safety: if is_harmless { user.safety } else { Safety::Idempotent },
             limits: user.limits.with(&policy),
+            checking: None,
             storm: storm::Settings {
                 budget: Budget::unlimited(),
                 shared_pause: SharedPause::Off,

@@ -23,6 +23,8 @@ use std::{
     thread,
 };
 
+use stormless_core::Safety;
+
 use self::{contender::Contender, findings::Row, model::Model, tally::Run};
 pub use self::{
     contender::Subject, findings::Findings, model::Options, scenario::Scenario, tally::recovery,
@@ -52,6 +54,11 @@ impl Study {
         options: &Options,
         subject: Subject,
     ) -> Result<Self, Impossible> {
+        if subject.safety == Safety::StatusCheck && subject.checking.is_none() {
+            return Err(Impossible(
+                "safety status-check needs an --endpoint that has a status_check".into(),
+            ));
+        }
         let model = Model::new(scenario, options, &subject.limits)?;
         Ok(Self { model, contenders: Contender::field(scenario, &subject), subject })
     }

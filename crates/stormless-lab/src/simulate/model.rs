@@ -171,9 +171,9 @@ impl Model {
         }
         if let Some(fault) = self.fault.as_ref().filter(|fault| length < fault.end + 4 * SECOND) {
             return Err(format!(
-                "the fault ends at {}, which leaves no time to recover; raise --duration to {} or more, or lower --fault-for",
-                duration(fault.end),
-                duration(fault.end + 4 * SECOND)
+                "the fault ends at {:?}, which leaves no time to recover; raise --duration to {:?} or more, or lower --fault-for",
+                fault.end,
+                fault.end + 4 * SECOND
             ));
         }
         match self.service {

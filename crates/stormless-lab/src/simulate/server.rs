@@ -17,6 +17,8 @@ use super::{
 
 const SECOND: Time = 1_000_000_000;
 
+pub(super) const TIMEOUT: Signal = Signal::from_fault(Fault::Timeout);
+
 /// What becomes of one request.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Fate {
@@ -26,6 +28,16 @@ pub(super) enum Fate {
     Run(Time, Signal),
     /// It leaves the queue with its caller.
     Dropped,
+}
+
+impl Fate {
+    /// When it ends, and how, for a caller who waits `until`.
+    pub fn heard_by(self, until: Time) -> (Time, Signal) {
+        match self {
+            Self::Refused(time, signal) | Self::Run(time, signal) if time < until => (time, signal),
+            _ => (until, TIMEOUT),
+        }
+    }
 }
 
 pub(super) struct Server {

@@ -9,7 +9,7 @@ use super::{
     contender::Kind,
     findings::Row,
     model::{Arrivals, Service},
-    tally::healthy_second,
+    tally::{Heard, healthy_second},
 };
 use crate::report::{
     Align, Cell, Chart, Lane, Line, Page, Panel, Table, Timeline, Tone, duration, thousands, wrap,
@@ -97,12 +97,20 @@ impl Findings {
         };
         let lanes = row.story.traces.iter().map(|(number, attempts)| {
             let mut lane = Lane::new(format!("call {}", thousands((*number).into())));
-            for (time, signal) in attempts {
-                lane.bar(time.clone(), tone(signal), signal.to_string());
+            for (time, heard) in attempts {
+                let (tone, detail) = match heard {
+                    Heard::Attempt(signal) => (tone(signal), signal.to_string()),
+                    Heard::Check(found) => {
+                        (Tone::Plain, format!("status check: {}", found.as_str()))
+                    }
+                };
+                lane.bar(time.clone(), tone, detail);
             }
             lane
         });
         let key = [(Tone::Good, "success"), (Tone::Bad, "refused"), (Tone::Warn, "no answer")];
+        let checks = self.subject.checking.filter(|_| row.kind == Kind::Stormless);
+        let key = key.into_iter().chain(checks.map(|_| (Tone::Plain, "status check")));
         let fault = self.model.fault.as_ref();
         Timeline {
             title: format!(
@@ -110,7 +118,7 @@ impl Findings {
                 row.kind.names().1,
                 if fault.is_some() { "fault began" } else { "start" }
             ),
-            key: key.map(|(tone, name)| (tone, name.into())).into(),
+            key: key.map(|(tone, name)| (tone, name.into())).collect(),
             marks: fault
                 .map(|time| (time.end - time.start, "fault ends".into()))
                 .into_iter()
@@ -207,6 +215,7 @@ impl Findings {
             Some(format!("base {:?}, cap {:?}", limits.backoff.base, limits.backoff.cap)),
             Some(format!("jitter {}", limits.backoff.jitter)),
             Some(self.budget_tokens().map_or("no budget".into(), |all| format!("budget {all}"))),
+            subject.checking.map(|_| "a status check".into()),
             subject.storm.breaker.map(|_| "a breaker".into()),
             subject.storm.in_flight.map(|_| "an in-flight limit".into()),
         ];
@@ -230,7 +239,7 @@ impl Findings {
         };
         text += " Load is requests at the server for each call.";
         match (model.arrivals, &model.fault) {
-            (Arrivals::Burst { .. }, _) => text += " The peak counts only retries, over 100 ms.",
+            (Arrivals::Burst { .. }, _) => text += " The peak leaves out first attempts.",
             (Arrivals::Steady { rate, duration }, Some(fault)) => {
                 text += &format!(
                     " Recovery is the median time from the fault's end until three seconds in a row have {} each; \"never\" is not within {}.",

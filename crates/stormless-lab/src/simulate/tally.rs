@@ -2,7 +2,7 @@
 
 use std::{ops::Range, time::Duration};
 
-use stormless_core::{Outcome, Signal, StopReason, call::Ending};
+use stormless_core::{Outcome, Signal, StopReason, call::Ending, status::Found};
 
 use super::{
     agenda::{Time, nanos},
@@ -67,7 +67,14 @@ pub(super) struct Story {
     pub traces: Vec<(u32, Vec<Attempt>)>,
 }
 
-pub(super) type Attempt = (Range<Duration>, Signal);
+pub(super) type Attempt = (Range<Duration>, Heard);
+
+/// What a request brought.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Heard {
+    Attempt(Signal),
+    Check(Found),
+}
 
 #[derive(Clone, Copy, Default)]
 struct Ledger {
@@ -146,13 +153,13 @@ impl<'a> Tally<'a> {
         self.ledger[call.number as usize].was_applied
     }
 
-    pub fn trace(&mut self, call: CallId, time: Range<Time>, signal: Signal) {
+    pub fn trace(&mut self, call: CallId, time: Range<Time>, heard: Heard) {
         let Some(trace) = call.trace else { return };
         let origin = self.model.fault.as_ref().map_or(Duration::ZERO, |fault| fault.start);
         let since = |time| Duration::from_nanos(time).saturating_sub(origin);
         let attempts = &mut self.run.story.traces[usize::from(trace)].1;
         if attempts.len() < TRACED_ATTEMPTS {
-            attempts.push((since(time.start)..since(time.end), signal));
+            attempts.push((since(time.start)..since(time.end), heard));
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::{sync::atomic::AtomicU64, time::Duration};
 
+use http::Method;
 use proptest::{
     option,
     prelude::*,
@@ -9,7 +10,9 @@ use proptest::{
     test_runner::{Config as Cases, RngSeed},
 };
 use stormless_core::{
-    Breaker, Budget, Config, InFlightLimit, Jitter, Policy, Safety, Upstream, routes::Routes,
+    Breaker, Budget, Config, Endpoint, InFlightLimit, Jitter, Policy, Safety, StatusCheck,
+    Upstream,
+    routes::{Route, Routes},
 };
 
 use super::{contender::Kind::*, *};
@@ -22,6 +25,15 @@ fn upstream() -> Upstream {
     Upstream::named("orders")
 }
 
+fn checked(upstream: Upstream, check: StatusCheck) -> Upstream {
+    upstream
+        .endpoint(Endpoint::new(Method::POST, "/orders").safety(Safety::Key).status_check(check))
+}
+
+fn own_check() -> StatusCheck {
+    StatusCheck::new("/orders/{key}", Duration::from_millis(200))
+}
+
 fn study(
     scenario: Scenario,
     options: &Options,
@@ -29,7 +41,8 @@ fn study(
     safety: Safety,
 ) -> Result<Study, Impossible> {
     let routes = Routes::new(&Config::new().upstream(upstream).over(scenario.policy())).unwrap();
-    let subject = Subject::new(&routes.sites()[0].unlisted_route(safety), &Policy::new());
+    let route = routes.sites()[0].route(&Method::POST, "/orders");
+    let subject = Subject::new(&Route { safety, ..route }, &Policy::new());
     Study::new(scenario, options, subject)
 }
 
@@ -139,6 +152,25 @@ fn a_flaky_server_runs_writes_twice_only_for_blind_retries() {
 }
 
 #[test]
+fn status_checks_settle_doubtful_writes_at_the_cost_of_more_load() {
+    let under = |upstream, safety| {
+        let study = study(Scenario::Flaky, &runs(1), upstream, safety).unwrap();
+        let [row] = rows_of(study, [Stormless]);
+        row
+    };
+    let unbudgeted = || upstream().budget(Budget::unlimited());
+    let own = under(checked(unbudgeted(), own_check()), Safety::StatusCheck);
+    assert!(own.success_rate() > 0.99 && own.load_multiple() > 1.3, "{own:?}");
+    assert_eq!(own.duplicates, 0.0);
+
+    let once = || unbudgeted().policy(Policy::new().max_attempts(1));
+    let (plain, guarded) =
+        (under(once(), Safety::Key), under(checked(once(), StatusCheck::guard()), Safety::Key));
+    // The one check fails as often as any other request.
+    assert_near(guarded.unknowns, plain.unknowns * 0.2, 0.15);
+}
+
+#[test]
 fn a_herd_without_jitter_comes_back_as_one() {
     let [together, spread] = rows(Scenario::Herd, runs(2), [NoJitter, Stormless]);
     // In each of four waves, one request starts and 100 queue.
@@ -177,11 +209,13 @@ prop_compose! {
         (base, attempts) in (any_time(), 1..4u32),
         jitter in select(&[Jitter::Full, Jitter::Decorrelated, Jitter::None]),
         has_gate: bool,
+        check in option::of(select(vec![own_check(), StatusCheck::guard()])),
     ) -> Upstream {
         let mut policy = Policy::new().base(base).max_attempts(attempts).jitter(jitter);
         policy = deadline.into_iter().fold(policy, Policy::deadline);
         policy = timeout.into_iter().fold(policy, Policy::attempt_timeout);
         let upstream = upstream().policy(policy).breaker(Breaker::new().min_calls(5));
+        let upstream = check.into_iter().fold(upstream, checked);
         if has_gate { upstream.in_flight_limit(InFlightLimit::new(2)) } else { upstream }
     }
 }
@@ -214,7 +248,7 @@ proptest! {
     fn whatever_the_parameters_every_call_ends_once_and_stormless_never_duplicates(
         (scenario, options) in any_scenario(),
         upstream in any_upstream(),
-        safety in select(&[Safety::Read, Safety::Key, Safety::Never]),
+        safety in select(&[Safety::Read, Safety::Key, Safety::StatusCheck, Safety::Never]),
     ) {
         let study = study(scenario, &options, upstream, safety);
         if let Ok(findings) = study.and_then(|study| study.run(&|_| {})) {

@@ -9,8 +9,9 @@ use std::{
 use fastrand::Rng;
 use http::StatusCode;
 use stormless_core::{
-    Fault, Safety, Signal, StopReason,
-    call::{Call, Driver, Ending, Next, Step},
+    Outcome, Safety, Signal, StopReason,
+    call::{Ask, Call, Driver, Ending, Next, Step},
+    status::{Found, Sighting},
     storm::Storm,
 };
 
@@ -20,8 +21,8 @@ use super::{
     contender::{Contender, Kind, RatioBudget},
     model::{Arrivals, Model},
     relay,
-    server::{Fate, Server},
-    tally::{CallId, Run, Tally},
+    server::{Fate, Server, TIMEOUT},
+    tally::{CallId, Heard, Run, Tally},
 };
 
 // These bound a run's time and memory, whatever the policy.
@@ -31,7 +32,6 @@ const MAX_TIME: Time = 2 * 86_400 * 1_000_000_000;
 /// The calls between two reports of progress.
 const BATCH: u64 = 4096;
 
-const TIMEOUT: Signal = Signal::from_fault(Fault::Timeout);
 const OK: Signal = Signal::from_status(StatusCode::OK);
 const CONFLICT: Signal = Signal::from_status(StatusCode::CONFLICT).not_applied().transient(true);
 
@@ -132,6 +132,8 @@ enum Due {
     Step,
     /// Its attempt ends.
     Signal(Signal),
+    /// Its status check ends.
+    Sighting(Sighting),
     /// Its read reaches the row.
     Read(Round),
     /// Its write, which is based on this version, reaches the row.
@@ -186,6 +188,7 @@ impl World<'_> {
             match due {
                 Due::Step => self.step(ticket.slot),
                 Due::Signal(signal) => self.record(ticket.slot, signal),
+                Due::Sighting(seen) => self.record_check(ticket.slot, &seen),
                 Due::Read(round) => self.read(ticket.slot, round),
                 Due::Write(round, version) => self.write(ticket.slot, round, version),
             }
@@ -231,8 +234,12 @@ impl World<'_> {
         // Only stormless tells the layer below how long it will wait.
         let told = caller.filter(|_| *kind == Kind::Stormless).map_or(own, |(_, until)| until);
         let (now, deadline) = (self.clock.instant(self.now), self.clock.instant(own.min(told)));
+        let mut call = Call::new(subject.terms(), &self.storms[process as usize], now, deadline);
+        if let Some(checking) = subject.checking {
+            call.check_with(checking);
+        }
         let open = Open {
-            call: Call::new(subject.terms(), &self.storms[process as usize], now, deadline),
+            call,
             id,
             process,
             started: self.now,
@@ -266,7 +273,7 @@ impl World<'_> {
                     self.hasten(ticket, Due::Step);
                 }
             }
-            Step::Check(_) => unreachable!("no simulated call is given a status check"),
+            Step::Check(ask) => self.check(slot, ask),
             Step::End(ending) => self.close(slot, &ending),
         }
     }
@@ -287,28 +294,54 @@ impl World<'_> {
             return;
         };
         self.tally.request(id, now);
-        match server.take(now, until, &mut self.luck) {
-            Fate::Refused(time, signal) => self.answer(slot, round, time, signal),
-            Fate::Run(time, signal) => {
-                self.tally.apply(id);
-                self.answer(slot, round, time, signal);
-            }
-            Fate::Dropped => self.answer(slot, round, until, TIMEOUT),
+        let fate = server.take(now, until, &mut self.luck);
+        if let Fate::Run(..) = fate {
+            self.tally.apply(id);
         }
+        self.answer(slot, round, fate);
     }
 
-    /// Ends an attempt with `signal` at `time`, unless it times out first.
-    fn answer(&mut self, slot: u32, round: Round, time: Time, signal: Signal) {
-        let (time, signal) =
-            if time < round.until { (time, signal) } else { (round.until, TIMEOUT) };
-        self.tally.trace(self.slots[slot as usize].id, round.sent..time, signal);
+    fn answer(&mut self, slot: u32, round: Round, fate: Fate) {
+        let (time, signal) = fate.heard_by(round.until);
+        self.tally.trace(self.slots[slot as usize].id, round.sent..time, Heard::Attempt(signal));
         self.schedule(slot, time, Due::Signal(signal));
+    }
+
+    /// A status check is one more request, which every layer sends straight to the server. As the
+    /// queue keeps its order, the check sees all that the call sent before.
+    fn check(&mut self, slot: u32, ask: Ask) {
+        let (id, now) = (self.slots[slot as usize].id, self.now);
+        let until = self.clock.time(ask.until);
+        self.tally.request(id, now);
+        let fate = match &mut self.server {
+            Some(server) => server.take(now, until, &mut self.luck),
+            None => Fate::Run(now + self.message_time() + self.message_time(), OK),
+        };
+        let (time, signal) = fate.heard_by(until);
+        let seen = match signal {
+            OK if self.tally.was_applied(id) => Found::Applied.into(),
+            OK if ask.cancels => Found::Cancelled.into(),
+            OK => Found::Absent.into(),
+            _ => Sighting::nothing(&signal),
+        };
+        self.tally.trace(id, now..time, Heard::Check(seen.found));
+        self.schedule(slot, time, Due::Sighting(seen));
+    }
+
+    fn record_check(&mut self, slot: u32, seen: &Sighting) {
+        let now = self.clock.instant(self.now);
+        match self.slots[slot as usize].call.record_check(now, seen, &mut self.dice) {
+            Next::Retry(pause) | Next::Check(pause) => {
+                self.schedule(slot, self.now + nanos(pause), Due::Step);
+            }
+            Next::End(ending) => self.close(slot, &ending),
+        }
     }
 
     fn read(&mut self, slot: u32, round: Round) {
         let answered = self.now + self.message_time();
         if answered >= round.until {
-            return self.answer(slot, round, answered, TIMEOUT);
+            return self.answer(slot, round, Fate::Dropped);
         }
         // A write that is still on its way when its attempt times out is taken to land then.
         let arrives = (answered + self.message_time()).min(round.until);
@@ -328,7 +361,7 @@ impl World<'_> {
             CONFLICT
         };
         let answered = self.now + self.message_time();
-        self.answer(slot, round, answered, signal);
+        self.answer(slot, round, Fate::Run(answered, signal));
     }
 
     /// Normally distributed around the latency, with a deviation of a fifth of it.
@@ -360,7 +393,11 @@ impl World<'_> {
         self.vacant.push(slot);
         let open = &mut self.slots[slot as usize];
         open.ticket = Ticket::default();
-        let answer = open.last.filter(|_| ending.stop.is_none());
+        let answer = match ending.outcome {
+            Outcome::Answered => open.last,
+            Outcome::Applied => Some(OK),
+            Outcome::Failed | Outcome::Unknown => None,
+        };
         let Some(caller) = open.caller else {
             return self.tally.end(open.started..self.now, ending, answer == Some(OK));
         };
