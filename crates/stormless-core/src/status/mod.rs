@@ -85,6 +85,12 @@ impl StatusCheck {
         self.checking
     }
 
+    /// A status that says that the write was applied, and one that says that there is none.
+    #[doc(hidden)]
+    pub fn sample_statuses(&self) -> [Option<u16>; 2] {
+        [&self.applied, &self.absent].map(|statuses| statuses.first().copied())
+    }
+
     /// The path, or what is wrong with this check.
     #[doc(hidden)]
     pub fn template(&self) -> Result<&Template, String> {

@@ -92,6 +92,14 @@ impl Template {
         self.0.iter().any(|piece| matches!(piece, Piece::Json(_)))
     }
 
+    /// The places in the body that it names.
+    pub fn pointers(&self) -> impl Iterator<Item = &Pointer> {
+        self.0.iter().filter_map(|piece| match piece {
+            Piece::Json(pointer) => Some(pointer),
+            _ => None,
+        })
+    }
+
     /// The endpoint's parameters that it names.
     pub fn parameters(&self) -> impl Iterator<Item = &str> {
         self.0.iter().filter_map(|piece| match piece {
