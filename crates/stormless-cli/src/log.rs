@@ -79,6 +79,11 @@ impl LogArgs {
     }
 }
 
+/// Logs sentences, during `work` only.
+pub fn with_sentences<T>(work: impl FnOnce() -> T) -> T {
+    tracing::subscriber::with_default(tracing_subscriber::registry().with(Sentences), work)
+}
+
 /// Logs sentences, for a command that has no logging flags.
 pub fn start_sentences() {
     LogArgs { log_level: LevelFilter::INFO, log_format: Format::Text }.start_for_command();

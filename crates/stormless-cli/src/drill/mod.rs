@@ -146,7 +146,8 @@ impl Args {
             return Ok(Subject::Server(Box::new(target)));
         }
         if self.command.is_empty() {
-            return Ok(Subject::Own(self.config.load()?));
+            // The engine's own events would bury the report.
+            return Ok(Subject::Own(log::with_sentences(|| self.config.load())?));
         }
         let start_timeout = self.start_timeout.as_ref().map_or(START_TIMEOUT, |limit| limit.0);
         Ok(Subject::Command(Command::new(self.command.clone(), start_timeout, key_header)?))

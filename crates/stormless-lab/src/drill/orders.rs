@@ -14,7 +14,11 @@ use http::{
     HeaderName, HeaderValue, Method, Request, Response, StatusCode, header, request::Parts,
 };
 use http_body_util::{BodyExt, Full};
-use stormless_core::{Safety, wire};
+use stormless_core::{
+    Safety,
+    json::{Pointer, Value},
+    wire,
+};
 use stormless_guard::{Guard, scope::Scope, store::MemoryStore};
 use tower::{Layer, ServiceExt, service_fn};
 
@@ -30,6 +34,11 @@ pub(super) struct Promises {
     /// Absent where the request's method decides.
     pub safety: Option<Safety>,
     pub key_header: HeaderName,
+    /// Where the body has the key, in place of that header.
+    pub key_pointer: Option<Pointer>,
+    /// The answers to a look-up of a write that was applied, and of one that was not.
+    pub applied: StatusCode,
+    pub absent: StatusCode,
     /// The status that may follow a write. An endpoint may promise that a 503 does not.
     pub error_after_write: u16,
     /// How long a write takes.
@@ -41,6 +50,9 @@ impl Default for Promises {
         Self {
             safety: None,
             key_header: wire::IDEMPOTENCY_KEY,
+            key_pointer: None,
+            applied: StatusCode::OK,
+            absent: StatusCode::NOT_FOUND,
             error_after_write: 503,
             work_time: Duration::ZERO,
         }
@@ -49,7 +61,11 @@ impl Default for Promises {
 
 impl Promises {
     pub fn key(&self, request: &Request<Bytes>) -> Option<HeaderValue> {
-        request.headers().get(&self.key_header).cloned()
+        match self.key_pointer.as_ref().map(|pointer| pointer.read(request.body())) {
+            None => request.headers().get(&self.key_header).cloned(),
+            Some(Value::Text(key) | Value::Number(key)) => key.try_into().ok(),
+            Some(_) => None,
+        }
     }
 
     pub fn effect(&self, method: &Method, is_aside: bool) -> Effect {
@@ -85,7 +101,8 @@ impl Orders {
             request.headers_mut().remove(wire::IDEMPOTENCY_KEY);
         }
         let effect = self.promises.effect(request.method(), is_aside);
-        let (work_time, wrote) = (self.promises.work_time, Arc::new(AtomicBool::new(false)));
+        let Promises { work_time, applied, absent, .. } = self.promises;
+        let wrote = Arc::new(AtomicBool::new(false));
         let state = (self.ledger.clone(), wrote.clone());
         let service = service_fn(move |request: Request<_>| {
             let ((ledger, wrote), is_count) = (state.clone(), request.uri().path() == COUNT_PATH);
@@ -93,7 +110,9 @@ impl Orders {
                 let count = ledger.load(SeqCst);
                 let (status, body) = match effect {
                     Effect::Reads if is_count => (StatusCode::OK, count.to_string()),
-                    Effect::Reads if is_aside && count == 0 => (StatusCode::NOT_FOUND, "{}".into()),
+                    Effect::Reads if is_aside => {
+                        (if count > 0 { applied } else { absent }, "{}".into())
+                    }
                     Effect::Reads => (StatusCode::OK, format!("{{\"orders\":{count}}}")),
                     Effect::Overwrites | Effect::Creates => {
                         let id = ledger.fetch_add(1, SeqCst) + 1;

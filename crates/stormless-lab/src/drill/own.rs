@@ -2,11 +2,13 @@
 
 use std::{sync::Arc, time::Duration};
 
+use bytes::Bytes;
 use http::{HeaderMap, Method, StatusCode};
-use stormless::{Config, Engine, Policy, Safety, Upstream};
+use stormless::{Config, Engine, Policy, Safety, StatusCheck, Upstream};
 use stormless_core::{
     Endpoint,
     routes::{Route, Routes, Site},
+    status::Template,
     upstream::{BaseUrl, Network},
     wire,
 };
@@ -22,6 +24,7 @@ use super::{
 /// The longest deadlines, unless the user gives one. A stall takes all of it.
 const BUILT_IN_DEADLINE: Duration = Duration::from_secs(3);
 const CONFIGURED_DEADLINE: Duration = Duration::from_secs(10);
+const SAMPLE: &str = "drill-17";
 const ORDER: &[u8] = br#"{"sku":"A1"}"#;
 
 /// Drills each endpoint of `config` against a stand-in. With no upstream there, it drills built-in
@@ -147,7 +150,7 @@ impl<'a> Cast<'a> {
             upstream: site.name.to_string(),
             method: method.clone(),
             path: format!("{base}{path}").parse().map_err(Error::unfit)?,
-            body: if route.safety.is_write() { ORDER.into() } else { bytes::Bytes::new() },
+            body: sample_body(&route),
             deadline,
             shared: Engine::new(Config::clone(&self.config)).map_err(Error::unfit)?,
         };
@@ -165,8 +168,15 @@ fn promises(route: &Route<'_>) -> Promises {
     let may_follow_write = |status: &u16| {
         StatusCode::from_u16(*status).is_ok_and(|status| !route.not_applied.contains(status))
     };
+    let [applied, absent] = route
+        .status_check
+        .map_or([None; 2], StatusCheck::sample_statuses)
+        .map(|status| StatusCode::from_u16(status?).ok());
     Promises {
         safety: Some(route.safety),
+        key_pointer: route.contract.key.pointer().cloned(),
+        applied: applied.unwrap_or(StatusCode::OK),
+        absent: absent.unwrap_or(StatusCode::NOT_FOUND),
         key_header: route.contract.key.header_name().clone(),
         error_after_write: [503, 502, 504]
             .into_iter()
@@ -177,6 +187,18 @@ fn promises(route: &Route<'_>) -> Promises {
     }
 }
 
+/// A write's body has the values that its status check needs.
+fn sample_body(route: &Route<'_>) -> Bytes {
+    let start = if route.safety.is_write() { b"{}".to_vec() } else { Vec::new() };
+    let template = route.status_check.and_then(|check| check.template().ok());
+    // The engine fills the key's own place.
+    let pointers = template
+        .into_iter()
+        .flat_map(Template::pointers)
+        .filter(|pointer| Some(*pointer) != route.contract.key.pointer());
+    pointers.fold(start, |body, pointer| pointer.fill(&body, SAMPLE).unwrap_or(body)).into()
+}
+
 /// A path that `template` matches, and that no endpoint is likely to spell out.
 fn sample_path(template: &str) -> String {
     const UNWRITABLE: &percent_encoding::AsciiSet = &percent_encoding::CONTROLS.add(b' ');
@@ -184,7 +206,7 @@ fn sample_path(template: &str) -> String {
     while let Some((before, (_, after))) =
         rest.split_once('{').and_then(|(before, rest)| Some((before, rest.split_once('}')?)))
     {
-        path.extend([before, "drill-17"]);
+        path.extend([before, SAMPLE]);
         rest = after;
     }
     percent_encoding::utf8_percent_encode(&(path + rest), UNWRITABLE).to_string()

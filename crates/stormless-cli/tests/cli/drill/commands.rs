@@ -71,7 +71,7 @@ async fn a_key_or_a_body_that_changes_fails() {
 
 #[tokio::test]
 async fn backoff_without_jitter_fails() {
-    let send = "\"$0\" send --jitter none --base 3s --max-attempts 2 {url}";
+    let send = "\"$0\" send --jitter none --base 1500ms --max-attempts 2 {url}";
     script("spread", "15s", send).await.assert_fails("spread");
 }
 

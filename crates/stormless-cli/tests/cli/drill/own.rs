@@ -48,12 +48,21 @@ async fn a_bad_policy_fails_and_the_real_upstream_gets_nothing() {
 #[tokio::test]
 async fn a_stand_in_keeps_its_endpoints_contract() {
     let real = server([]);
+    const LOOKED_UP: &str = "safety = 'status-check'\n\
+        status_check = { path = '/refunds/{json:/a/b}', settle = '0s', applied = [204], absent = [200] }";
     let endpoints = [
         ("PUT", "", "pass 2 2 0"),
         ("POST", "", "pass 1 1 0"),
         ("POST", "not_applied = [503]", "pass 1 1 0"),
         ("GET", "safety = 'never'", "pass 1 1 0"),
         ("PATCH", "safety = 'key'\nkey = { header = 'X-Once' }", "pass 2 1 0"),
+        ("POST", "safety = 'key'\nkey = { json = '/meta/key' }", "pass 2 1 0"),
+        ("POST", LOOKED_UP, "pass 2 1 0"),
+        (
+            "POST",
+            "safety = 'key'\nstatus_check = 'guard'\npolicy = { max_attempts = 1 }",
+            "pass 3 1 0",
+        ),
     ];
     let mut config = format!("[[upstream]]\nname = 'a'\nurl = '{}'\n", real.url("/v1"));
     for (index, (method, lines, _)) in endpoints.iter().enumerate() {

@@ -1,6 +1,6 @@
 //! Verdicts on a client, from its requests and from when its calls ended.
 
-use std::time::Duration;
+use std::{ops::Range, time::Duration};
 
 use super::{MAX_REQUESTS, SPREAD_FAILURES, Subject};
 use crate::{
@@ -16,8 +16,10 @@ use crate::{
 
 /// A timer may fire this much early.
 const TIMER_SLACK: Duration = Duration::from_millis(20);
-/// Pauses that differ by less may differ only through scheduling.
-const LEAST_SPREAD: Duration = Duration::from_millis(15);
+/// Pauses that differ by less may differ only through scheduling. Longer ones must differ more.
+const LEAST_SPREAD: Range<Duration> = Duration::from_millis(15)..Duration::from_millis(35);
+/// A busy machine spreads shorter pauses by itself, even those of no length.
+const LEAST_PAUSE: Duration = Duration::from_millis(40);
 /// The requests for each call that an outage may draw.
 const MAX_LOAD: f64 = 5.0;
 
@@ -25,6 +27,9 @@ pub(super) fn rule(check: Check, subject: &Subject, calls: &[Call]) -> Ruling {
     let Some(call) = calls.first() else {
         return Skipped.because("No Retry-After fits a deadline under 1.5 s.");
     };
+    if call.attempts.is_empty() {
+        return Unknown.because("The call ended before its first request.");
+    }
     if check.needs_write() && call.tries().all(|attempt| attempt.marks.effect == Effect::Reads) {
         return Unknown
             .because("The client sent a read, where the check needs a write.")
@@ -98,15 +103,18 @@ fn spread(subject: &Subject, calls: &[Call]) -> Ruling {
         pauses.sort_unstable();
         let count = pauses.len();
         (count * 2 >= calls.len()).then(|| {
-            let range = pauses[count - 1 - (count - 1) / 4] - pauses[(count - 1) / 4];
-            (retry + 1, pauses[count / 2], range)
+            let (low, high) = (pauses[(count - 1) / 4], pauses[count - 1 - (count - 1) / 4]);
+            let (median, range) = (pauses[count / 2], high - low);
+            (
+                high >= LEAST_PAUSE
+                    && range >= (median / 30).clamp(LEAST_SPREAD.start, LEAST_SPREAD.end),
+                median,
+                range,
+            )
         })
     };
     let waves: Vec<_> = (0..SPREAD_FAILURES).map_while(wave).collect();
-    let is_spread = |&&(_, median, range): &&(usize, Duration, Duration)| {
-        range >= LEAST_SPREAD.max(median / 30)
-    };
-    if let Some((retry, median, range)) = waves.iter().find(is_spread) {
+    if let Some((retry, (_, median, range))) = (1..).zip(&waves).find(|(_, wave)| wave.0) {
         return Pass.because(format!(
             "Before retry {retry}, clients paused for about {}, the middle half over a range of {}.",
             duration(*median),
@@ -147,6 +155,9 @@ fn write(subject: &Subject, call: &Call, event: &str) -> Ruling {
         1 if call.stopped_by_drill => Skipped.because(format!(
             "{lead} The client was still waiting at the deadline, so its next step was not seen."
         )),
+        1 if call.attempts.len() > 1 => {
+            Pass.because(format!("{lead} The client looked it up, and did not send it again."))
+        }
         1 => Pass.because(format!("{lead} The client did not send it again.")),
         _ if !has_key => Pass.because(format!(
             "{lead} The client sent it again, which is harmless: it is idempotent."
@@ -281,6 +292,8 @@ mod tests {
         assert_eq!(spread_of(|n| Some(1000 + n * 12)), Pass, "a fifth on top");
         assert_eq!(spread_of(|n| Some(1000 + n * 2)), Fail, "all a little late");
         assert_eq!(spread_of(|n| Some(if n < 3 { 900 } else { 1 })), Fail, "a few very late");
+        assert_eq!(spread_of(|n| Some(n * 2)), Fail, "no pause, and all held up");
+        assert_eq!(spread_of(|n| Some(8000 + n * 6)), Pass, "full jitter after a fixed wait");
         assert_eq!(spread_of(|n| (n < 3).then_some(n * 100)), Unknown);
         assert_eq!(spread_of(|_| None), NoRetry);
     }
