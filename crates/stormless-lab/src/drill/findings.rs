@@ -1,6 +1,6 @@
 //! What a drill saw, and its verdicts. These types are also the JSON report.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, ops::Range, time::Duration};
 
 use serde::{Serialize, Serializer};
 
@@ -83,6 +83,9 @@ pub(super) struct Call {
     pub elapsed: Duration,
     /// It was still running, and the drill ended it.
     pub stopped_by_drill: bool,
+    /// When the drill itself could not run, as on a busy machine.
+    #[serde(skip)]
+    pub stalls: Vec<Range<Duration>>,
     #[serde(flatten)]
     pub ending: Ending,
 }
@@ -187,12 +190,6 @@ impl Call {
 
     pub fn has_retried(&self) -> bool {
         self.tries().nth(1).is_some()
-    }
-
-    /// The time from each answer to the next try.
-    pub fn pauses(&self) -> impl Iterator<Item = Duration> {
-        let pairs = self.tries().zip(self.tries().skip(1));
-        pairs.map(|(before, after)| after.started.saturating_sub(before.ended))
     }
 
     fn writes(&self) -> impl Iterator<Item = &Attempt> {

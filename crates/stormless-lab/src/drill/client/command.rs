@@ -139,6 +139,7 @@ impl Command {
                         || !word.contains([' ', ':', '='])
                             && SCRIPTS.iter().any(|end| word.ends_with(end)));
             follows_secret_flag = word.starts_with('-')
+                && !word.contains('=')
                 && (["-u", "-p", "-b", "-d", "-a", "-t", "-k"].contains(&&*word)
                     || SECRET_FLAGS.iter().any(|part| word.contains(part)));
             // A whole command line in quotes is taken for the program.

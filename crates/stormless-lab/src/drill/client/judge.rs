@@ -1,8 +1,8 @@
 //! Verdicts on a client, from its requests and from when its calls ended.
 
-use std::{ops::Range, time::Duration};
+use std::time::Duration;
 
-use super::{MAX_REQUESTS, SPREAD_FAILURES, Subject};
+use super::{MAX_REQUESTS, Subject, spread};
 use crate::{
     drill::{
         Check, counted,
@@ -16,10 +16,6 @@ use crate::{
 
 /// A timer may fire this much early.
 const TIMER_SLACK: Duration = Duration::from_millis(20);
-/// Pauses that differ by less may differ only through scheduling. Longer ones must differ more.
-const LEAST_SPREAD: Range<Duration> = Duration::from_millis(15)..Duration::from_millis(35);
-/// A busy machine spreads shorter pauses by itself, even those of no length.
-const LEAST_PAUSE: Duration = Duration::from_millis(40);
 /// The requests for each call that an outage may draw.
 const MAX_LOAD: f64 = 5.0;
 
@@ -38,7 +34,7 @@ pub(super) fn rule(check: Check, subject: &Subject, calls: &[Call]) -> Ruling {
     match check {
         Check::RetryAfter | Check::RetryAfterDate => hint(check, call),
         Check::RetryAfterLong => long_hint(subject, call),
-        Check::Spread => spread(subject, calls),
+        Check::Spread => spread::rule(calls, subject.is_own()),
         Check::LostAnswer => write(subject, call, "its connection closed with no answer"),
         Check::ErrorAfterWrite => {
             write(subject, call, &format!("it got a {}", subject.promises.error_after_write))
@@ -93,51 +89,6 @@ fn long_hint(subject: &Subject, call: &Call) -> Ruling {
             .advise(advice),
         None => Pass.because(format!("{asked}, it gave up after {}.", duration(call.elapsed))),
     }
-}
-
-/// Compares the clients' pauses, one retry at a time. The middle half counts, so that a few
-/// clients which the system held up cannot pass for jitter.
-fn spread(subject: &Subject, calls: &[Call]) -> Ruling {
-    let wave = |retry: usize| {
-        let mut pauses: Vec<_> = calls.iter().filter_map(|call| call.pauses().nth(retry)).collect();
-        pauses.sort_unstable();
-        let count = pauses.len();
-        (count * 2 >= calls.len()).then(|| {
-            let (low, high) = (pauses[(count - 1) / 4], pauses[count - 1 - (count - 1) / 4]);
-            let (median, range) = (pauses[count / 2], high - low);
-            (
-                high >= LEAST_PAUSE
-                    && range >= (median / 30).clamp(LEAST_SPREAD.start, LEAST_SPREAD.end),
-                median,
-                range,
-            )
-        })
-    };
-    let waves: Vec<_> = (0..SPREAD_FAILURES).map_while(wave).collect();
-    if let Some((retry, (_, median, range))) = (1..).zip(&waves).find(|(_, wave)| wave.0) {
-        return Pass.because(format!(
-            "Before retry {retry}, clients paused for about {}, the middle half over a range of {}.",
-            duration(*median),
-            duration(*range)
-        ));
-    }
-    let Some(widest) = waves.iter().map(|(.., range)| *range).max() else {
-        return match calls.iter().any(Call::has_retried) {
-            true => Unknown.because("Too few clients retried before the deadline to compare them."),
-            false => NoRetry.because("It did not retry the 503."),
-        };
-    };
-    let medians: Vec<_> = waves.iter().map(|(_, median, _)| duration(*median)).collect();
-    Fail.because(format!(
-        "No jitter: {} clients paused alike, for {}; the middle half within {}.",
-        calls.len(),
-        medians.join(", then "),
-        duration(widest)
-    ))
-    .advise(match subject.is_own() {
-        true => "Set jitter = \"full\", with a base of 100ms or more.",
-        false => "Draw each pause at random, from zero to a limit that doubles with each retry.",
-    })
 }
 
 fn write(subject: &Subject, call: &Call, event: &str) -> Ruling {
@@ -256,45 +207,5 @@ fn outage(subject: &Subject, calls: &[Call]) -> Ruling {
             .because(format!("{detail} They were stopped at the deadline, and may have sent more."))
     } else {
         Pass.because(detail)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::drill::{
-        client::{Caller, Command},
-        findings::{Attempt, Verdict},
-        orders::Promises,
-    };
-
-    /// The verdict on 16 clients, of which number `n` pauses for `pause(n)` milliseconds.
-    fn spread_of(pause: impl Fn(u64) -> Option<u64>) -> Verdict {
-        let command = Command::new(vec!["{url}".into()], Duration::ZERO, http::header::ETAG);
-        let subject = Subject {
-            name: String::new(),
-            deadline: Duration::MAX,
-            promises: Promises::default(),
-            checks: Vec::new(),
-            caller: Caller::Command(command.unwrap()),
-        };
-        let at = |millis| Attempt { started: Duration::from_millis(millis), ..Attempt::default() };
-        let call = |n| Call {
-            attempts: [0].into_iter().chain(pause(n)).map(at).collect(),
-            ..Call::default()
-        };
-        spread(&subject, &(0..16).map(call).collect::<Vec<_>>()).verdict
-    }
-
-    #[test]
-    fn jitter_is_told_from_a_busy_machine() {
-        assert_eq!(spread_of(|n| Some(n * 6)), Pass, "full jitter");
-        assert_eq!(spread_of(|n| Some(1000 + n * 12)), Pass, "a fifth on top");
-        assert_eq!(spread_of(|n| Some(1000 + n * 2)), Fail, "all a little late");
-        assert_eq!(spread_of(|n| Some(if n < 3 { 900 } else { 1 })), Fail, "a few very late");
-        assert_eq!(spread_of(|n| Some(n * 2)), Fail, "no pause, and all held up");
-        assert_eq!(spread_of(|n| Some(8000 + n * 6)), Pass, "full jitter after a fixed wait");
-        assert_eq!(spread_of(|n| (n < 3).then_some(n * 100)), Unknown);
-        assert_eq!(spread_of(|_| None), NoRetry);
     }
 }

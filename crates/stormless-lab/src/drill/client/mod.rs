@@ -3,8 +3,9 @@
 mod command;
 mod engine;
 mod judge;
+mod spread;
 
-use std::{num::NonZero, pin::pin, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, num::NonZero, pin::pin, sync::Arc, time::Duration};
 
 use http::Method;
 use stormless_core::time::FOREVER;
@@ -23,8 +24,9 @@ use super::{
 const MAX_REQUESTS: usize = 100;
 /// The calls that run at once. Each takes a few file descriptors.
 const MAX_RUNNING: usize = 150;
-const SPREAD_CLIENTS: usize = 16;
-const SPREAD_FAILURES: usize = 3;
+
+/// A subject's place in the list, and a check.
+type Trial = (usize, Check);
 
 /// What is drilled.
 pub(super) struct Subject {
@@ -81,7 +83,6 @@ pub(super) async fn run(
     progress: Progress<'_>,
 ) -> Result<Vec<Section>, Error> {
     let subjects: Vec<_> = subjects.into_iter().map(Arc::new).collect();
-    let (gates, mut running, mut calls) = (Arc::new(Gates::new()), JoinSet::new(), Vec::new());
     let mut trials: Vec<_> = (subjects.iter().enumerate())
         .flat_map(|(index, subject)| subject.checks.iter().map(move |check| (index, *check)))
         .collect();
@@ -89,35 +90,55 @@ pub(super) async fn run(
     trials.sort_by_key(|(_, check)| {
         !matches!(check, Check::Stall | Check::WriteTimeout | Check::Deadline)
     });
-    for (index, check) in trials {
-        for (number, scene) in subjects[index].scenes(check).into_iter().enumerate() {
-            let (subject, gates) = (subjects[index].clone(), gates.clone());
-            running.spawn(async move {
-                let call = subject.call(Some(check), scene, &gates).await?;
-                Ok::<_, Error>((index, check, number, call))
-            });
+    let mut findings = BTreeMap::new();
+    for _ in 0..spread::ROUNDS {
+        findings.extend(play(&subjects, &trials, progress).await?);
+        trials.retain(|trial| findings.get(trial).is_some_and(spread::was_disturbed));
+        if trials.is_empty() {
+            break;
         }
     }
-    let total = running.len();
-    progress(0, total);
-    while let Some(ended) = running.join_next().await {
-        calls.push(ended.map_err(Error::unfit)??);
-        progress(calls.len(), total);
-    }
-
-    calls.sort_by_key(|(index, _, number, _)| (*index, *number));
     let section = |(index, subject): (usize, &Arc<Subject>)| {
-        let finding = |check: &Check| {
-            let its_own = calls.extract_if(.., |call| (call.0, call.1) == (index, *check));
-            let calls: Vec<_> = its_own.map(|(.., call)| call).collect();
-            Finding::new(*check, judge::rule(*check, subject, &calls), calls)
-        };
-        let checks: Vec<_> = subject.checks.iter().map(finding).collect();
+        let checks: Vec<_> =
+            subject.checks.iter().filter_map(|check| findings.remove(&(index, *check))).collect();
         let never_retries = checks.iter().any(|finding| finding.ruling.verdict == Verdict::NoRetry)
             && !checks.iter().flat_map(|finding| &finding.calls).any(Call::has_retried);
         Section { subject: subject.name.clone(), deadline: subject.deadline, never_retries, checks }
     };
     Ok(subjects.iter().enumerate().map(section).collect())
+}
+
+/// Makes the calls of `trials`, and judges them.
+async fn play(
+    subjects: &[Arc<Subject>],
+    trials: &[Trial],
+    progress: Progress<'_>,
+) -> Result<Vec<(Trial, Finding)>, Error> {
+    let (gates, mut running) = (Arc::new(Gates::new()), JoinSet::new());
+    for &trial in trials {
+        let (index, check) = trial;
+        for (number, scene) in (0..).zip(subjects[index].scenes(check)) {
+            let (subject, gates) = (subjects[index].clone(), gates.clone());
+            running.spawn(async move {
+                if check == Check::Spread {
+                    sleep(spread::STAGGER * number).await;
+                }
+                Ok::<_, Error>(((trial, number), subject.call(Some(check), scene, &gates).await?))
+            });
+        }
+    }
+    let (total, mut calls) = (running.len(), BTreeMap::new());
+    progress(0, total);
+    while let Some(ended) = running.join_next().await {
+        calls.extend([ended.map_err(Error::unfit)??]);
+        progress(calls.len(), total);
+    }
+    let judged = |&trial: &Trial| {
+        let (index, check) = trial;
+        let calls: Vec<_> = (0..).map_while(|number| calls.remove(&(trial, number))).collect();
+        (trial, Finding::new(check, judge::rule(check, &subjects[index], &calls), calls))
+    };
+    Ok(trials.iter().map(judged).collect())
 }
 
 impl Gates {
@@ -159,7 +180,7 @@ impl Subject {
                 self.short_wait().map(Scene::LimitedUntilDate).into_iter().collect()
             }
             Check::RetryAfterLong => vec![Scene::Limited(self.long_wait())],
-            Check::Spread => vec![Scene::Flaky(SPREAD_FAILURES); SPREAD_CLIENTS],
+            Check::Spread => vec![Scene::Flaky(spread::FAILURES); spread::CLIENTS],
             Check::LostAnswer => vec![Scene::AfterWrite(Loss::Close)],
             Check::ErrorAfterWrite => vec![Scene::AfterWrite(Loss::Error)],
             Check::WriteTimeout => vec![Scene::AfterWrite(Loss::Stall)],
@@ -194,15 +215,18 @@ impl Subject {
                 () = stage.until_requests(MAX_REQUESTS) => {}
             }
         };
+        let mut stalls = Vec::new();
         let ending: Option<Ending> = tokio::select! {
             biased;
             ending = &mut calling => Some(ending?),
             () = overdue => None,
+            () = spread::note_stalls(&stage, &mut stalls), if check == Some(Check::Spread) => None,
         };
         Ok(Call {
             attempts: stage.attempts(),
             elapsed: stage.elapsed(),
             stopped_by_drill: ending.is_none(),
+            stalls,
             ending: ending.unwrap_or_default(),
         })
     }
