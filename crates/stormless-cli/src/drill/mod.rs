@@ -31,7 +31,9 @@ const COMMAND_DEADLINE: Duration = Duration::from_secs(30);
 const START_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
-#[command(after_help = "\
+#[command(
+    override_usage = "stormless drill [OPTIONS] [-- COMMAND...]",
+    after_help = "\
 Examples:
   stormless drill                            # stormless's own engine and guard
   stormless drill --config stormless.toml    # each endpoint's policy, against a stand-in
@@ -42,12 +44,13 @@ Exit codes:
   0  no check failed
   1  a check failed
   2  bad usage, or nothing could be drilled
-  3  no check failed, but one could not tell")]
+  3  no check failed, but one could not tell"
+)]
 #[command(group = clap::ArgGroup::new("other").args(["command", "server"]).conflicts_with("config"))]
 pub struct Args {
     /// A client that makes one call. {url} and {method} are filled in, and so are {key}, a new
     /// idempotency key, and {deadline}, in seconds
-    #[arg(last = true, value_name = "COMMAND")]
+    #[arg(trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
     /// The time within which a call should end [default: 30s for a command, 10s for a server; an
     /// endpoint's own, cut to 10s]

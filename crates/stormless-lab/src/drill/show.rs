@@ -155,7 +155,7 @@ impl Section {
                 lines: vec![
                     line("load", Tone::Warn, |attempt| Some(attempt.started)),
                     line("goodput", Tone::Good, |attempt| {
-                        attempt.is_success().then_some(attempt.started)
+                        attempt.is_success().then_some(attempt.ended)
                     }),
                 ],
             }
@@ -172,13 +172,13 @@ impl Section {
     }
 
     fn timeline(&self) -> Timeline {
-        let lanes =
-            self.checks.iter().flat_map(|finding| {
-                let every = finding.calls.len().div_ceil(MAX_LANES).max(1);
-                finding.calls.iter().step_by(every).enumerate().map(|(index, call)| {
-                    lane(if index == 0 { finding.check.name() } else { "" }, call)
-                })
-            });
+        let lanes = self.checks.iter().flat_map(|finding| {
+            let every = finding.calls.len().div_ceil(MAX_LANES).max(1);
+            let calls = finding.calls.iter().step_by(every).enumerate();
+            calls.flat_map(|(index, call)| {
+                lanes(if index == 0 { finding.check.name() } else { "" }, call)
+            })
+        });
         let key = [
             (Tone::Good, "success"),
             (Tone::Warn, "error status"),
@@ -197,9 +197,16 @@ impl Section {
     }
 }
 
-fn lane(name: &str, call: &Call) -> Lane {
-    let (mut lane, mut has_created) = (Lane::new(name), false);
+/// One lane, unless requests ran side by side.
+fn lanes(name: &str, call: &Call) -> Vec<Lane> {
+    let (mut full, mut lane) = (Vec::new(), Lane::new(name));
+    let (mut has_created, mut halfway) = (false, Duration::ZERO);
     for attempt in &call.attempts {
+        // A hang-up may be noticed a moment after the retry has come.
+        if attempt.started < halfway {
+            full.push(std::mem::replace(&mut lane, Lane::new("")));
+        }
+        halfway = (attempt.started + attempt.ended) / 2;
         let answer = attempt.status.map_or("no answer".into(), |status| status.to_string());
         let wrote = attempt.wrote == Some(true);
         let (tone, effect) = match attempt.status {
@@ -215,5 +222,5 @@ fn lane(name: &str, call: &Call) -> Lane {
     if call.stopped_by_drill {
         lane.bar(call.elapsed..call.elapsed, Tone::Bad, "stopped by the drill");
     }
-    lane
+    full.into_iter().chain([lane]).collect()
 }

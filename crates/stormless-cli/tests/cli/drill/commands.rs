@@ -123,7 +123,7 @@ async fn what_cannot_be_drilled_is_an_error() {
             "no request in 200 ms",
         ),
         (&["--", "./missing", "{url}"], "cannot run `./missing`"),
-        (&["--", "/bin/true"], "needs {url}"),
+        (&["/bin/true", "--retry", "3"], "needs {url}"),
         (&["--", "/bin/sh", "-c", &twice], "must make one call"),
         (&["--only", "replay", "--", "/bin/true", "{url}"], "replay is no part of this drill"),
         (&["--only", "jitter"], "expected one of retry-after,"),

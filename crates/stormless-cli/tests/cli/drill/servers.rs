@@ -113,6 +113,10 @@ async fn each_flaw_fails_its_checks() {
     sound.assert_fails("");
     no_keys.assert_fails("replay other-payload concurrent hang-up");
     assert_eq!(no_keys.line(0, "concurrent"), "fail 24 24 21");
+    let wrote = |drilled: &Drilled| {
+        drilled.finding(0, "replay")["calls"][0]["attempts"][1]["wrote"].as_bool()
+    };
+    assert_eq!([wrote(&sound), wrote(&no_keys)], [Some(false), Some(true)]);
     no_body.assert_fails("other-payload");
     late.assert_fails("concurrent");
     stops.assert_fails("hang-up");

@@ -13,7 +13,7 @@ use self::{
 };
 use super::{
     Check, Error, Findings, Progress, Section,
-    findings::{Call, Finding},
+    findings::{Attempt, Call, Effect, Finding, Marks},
     new_key,
 };
 
@@ -121,7 +121,7 @@ impl Server {
         let is_known = counted.is_some() || check != Check::HangUp || duplicates > Some(0);
         let (writes, duplicates) =
             if is_known { (counted.or(shown), duplicates) } else { (None, None) };
-        let calls = keys.iter().filter_map(|sent| call(sent)).collect();
+        let calls = keys.iter().filter_map(|sent| call(sent, self.witness)).collect();
         Ok(Finding { writes, duplicates, ..Finding::new(check, ruling, calls) })
     }
 }
@@ -138,9 +138,22 @@ fn accepted<'a>(sent: &'a Sent, what: &str, advice: &str) -> Result<&'a Answer, 
     }
 }
 
-fn call(sent: &[Sent]) -> Option<Call> {
+/// The requests under one key. One whose answer is the first to speak of a write counts as its
+/// maker.
+fn call(sent: &[Sent], witness: Option<Witness>) -> Option<Call> {
     let origin = sent.iter().map(|sent| sent.started).min()?;
-    let attempts: Vec<_> = sent.iter().map(|sent| sent.to_attempt(origin)).collect();
+    let writes =
+        |count: usize| Some(witness?.writes(sent[..count].iter().filter_map(Sent::success)));
+    let is_known = sent.iter().all(|sent| sent.status().is_some());
+    let attempt = |(index, one): (usize, &Sent)| Attempt {
+        started: one.started - origin,
+        ended: one.ended - origin,
+        status: one.status(),
+        wrote: (is_known && witness.is_some() && one.success().is_some())
+            .then(|| writes(index + 1) > writes(index)),
+        marks: Marks { effect: Effect::Creates, ..Marks::default() },
+    };
+    let attempts: Vec<_> = sent.iter().enumerate().map(attempt).collect();
     let elapsed = attempts.iter().map(|attempt| attempt.ended).max()?;
     Some(Call { attempts, elapsed, ..Call::default() })
 }

@@ -20,10 +20,7 @@ use tokio::{sync::Notify, time::timeout};
 use tower::ServiceExt;
 
 use super::answer::Answer;
-use crate::{
-    drill::{Error, findings::Attempt},
-    report::duration,
-};
+use crate::{drill::Error, report::duration};
 
 const MAX_ANSWER: usize = 16 << 20;
 
@@ -180,11 +177,6 @@ impl Sent {
             Ok((status, _)) => format!("got a {status}"),
             Err(trouble) => format!("got no answer ({})", trouble.text),
         }
-    }
-
-    pub fn to_attempt(&self, origin: Instant) -> Attempt {
-        let (started, ended) = (self.started - origin, self.ended - origin);
-        Attempt { started, ended, status: self.status(), ..Attempt::default() }
     }
 }
 
