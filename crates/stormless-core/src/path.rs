@@ -40,7 +40,8 @@ pub fn below<'a>(path: &'a str, base: &str) -> Option<&'a str> {
     }
 }
 
-fn is_plain(path: &str) -> bool {
+/// Whether every server reads the path as it is.
+pub(crate) fn is_plain(path: &str) -> bool {
     let mut previous = 0;
     let ordinary = path.bytes().all(|byte| {
         let odd_segment = previous == b'/' && matches!(byte, b'/' | b'.');

@@ -39,6 +39,29 @@ pub const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
 const GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 const ENVOY_TIMEOUT_MS: HeaderName = HeaderName::from_static("x-envoy-expected-rq-timeout-ms");
 
+/// Whether `headers` has `name`. A message has few headers and seldom one of ours, so looking at
+/// each is quicker than hashing the name.
+#[inline]
+pub fn has(headers: &HeaderMap, name: &HeaderName) -> bool {
+    headers.keys().any(|found| found == name)
+}
+
+/// Every line of header `name`, found as by [`has`].
+#[inline]
+pub fn lines<'a>(
+    headers: &'a HeaderMap,
+    name: &HeaderName,
+) -> impl Iterator<Item = &'a HeaderValue> + use<'a> {
+    let mut lines = has(headers, name).then(|| headers.get_all(name).into_iter());
+    std::iter::from_fn(move || lines.as_mut()?.next())
+}
+
+/// Removes header `name`, found as by [`has`], and returns its first line.
+#[inline]
+pub fn take(headers: &mut HeaderMap, name: &HeaderName) -> Option<HeaderValue> {
+    has(headers, name).then(|| headers.remove(name))?
+}
+
 /// Whether a header always belongs to one hop (RFC 9110 section 7.6).
 fn is_always_hop_by_hop(name: &HeaderName) -> bool {
     matches!(
@@ -75,7 +98,7 @@ pub fn remove_hop_by_hop(fields: &mut HeaderMap, named: &[HeaderName]) {
 
 /// The correlation id that a request's sender gave it.
 pub fn correlation_id(headers: &HeaderMap) -> Option<&HeaderValue> {
-    headers.get(REQUEST_ID).or_else(|| headers.get(TRACEPARENT))
+    lines(headers, &REQUEST_ID).next().or_else(|| lines(headers, &TRACEPARENT).next())
 }
 
 /// A caller's correlation id as text, if it is fit for a log. Callers often build the id and the
@@ -120,17 +143,17 @@ pub fn members<'a>(
     headers: &'a HeaderMap,
     name: &HeaderName,
 ) -> impl Iterator<Item = &'a [u8]> + use<'a> {
-    headers
-        .get_all(name)
-        .into_iter()
+    lines(headers, name)
         .flat_map(|line| line.as_bytes().split(|byte| *byte == b','))
         .map(<[u8]>::trim_ascii)
         .filter(|member| !member.is_empty())
 }
 
 /// Whether the list in header `name` has `member`, in any letter case.
+#[inline]
 pub fn has_member(headers: &HeaderMap, name: &HeaderName, member: &str) -> bool {
-    members(headers, name).any(|found| found.eq_ignore_ascii_case(member.as_bytes()))
+    has(headers, name)
+        && members(headers, name).any(|found| found.eq_ignore_ascii_case(member.as_bytes()))
 }
 
 /// Whether the `Connection` header tells the next hop to drop header `name`.
@@ -140,6 +163,12 @@ pub fn is_hop_by_hop(headers: &HeaderMap, name: &HeaderName) -> bool {
 
 /// The shortest time that the request's sender says it will wait. Malformed values are ignored.
 pub fn caller_timeout(headers: &HeaderMap) -> Option<Duration> {
+    if !(has(headers, &TIMEOUT_MS)
+        || has(headers, &ENVOY_TIMEOUT_MS)
+        || has(headers, &GRPC_TIMEOUT))
+    {
+        return None;
+    }
     let number = |digits: &[u8]| str::from_utf8(digits).ok()?.parse::<u64>().ok();
     let ours = members(headers, &TIMEOUT_MS).filter_map(number);
     // To Envoy, zero means no limit.
@@ -164,14 +193,14 @@ pub fn caller_timeout(headers: &HeaderMap) -> Option<Duration> {
 /// request already has up to date.
 pub fn set_timeout(headers: &mut HeaderMap, limit: Duration) {
     let millis = u64::try_from(limit.as_millis()).unwrap_or(u64::MAX).max(1);
-    if let Some(envoy) = headers.get_mut(ENVOY_TIMEOUT_MS) {
-        *envoy = millis.into();
+    if has(headers, &ENVOY_TIMEOUT_MS) {
+        headers.insert(ENVOY_TIMEOUT_MS, millis.into());
     }
-    if let Some(grpc) = headers.get_mut(GRPC_TIMEOUT)
+    if has(headers, &GRPC_TIMEOUT)
         // gRPC allows eight digits.
         && let Ok(value) = HeaderValue::try_from(format!("{}m", millis.min(99_999_999)))
     {
-        *grpc = value;
+        headers.insert(GRPC_TIMEOUT, value);
     }
     headers.insert(TIMEOUT_MS, millis.into());
 }

@@ -28,12 +28,16 @@ pub(crate) trait Face {
     type Reply;
 
     /// Makes one attempt and gives it up by `turn.until`, or says why it must not be made.
+    ///
+    /// A reply is put in `slot`, in place of any earlier one. Replies are large, and handing one up
+    /// through each `await` would cost more than all of a call's decisions.
     async fn attempt(
         &mut self,
         turn: Turn,
         now: Instant,
         call: &Call<'_>,
-    ) -> Result<Tried<Self::Reply>, StopReason>;
+        slot: &mut Option<Self::Reply>,
+    ) -> Result<Tried, StopReason>;
 
     /// Makes one status check, and gives it up by `ask.until`.
     async fn check(&mut self, ask: Ask, now: Instant) -> Checked<Self::Reply>;
@@ -41,14 +45,14 @@ pub(crate) trait Face {
     /// As [`Driver::scope`].
     fn scope(&self, with_endpoint: bool) -> u64;
 
-    /// Frees what a discarded reply holds on to, by `until`. It comes back if it is still whole.
-    async fn set_aside(&mut self, reply: Self::Reply, _until: Instant) -> Option<Self::Reply> {
-        Some(reply)
+    /// Frees what a discarded reply holds on to, by `until`. Returns whether it is still whole.
+    async fn set_aside(&mut self, _reply: &mut Self::Reply, _until: Instant) -> bool {
+        true
     }
 
-    /// Readies the reply that the call gives up on, by `until`. It comes back unless it is broken.
-    async fn hand_back(&mut self, reply: Self::Reply, _until: Instant) -> Option<Self::Reply> {
-        Some(reply)
+    /// Readies the reply that the call gives up on, by `until`. Returns false if it is broken.
+    async fn hand_back(&mut self, _reply: &mut Self::Reply, _until: Instant) -> bool {
+        true
     }
 
     /// Whether the request can still be sent whole.
@@ -63,10 +67,10 @@ pub(crate) trait Face {
 }
 
 /// What one attempt brought.
-pub(crate) struct Tried<R> {
+pub(crate) struct Tried {
     pub signal: Signal,
     pub status: Option<StatusCode>,
-    pub reply: Option<R>,
+    pub has_reply: bool,
     pub error: Option<TransportError>,
     /// The error as it came, whose text may hold a secret.
     pub cause: Option<BoxError>,
@@ -78,7 +82,7 @@ pub(crate) struct Checked<R> {
     pub status: Option<StatusCode>,
     pub error: Option<TransportError>,
     /// What the caller gets if the call ends `applied`.
-    pub confirmation: Option<R>,
+    pub confirmation: Option<Box<R>>,
 }
 
 impl<R> From<Sighting> for Checked<R> {
@@ -88,19 +92,21 @@ impl<R> From<Sighting> for Checked<R> {
 }
 
 /// A call that has ended.
-pub(crate) struct Ended<R> {
+#[doc(hidden)]
+#[allow(missing_debug_implementations, missing_docs)]
+pub struct Ended {
     pub report: Report,
-    pub reply: Option<R>,
-    pub cause: Option<BoxError>,
+    pub(crate) cause: Option<BoxError>,
 }
 
-impl<B> Ended<http::Response<B>> {
+impl Ended {
     /// `unknown` is always an error. So is having no response.
-    pub(crate) fn into_result<T>(
+    pub(crate) fn into_result<B, T>(
         self,
+        reply: Option<http::Response<B>>,
         present: impl FnOnce(http::Response<B>) -> T,
     ) -> Result<T, Error<T>> {
-        let Self { report, reply, cause } = self;
+        let Self { report, cause } = self;
         let present = |mut response: http::Response<B>, report| {
             response.extensions_mut().insert::<Report>(report);
             present(response)
@@ -131,13 +137,15 @@ impl<F: Face> Driver for Asked<'_, F> {
     }
 }
 
-/// Runs one call to its end. Dropping the future ends the call, and nothing more is sent.
+/// Runs one call to its end, and leaves its last reply in `reply`. Dropping the future ends the call,
+/// and nothing more is sent.
 pub(crate) async fn drive<F: Face>(
     plan: &Plan<'_>,
     storm: &Storm,
-    identity: Identity,
+    identity: &mut Identity,
     face: &mut F,
-) -> Ended<F::Reply> {
+    reply: &mut Option<F::Reply>,
+) -> Ended {
     // Declared first and so dropped last, when the call has left the in-flight limit.
     let mut observer;
     let mut now = F::Clock::now();
@@ -146,11 +154,10 @@ pub(crate) async fn drive<F: Face>(
     if identity.refusal.is_some() {
         call.give_up(now, plan.refusal_stop);
     }
-    let stamped = identity.stamped;
     observer = Observer::new(plan, storm, identity, call.in_doubt());
     let deadline = call.deadline();
     let left = |now| deadline.saturating_duration_since(now);
-    let (mut history, mut reply, mut cause) = (History::EMPTY, None, None);
+    let (mut history, mut cause) = (History::EMPTY, None);
     let (mut checks, mut confirmation, mut is_reply_a_success) = (Vec::new(), None, false);
 
     let ending = loop {
@@ -183,17 +190,15 @@ pub(crate) async fn drive<F: Face>(
                     Step::Queue(_) => observer.queued(),
                     _ => {}
                 }
-                F::Clock::wait(until, |waker| {
-                    matches!(step, Step::Queue(_)) && call.has_turn(waker)
-                })
-                .await;
+                let is_queued = matches!(step, Step::Queue(_));
+                F::Clock::wait(until, |waker| is_queued && call.has_turn(waker)).await;
                 now = F::Clock::now();
                 continue;
             }
         };
 
         observer.sending();
-        let tried = face.attempt(turn, now, &call).await;
+        let tried = face.attempt(turn, now, &call, reply).await;
         let began = std::mem::replace(&mut now, F::Clock::now());
         let tried = match tried {
             Ok(tried) => tried,
@@ -222,19 +227,18 @@ pub(crate) async fn drive<F: Face>(
         observer.attempted(&record, call.in_doubt(), (!is_answered).then(|| left(now)));
         history.push(record);
         cause = tried.cause;
-        if is_answered {
-            reply = tried.reply;
-        } else {
+        if !is_answered {
             is_reply_a_success |= tried.status.is_some_and(|status| status.as_u16() < 400);
-            reply = match tried.reply {
+            let is_kept = match reply.as_mut().filter(|_| tried.has_reply) {
                 Some(last) if ending.is_some() => face.hand_back(last, turn.until).await,
                 Some(discarded) => {
                     face.set_aside(discarded, now + DRAIN_TIME.min(left(now) / 2)).await
                 }
                 // An earlier response stands in for a missing one, unless this attempt may have been
                 // the write: a 429 from before it would tell the caller that nothing happened.
-                None => reply.filter(|_| !(may_be_applied && call.in_doubt())),
+                None => !(may_be_applied && call.in_doubt()),
             };
+            reply.take_if(|_| !is_kept);
             now = F::Clock::now();
         }
         match ending {
@@ -246,18 +250,20 @@ pub(crate) async fn drive<F: Face>(
     };
 
     match ending.outcome {
-        Outcome::Applied => reply = confirmation,
+        Outcome::Applied => *reply = confirmation.map(|boxed| *boxed),
         // A check has shown that what looked like a success was none.
-        Outcome::Failed if is_reply_a_success && !checks.is_empty() => reply = None,
+        Outcome::Failed if is_reply_a_success && !checks.is_empty() => *reply = None,
         _ => {}
     }
     let taken_up = plan.overrides.first_sent.filter(|_| !call.has_started_afresh());
     let is_unknown = ending.outcome == Outcome::Unknown;
-    let mut report = Report {
+    let identity = observer.take_identity(ending.stop.is_some());
+    let stamped = identity.stamped;
+    let report = Report {
         ending,
         history,
         checks,
-        identity: Identity::default(),
+        identity,
         safety: plan.route.safety,
         first_sent: is_unknown
             .then(|| taken_up.or(stamped).or_else(|| SystemTime::now().checked_sub(now - started)))
@@ -266,6 +272,6 @@ pub(crate) async fn drive<F: Face>(
         may_have_arrived: call.may_have_arrived(),
         on_unknown: plan.route.contract.on_unknown.as_ref().filter(|_| is_unknown).cloned(),
     };
-    observer.ended(&mut report, || left(now));
-    Ended { report, reply, cause }
+    observer.ended(&report, || left(now));
+    Ended { report, cause }
 }

@@ -33,6 +33,9 @@ pub struct Overrides {
     pub(crate) look_up: Option<LookUp>,
 }
 
+/// What most calls have.
+pub(crate) static NO_OVERRIDES: LazyLock<Overrides> = LazyLock::new(Overrides::new);
+
 impl Overrides {
     /// Overrides nothing.
     pub fn new() -> Self {

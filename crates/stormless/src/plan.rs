@@ -1,6 +1,6 @@
 //! What applies to one call.
 
-use std::{borrow::Cow, hash::BuildHasher, time::Instant};
+use std::{hash::BuildHasher, ops::Deref, time::Instant};
 
 use http::{HeaderValue, Method};
 use stormless_core::{
@@ -24,8 +24,8 @@ pub(crate) struct Plan<'a> {
     pub engine: &'a Shared,
     pub route: Route<'a>,
     pub overrides: &'a Overrides,
-    pub limits: Cow<'a, Limits>,
-    pub key: Cow<'a, KeyTerms>,
+    pub limits: Layered<'a, Limits>,
+    pub key: Layered<'a, KeyTerms>,
     /// How the write is looked up, if the face can do that.
     pub checking: Option<Checking>,
     /// When the call began, if it has already waited for its body.
@@ -34,19 +34,37 @@ pub(crate) struct Plan<'a> {
     pub refusal_stop: StopReason,
 }
 
+/// Like `Cow`, but small: every call carries it, and few override anything.
+pub(crate) enum Layered<'a, T> {
+    Stated(&'a T),
+    Overridden(Box<T>),
+}
+
+impl<T> Deref for Layered<'_, T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        match self {
+            Self::Stated(value) => value,
+            Self::Overridden(value) => value,
+        }
+    }
+}
+
 impl<'a> Plan<'a> {
     pub(crate) fn new(engine: &'a Shared, mut route: Route<'a>, overrides: &'a Overrides) -> Self {
         let contract = route.contract;
         route.safety = overrides.safety.unwrap_or(route.safety);
-        let limits = overrides.policy.as_ref().map(|layer| contract.limits.with(layer));
-        let key =
-            overrides.key_retention.map(|retention| contract.key.clone().retention(retention));
+        let limits = overrides.policy.as_ref().map(|layer| Box::new(contract.limits.with(layer)));
+        let key = overrides
+            .key_retention
+            .map(|retention| Box::new(contract.key.clone().retention(retention)));
         Self {
             engine,
             route,
             overrides,
-            limits: limits.map_or(Cow::Borrowed(&contract.limits), Cow::Owned),
-            key: key.map_or(Cow::Borrowed(&contract.key), Cow::Owned),
+            limits: limits.map_or(Layered::Stated(&contract.limits), Layered::Overridden),
+            key: key.map_or(Layered::Stated(&contract.key), Layered::Overridden),
             checking: None,
             began: None,
             refusal_stop: StopReason::NotTransient,

@@ -258,6 +258,7 @@ pub(crate) enum History {
 impl History {
     pub(crate) const EMPTY: Self = Self::Other(Vec::new());
 
+    #[inline]
     pub(crate) fn push(&mut self, record: AttemptRecord) {
         match self {
             Self::Other(list) if list.is_empty() => *self = Self::One(record),

@@ -29,12 +29,11 @@
 //! its `not_applied`.
 
 use std::{
-    future::poll_fn,
     pin::Pin,
     task::{Context, Poll},
 };
 
-use http::{Extensions, Request, Response, Uri, request::Parts, uri::Scheme};
+use http::{Extensions, HeaderMap, Request, Response, Uri, request::Parts, uri::Scheme};
 use http_body::Body;
 use stormless_core::{
     routes::{Origin, Target},
@@ -48,6 +47,7 @@ use crate::{
     UnknownWrite,
     drive::Ended,
     exchange::{self, Aside, Client, Failure, Message, Sendable},
+    overrides::NO_OVERRIDES,
 };
 
 impl Engine {
@@ -120,9 +120,11 @@ where
     }
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        let retry = self.clone();
+        let (Self { layer, mut inner }, mut request) = (self.clone(), Disassembled::from(request));
         ResponseFuture(Box::pin(async move {
-            retry.run(request).await.into_result(|response| response)
+            let mut reply = None;
+            let ended = layer.run(&mut inner, &mut request, &mut reply).await;
+            ended.into_result(reply, |response| response)
         }))
     }
 }
@@ -137,35 +139,61 @@ where
     /// it gives the contract, the credentials, and the values for the status check's path.
     pub fn reconcile<B>(
         &self,
-        mut request: Request<B>,
+        request: Request<B>,
         write: UnknownWrite,
     ) -> impl Future<Output = Report> + use<S, R, B>
     where
         B: Body<Error: Into<BoxError>> + Send + Unpin + 'static,
     {
-        let overrides = write.over(request.extensions_mut().remove().unwrap_or_default());
-        request.extensions_mut().insert(overrides);
-        let retry = self.clone();
-        async move { retry.run(request).await.report }
+        let (Self { layer, mut inner }, mut request) = (self.clone(), Disassembled::from(request));
+        request.overrides = Some(Box::new(write.over(*request.overrides.unwrap_or_default())));
+        async move { layer.run(&mut inner, &mut request, &mut None).await.report }
     }
+}
 
-    async fn run<B>(self, request: Request<B>) -> Ended<Response<ResponseBody<R>>>
-    where
-        B: Body<Error: Into<BoxError>> + Send + Unpin + 'static,
-    {
-        let Self { layer: RetryLayer { engine, buffer_limit, home }, inner } = self;
+/// A request in the pieces that a call takes from it.
+#[doc(hidden)]
+#[allow(missing_debug_implementations)]
+pub struct Disassembled<B> {
+    head: Parts,
+    headers: HeaderMap,
+    body: Option<B>,
+    overrides: Option<Box<Overrides>>,
+}
+
+impl<B> From<Request<B>> for Disassembled<B> {
+    fn from(request: Request<B>) -> Self {
         let (mut head, body) = request.into_parts();
-        let overrides: Overrides = head.extensions.remove().unwrap_or_default();
-        let headers = std::mem::take(&mut head.headers);
-        let message = Message {
+        let overrides = head.extensions.remove().map(Box::new);
+        Self { headers: std::mem::take(&mut head.headers), head, body: Some(body), overrides }
+    }
+}
+
+impl RetryLayer {
+    /// One call with nothing boxed or cloned, for the proxy. Its last response is left in `reply`.
+    #[doc(hidden)]
+    pub async fn run<S, B, R>(
+        &self,
+        service: &mut S,
+        request: &mut Disassembled<B>,
+        reply: &mut Option<Response<ResponseBody<R>>>,
+    ) -> Ended
+    where
+        S: Service<Request<RequestBody>, Response = Response<R>>,
+        S::Error: Into<BoxError>,
+        B: Body<Error: Into<BoxError>> + Send + Unpin + 'static,
+        R: Body<Error: Into<BoxError>> + Unpin,
+    {
+        let Disassembled { head, headers, body, overrides } = request;
+        let mut message = Message {
             method: &head.method,
-            target: target(&head.uri, home),
+            target: target(&head.uri, self.home),
             headers,
             body,
-            overrides: &overrides,
-            buffer_limit,
+            overrides: overrides.as_deref().unwrap_or(&NO_OVERRIDES),
+            buffer_limit: self.buffer_limit,
         };
-        exchange::call(&engine, Inner { service: inner, head: &head }, message).await
+        exchange::call(&self.engine, &mut Inner { service, head }, &mut message, reply).await
     }
 }
 
@@ -200,7 +228,7 @@ fn target(uri: &Uri, home: Option<usize>) -> Target<'_> {
 }
 
 struct Inner<'a, S> {
-    service: S,
+    service: &'a mut S,
     /// Without its headers.
     head: &'a Parts,
 }
@@ -222,8 +250,8 @@ where
 {
     type Body = R;
 
-    async fn ready(&mut self) -> Result<(), BoxError> {
-        poll_fn(|cx| self.service.poll_ready(cx).map_err(Into::into)).await
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        self.service.poll_ready(cx).map_err(Into::into)
     }
 
     fn show(&self, aside: Option<&Aside>) -> Result<(Uri, Extensions), BoxError> {
@@ -235,16 +263,24 @@ where
         false
     }
 
-    async fn send(&mut self, sendable: Sendable<'_>) -> Result<Response<R>, Failure> {
+    fn send(
+        &mut self,
+        sendable: Sendable<'_>,
+    ) -> impl Future<Output = Result<Response<R>, Failure>> {
         let Sendable { aside, headers, body, probe, .. } = sendable;
-        let mut head = self.head.clone();
-        if let Some(Aside { method, .. }) = aside {
-            (head.method, head.uri) =
-                (method.clone(), self.uri(aside).map_err(Failure::of_client)?);
+        let sent = self.uri(aside).map(|uri| {
+            let mut request = Request::new(body.reader());
+            *request.method_mut() = aside.map_or(&self.head.method, |aside| &aside.method).clone();
+            (*request.uri_mut(), *request.version_mut()) = (uri, self.head.version);
+            std::mem::swap(request.headers_mut(), headers);
+            request.extensions_mut().clone_from(&self.head.extensions);
+            request.extensions_mut().insert(probe.clone());
+            self.service.call(request)
+        });
+        async move {
+            sent.map_err(Failure::of_client)?
+                .await
+                .map_err(|error| Failure::of_client(error.into()))
         }
-        head.headers = headers;
-        head.extensions.insert(probe.clone());
-        let sent = self.service.call(Request::from_parts(head, body));
-        sent.await.map_err(|error| Failure::of_client(error.into()))
     }
 }

@@ -2,6 +2,7 @@
 
 use std::{
     convert::Infallible,
+    future::ready,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
@@ -10,17 +11,20 @@ use std::{
 
 use arc_swap::ArcSwap;
 use bytes::Bytes;
-use http::{HeaderMap, HeaderName, Request, Response, StatusCode};
+use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode};
 use http_body_util::{Either, Full};
 use hyper::body::Incoming;
-use stormless::{Engine, Overrides, Report, RequestBody, ResponseBody, tower::Retry};
+use stormless::{
+    Engine, Overrides, RequestBody, ResponseBody,
+    tower::{Disassembled, RetryLayer},
+};
 use stormless_core::{time::later, wire};
 use stormless_net::{
     Problem,
     client::{Client, ClientBody},
-    forward::{self, Gateway, Relayed},
+    forward::{self, Gateway, Relayed, Tunnel},
 };
-use tower::{Layer, Service};
+use tower::Service;
 
 use super::{answer, layout::Door};
 use crate::{args::parse_first_sent, exit::Usage};
@@ -34,8 +38,16 @@ pub struct Proxy(Arc<ArcSwap<Forwarder>>);
 /// Forwards to one upstream, under one configuration.
 pub struct Forwarder {
     gateway: Gateway,
-    retry: Retry<Client<RequestBody>>,
+    retry: RetryLayer,
+    client: Client<RequestBody>,
     should_retry: Option<HeaderName>,
+}
+
+/// A caller's request, ready for the engine.
+struct Call {
+    request: Disassembled<Relayed<Incoming>>,
+    tunnel: Option<Tunnel>,
+    attempt_id: Option<HeaderValue>,
 }
 
 impl Proxy {
@@ -60,13 +72,17 @@ impl Service<Request<Incoming>> for Proxy {
 
     fn call(&mut self, request: Request<Incoming>) -> Self::Future {
         let forwarder = self.0.load_full();
-        Box::pin(async move { Ok(forwarder.forward(request).await.unwrap_or_else(own_answer)) })
+        let mut call = match forwarder.take(request) {
+            Ok(call) => call,
+            Err(problem) => return Box::pin(ready(Ok(own_answer(problem)))),
+        };
+        Box::pin(async move { Ok(forwarder.forward(&mut call).await) })
     }
 }
 
 impl Forwarder {
     pub fn new(engine: &Engine, door: &Door) -> Result<Self, Usage> {
-        let layer =
+        let retry =
             engine.layer().upstream(&door.upstream)?.buffer_responses(crate::BUFFERED_RESPONSE);
         Ok(Self {
             gateway: Gateway::new(&door.url)?,
@@ -76,35 +92,39 @@ impl Forwarder {
                 .dialect
                 .should_retry_header
                 .clone(),
-            retry: layer.layer(Client::new(&door.url, &door.network)?),
+            retry,
+            client: Client::new(&door.url, &door.network)?,
         })
     }
 
-    async fn forward(&self, mut request: Request<Incoming>) -> Result<Answer, Problem> {
+    fn take(&self, mut request: Request<Incoming>) -> Result<Call, Problem> {
         // These speak to this hop, so they count even if `Connection` names them.
         let overrides = overrides(request.headers_mut())?;
-        let attempt_id = request.headers().get(wire::ATTEMPT_ID).cloned();
+        let attempt_id = wire::lines(request.headers(), &wire::ATTEMPT_ID).next().cloned();
 
         // What the next hop will not get is removed before the engine decides on safety.
         let (mut request, tunnel) = self.gateway.request(request)?;
         if let Some(overrides) = overrides {
             request.extensions_mut().insert(overrides);
         }
-        let (report, response) = match self.retry.clone().call(request).await {
-            Ok(mut response) => (response.extensions_mut().remove::<Report>(), Some(response)),
-            Err(error) => {
-                let (report, response) = error.into_parts();
-                (Some(report), response)
-            }
-        };
-        let report = report.expect("the engine reports on every call");
-        let mut response = match response {
-            Some(response) => forward::response(response, tunnel).map(Either::Left),
+        Ok(Call { request: request.into(), tunnel, attempt_id })
+    }
+
+    async fn forward(&self, call: &mut Call) -> Answer {
+        let mut reply = None;
+        let report =
+            self.retry.run(&mut self.client.clone(), &mut call.request, &mut reply).await.report;
+        let mut response = match reply {
+            Some(response) => forward::response(response, call.tunnel.take()).map(Either::Left),
             None => own_answer(answer::problem(&report)),
         };
-
-        answer::explain(response.headers_mut(), &report, attempt_id, self.should_retry.as_ref());
-        Ok(response)
+        answer::explain(
+            response.headers_mut(),
+            &report,
+            call.attempt_id.take(),
+            self.should_retry.as_ref(),
+        );
+        response
     }
 }
 
@@ -116,7 +136,7 @@ fn own_answer(problem: Problem) -> Answer {
 fn overrides(headers: &mut HeaderMap) -> Result<Option<Overrides>, Problem> {
     let mut overrides = wire::caller_timeout(headers)
         .map(|limit| Overrides::new().no_later_than(later(Instant::now(), limit)));
-    if let Some(value) = headers.remove(wire::FIRST_SENT) {
+    if let Some(value) = wire::take(headers, &wire::FIRST_SENT) {
         let first_sent =
             parse_first_sent(value.to_str().unwrap_or_default()).map_err(|problem| {
                 Problem::bad_request(

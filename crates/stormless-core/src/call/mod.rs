@@ -213,12 +213,17 @@ impl<'a> Call<'a> {
             self.is_trial = circuit.admit(now).map_err(|until| self.circuit_open(until))?;
         }
         let limits = self.terms.limits;
-        // The other half is left for asking what became of the attempt.
-        let share = if self.can_ask() { 2 } else { 1 };
-        let limit = limits.attempt_timeout.unwrap_or((self.deadline - now) / share);
-        let until = later(now, limit).min(last_moment);
-        let usual = limits.attempt_timeout.unwrap_or(limits.deadline / share);
-        self.has_fair_time = until - now >= FAIR_TIME.min(usual / 2);
+        let limit = match limits.attempt_timeout {
+            // The other half is left for asking what became of the attempt.
+            None if self.can_ask() => Some((self.deadline - now) / 2),
+            limit => limit,
+        };
+        let until = limit.map_or(last_moment, |limit| later(now, limit).min(last_moment));
+        if self.storm.circuit.is_some() {
+            let share = if self.can_ask() { 2 } else { 1 };
+            let usual = limits.attempt_timeout.unwrap_or(limits.deadline / share);
+            self.has_fair_time = until - now >= FAIR_TIME.min(usual / 2);
+        }
         Ok(self.send(until))
     }
 
@@ -379,6 +384,9 @@ impl<'a> Call<'a> {
     /// When attempts must be over, and why. A repeat ends with its key's retention, so that a slow
     /// upload cannot deliver it after the server has forgotten the key.
     fn last_moment(&self) -> (Instant, StopReason) {
+        if self.inquiry.is_none() && !self.arrived {
+            return (self.deadline, StopReason::DeadlineExhausted);
+        }
         let end = self.deadline - self.kept_for_asking();
         match self.after_first_sent(self.protection().filter(|_| self.in_doubt())) {
             Some(expiry) if expiry < end => (expiry, StopReason::KeyExpired),

@@ -2,7 +2,7 @@
 
 mod site;
 
-use std::cmp::Reverse;
+use std::{borrow::Cow, cmp::Reverse};
 
 use http::Method;
 
@@ -20,6 +20,8 @@ pub const UNLISTED: &str = "unlisted";
 pub struct Routes {
     sites: Vec<Site>,
     unlisted: Site,
+    /// Whether loosening changes no base path or template, so that a plain path has one reading.
+    are_all_plain: bool,
 }
 
 /// Where a request goes.
@@ -82,7 +84,12 @@ impl Routes {
             }
             sites.push(Site::new(Some(index), upstream, &config.policies)?);
         }
-        Ok(Self { sites, unlisted: Site::new(None, &Upstream::named(UNLISTED), &config.policies)? })
+        let are_all_plain = sites.iter().all(|site| site.is_plain);
+        Ok(Self {
+            are_all_plain,
+            sites,
+            unlisted: Site::new(None, &Upstream::named(UNLISTED), &config.policies)?,
+        })
     }
 
     /// The listed upstreams, in their order.
@@ -127,7 +134,7 @@ impl Routes {
                 None => self.unlisted.unlisted_route(Safety::of_method(method)),
             }
         };
-        if self.sites.is_empty() {
+        if (self.are_all_plain && path::is_plain(target.path)) || self.sites.is_empty() {
             return read(Reading::Exact, target.path);
         }
         Route::strictest(target.path, read)
@@ -152,8 +159,11 @@ impl<'a> Origin<'a> {
 impl Route<'_> {
     /// What holds for `path` in every way that a server may `read` it.
     fn strictest(path: &str, read: impl Fn(Reading, &str) -> Self) -> Self {
-        let both =
-            read(Reading::Exact, path).or_stricter(read(Reading::Loose, &path::loosen(path)));
+        let (exact, loosened) = (read(Reading::Exact, path), path::loosen(path));
+        let both = exact.or_stricter(read(Reading::Loose, &loosened));
+        if matches!(loosened, Cow::Borrowed(_)) {
+            return both;
+        }
         path::half_loosened(path)
             .iter()
             .fold(both, |route, path| route.or_stricter(read(Reading::Loose, path)))

@@ -41,6 +41,8 @@ pub struct Site {
     /// Its URL, if it has one.
     pub url: Option<BaseUrl>,
     loose_base: String,
+    /// Whether loosening changes neither its base path nor any template.
+    pub(super) is_plain: bool,
     methods: Vec<MethodRoutes>,
     contracts: Vec<Contract>,
     /// What its preset says of whole methods.
@@ -177,6 +179,7 @@ impl Site {
             storm: storm::Settings { shared_pause, ..upstream.storm },
             dialect: upstream.dialect.over(&preset.dialect),
             credential_headers: [&CREDENTIAL_HEADERS[..], &upstream.credential_headers].concat(),
+            is_plain: base.is_empty() || path::is_plain(base),
             loose_base: path::loosen(base).trim_end_matches('/').to_owned(),
             url,
             methods: Vec::new(),
@@ -237,6 +240,7 @@ impl Site {
             .insert(encoded(&path), index)
             .and_then(|()| routes.loose.insert(path::loosen(&path), index))
             .map_err(explain)?;
+        self.is_plain &= path::is_plain(&path) && encoded(&path) == path;
         self.contracts.push(contract);
         Ok(())
     }

@@ -109,10 +109,12 @@ impl Pauses {
         lock(&self.table).scopes.get(&scope).copied().filter(|pause| pause.until > now)
     }
 
+    #[inline]
     pub(super) fn are_over(&self, now: Instant) -> bool {
-        if !self.is_in_use.load(Relaxed) {
-            return true;
-        }
+        !self.is_in_use.load(Relaxed) || self.clear_if_over(now)
+    }
+
+    fn clear_if_over(&self, now: Instant) -> bool {
         let mut table = lock(&self.table);
         let are_over = table.last_end.is_none_or(|end| end <= now);
         if are_over {

@@ -2,7 +2,6 @@
 
 use std::{
     fmt,
-    future::poll_fn,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
@@ -25,7 +24,13 @@ pub struct ClientBody<B> {
     lease: Option<Lease<B>>,
     is_read_out: bool,
     /// Held back until the lease is released: a reader that has its last byte asks for no more.
-    last: Option<Frame<Bytes>>,
+    last: Option<Last>,
+}
+
+/// A frame, without the room that trailers take in one.
+enum Last {
+    Data(Bytes),
+    Other(Box<Frame<Bytes>>),
 }
 
 pub(super) enum Lease<B> {
@@ -42,12 +47,13 @@ pub(super) enum Lease<B> {
 }
 
 impl<B> ClientBody<B> {
-    pub(super) async fn new(body: Incoming, lease: Option<Lease<B>>) -> Self {
-        let mut this = Self { is_read_out: body.is_end_stream(), body, lease, last: None };
-        if this.is_read_out {
-            poll_fn(|cx| this.poll_release(cx)).await;
-        }
-        this
+    pub(super) fn new(body: Incoming, lease: Option<Lease<B>>) -> Self {
+        Self { is_read_out: body.is_end_stream(), body, lease, last: None }
+    }
+
+    /// Frees the connection of an empty body, which nobody will read.
+    pub(super) fn poll_if_empty(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        if self.is_read_out { self.poll_release(cx) } else { Poll::Ready(()) }
     }
 
     fn poll_release(&mut self, cx: &mut Context<'_>) -> Poll<()> {
@@ -75,7 +81,12 @@ impl<B> Body for ClientBody<B> {
                 Ok(Some(frame)) if frame.is_data() && !self.body.is_end_stream() => {
                     return Poll::Ready(Some(Ok(frame)));
                 }
-                Ok(last) => (self.last, self.is_read_out) = (last, true),
+                Ok(last) => {
+                    self.last = last.map(|frame| {
+                        frame.into_data().map_or_else(|other| Last::Other(other.into()), Last::Data)
+                    });
+                    self.is_read_out = true;
+                }
                 Err(error) => {
                     self.lease = None;
                     return Poll::Ready(Some(Err(error)));
@@ -83,7 +94,10 @@ impl<B> Body for ClientBody<B> {
             }
         }
         ready!(self.poll_release(cx));
-        Poll::Ready(self.last.take().map(Ok))
+        Poll::Ready(self.last.take().map(|last| match last {
+            Last::Data(data) => Ok(Frame::data(data)),
+            Last::Other(frame) => Ok(*frame),
+        }))
     }
 
     fn is_end_stream(&self) -> bool {
@@ -91,9 +105,9 @@ impl<B> Body for ClientBody<B> {
     }
 
     fn size_hint(&self) -> SizeHint {
-        match self.last.as_ref().and_then(Frame::data_ref) {
-            Some(last) => SizeHint::with_exact(last.len() as u64),
-            None => self.body.size_hint(),
+        match &self.last {
+            Some(Last::Data(last)) => SizeHint::with_exact(last.len() as u64),
+            _ => self.body.size_hint(),
         }
     }
 }

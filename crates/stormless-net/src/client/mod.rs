@@ -14,6 +14,7 @@ mod version;
 
 use std::{
     fmt,
+    future::poll_fn,
     path::PathBuf,
     pin::Pin,
     sync::{
@@ -35,6 +36,7 @@ use hyper_util::rt::TokioIo;
 use stormless_core::{
     Fault, Probe, TransportError,
     upstream::{BaseUrl, Network, Protocol},
+    wire,
 };
 use tokio::io::{AsyncRead, AsyncWrite};
 use tower_service::Service;
@@ -187,10 +189,10 @@ impl<B: Payload> Inner<B> {
     ) -> Result<Response<ClientBody<B>>, TransportError> {
         let probe = request.extensions_mut().remove().unwrap_or_else(Probe::unwatched);
         probe.hold();
-        let is_upgrade = request.headers().contains_key(header::UPGRADE);
+        let is_upgrade = wire::has(request.headers(), &header::UPGRADE);
         // An upload of unknown length may be waiting for the response to end.
         let is_sized_upload = request.body().size_hint().exact().is_some_and(|size| size > 0);
-        loop {
+        let mut response = loop {
             let (connection, is_new) = match self.pooled(&probe, is_upgrade) {
                 Some(connection) => (connection, false),
                 // Boxed, so that calls which find a connection do not carry this future's bulk.
@@ -202,9 +204,7 @@ impl<B: Payload> Inner<B> {
                     probe.release()?;
                     match connection.sender.try_send_request(request).await {
                         Ok(response) => {
-                            return self
-                                .lease(response, connection, is_upgrade, is_sized_upload)
-                                .await;
+                            break self.lease(response, connection, is_upgrade, is_sized_upload)?;
                         }
                         Err(error) => error,
                     }
@@ -214,17 +214,14 @@ impl<B: Payload> Inner<B> {
                     probe.release()?;
                     match sender.try_send_request(request).await {
                         Ok(response) => {
-                            return Ok(hold(
-                                response,
-                                Some(Lease::Http2 { _stream: stream.answered() }),
-                            )
-                            .await);
+                            break hold(response, Some(Lease::Http2 { _stream: stream.answered() }));
                         }
-                        Err(error) if error.message().is_some() => {
-                            stream.retire();
+                        Err(error) => {
+                            if error.message().is_some() {
+                                stream.retire();
+                            }
                             error
                         }
-                        Err(error) => error,
                     }
                 }
             };
@@ -234,7 +231,9 @@ impl<B: Payload> Inner<B> {
                 probe.take_back();
             }
             request = returned.filter(|_| !is_new).ok_or(described)?;
-        }
+        };
+        poll_fn(|cx| response.body_mut().poll_if_empty(cx)).await;
+        Ok(response)
     }
 
     fn pooled(&self, probe: &Probe, is_upgrade: bool) -> Option<Connection<B>> {
@@ -291,7 +290,7 @@ impl<B: Payload> Inner<B> {
         Ok(Connection::Http1(Exclusive { sender, task }))
     }
 
-    async fn lease(
+    fn lease(
         &self,
         response: Response<Incoming>,
         connection: Exclusive<B>,
@@ -303,8 +302,7 @@ impl<B: Payload> Inner<B> {
             return Ok(hold(
                 response,
                 Some(Lease::Http1 { connection, pool: self.pool.clone(), awaits_upload }),
-            )
-            .await);
+            ));
         }
         if !is_upgrade {
             return Err(
@@ -313,13 +311,12 @@ impl<B: Payload> Inner<B> {
         }
         // The task has yet to hand the socket over to the tunnel.
         connection.detach();
-        Ok(hold(response, None).await)
+        Ok(hold(response, None))
     }
 }
 
-async fn hold<B>(response: Response<Incoming>, lease: Option<Lease<B>>) -> Response<ClientBody<B>> {
-    let (head, body) = response.into_parts();
-    Response::from_parts(head, ClientBody::new(body, lease).await)
+fn hold<B>(response: Response<Incoming>, lease: Option<Lease<B>>) -> Response<ClientBody<B>> {
+    response.map(|body| ClientBody::new(body, lease))
 }
 
 impl<B> Clone for Client<B> {

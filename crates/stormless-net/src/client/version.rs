@@ -18,12 +18,14 @@ pub(super) fn to_http1(request: &mut Request<impl Body>, host: &HeaderValue) {
     }
     let is_unsized = request.body().size_hint().exact().is_none();
     let headers = request.headers_mut();
-    headers.entry(header::HOST).or_insert_with(|| host.clone());
+    if !wire::has(headers, &header::HOST) {
+        headers.insert(header::HOST, host.clone());
+    }
     // Unless told, hyper sends a GET of unknown length with no body at all.
     if is_unsized && !headers.contains_key(header::CONTENT_LENGTH) {
         headers.insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
     }
-    if headers.contains_key(header::TE) && !wire::is_hop_by_hop(headers, &header::TE) {
+    if wire::has(headers, &header::TE) && !wire::is_hop_by_hop(headers, &header::TE) {
         headers.append(header::CONNECTION, header::TE.into());
     }
 }

@@ -21,8 +21,8 @@ pub(super) fn count(headers: &HeaderMap) -> usize {
 pub(super) fn relay<B: Body>(headers: &mut HeaderMap, version: Version, body: B) -> Relayed<B> {
     let named = wire::named_hop_by_hop(headers);
     // HTTP/1.1 has room for trailers only in a body of no stated length.
-    let hides_size = !body.is_end_stream() && headers.contains_key(header::TRAILER);
-    if hides_size || headers.contains_key(header::TRANSFER_ENCODING) {
+    let hides_size = !body.is_end_stream() && wire::has(headers, &header::TRAILER);
+    if hides_size || wire::has(headers, &header::TRANSFER_ENCODING) {
         headers.remove(header::CONTENT_LENGTH);
     }
     wire::remove_hop_by_hop(headers, &named);

@@ -67,7 +67,7 @@ impl Gateway {
         let takes_trailers = wire::has_member(headers, &header::TE, "trailers");
         let body = hop::relay(headers, head.version, body);
         // The server answers `100 Continue` itself, when the body is first read.
-        headers.remove(header::EXPECT);
+        wire::take(headers, &header::EXPECT);
         headers.insert(header::HOST, host.unwrap_or_else(|| self.host.clone()));
         if takes_trailers {
             headers.insert(header::TE, HeaderValue::from_static("trailers"));

@@ -1,6 +1,7 @@
 //! Serves a tower service over HTTP/1.1 and cleartext HTTP/2, within limits, and drains.
 
 mod activity;
+mod seldom;
 
 use std::{
     convert::Infallible, future::poll_fn, io, net::SocketAddr, pin::pin, sync::Arc, task::Poll,
@@ -14,6 +15,7 @@ use hyper_util::{
     rt::{TokioExecutor, TokioIo},
     server::conn::auto,
 };
+use stormless_core::wire;
 use tokio::{
     net::{TcpListener, TcpSocket, TcpStream},
     sync::{OwnedSemaphorePermit, Semaphore, watch},
@@ -21,7 +23,10 @@ use tokio::{
 };
 use tower_service::Service;
 
-use self::activity::{Activity, Awaiting, WatchedBody, WatchedSocket};
+use self::{
+    activity::{Activity, Awaiting, WatchedBody, WatchedSocket},
+    seldom::seldom,
+};
 use crate::{BoxError, TARGET};
 
 /// The most that a request's line and headers may take.
@@ -203,7 +208,7 @@ async fn serve_connection(
     let activity = Arc::new(Activity::default());
     let respond = service_fn(|mut request: Request<Incoming>| {
         let (in_progress, mut service) = (activity.begin(request.version()), service.clone());
-        if request.headers().contains_key(header::UPGRADE) {
+        if wire::has(request.headers(), &header::UPGRADE) {
             request.extensions_mut().insert(seat.clone());
         }
         async move {
@@ -216,12 +221,18 @@ async fn serve_connection(
     let mut connection = pin!(builder.serve_connection_with_upgrades(socket, respond));
 
     let mut draining = seat.draining.clone();
+    let must_close = async {
+        tokio::select! {
+            biased;
+            _ = draining.wait_for(|draining| *draining) => Awaiting::Request,
+            awaiting = too_slow(&activity, limits) => awaiting,
+        }
+    };
     // A caller's malformed request has had its 4xx, and is no event of ours.
     tokio::select! {
         biased;
         _ = &mut connection => return,
-        _ = draining.wait_for(|draining| *draining) => {}
-        awaiting = too_slow(&activity, limits) => if awaiting != Awaiting::Request { return },
+        awaiting = seldom(must_close) => if awaiting != Awaiting::Request { return },
     }
     // HTTP/2 callers are told which streams will not be served.
     connection.as_mut().graceful_shutdown();

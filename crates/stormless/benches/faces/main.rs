@@ -1,6 +1,7 @@
 //! The time that each face adds to a call that succeeds, beside its peers, in interleaved rounds.
 //!
-//! `cargo bench -p stormless --bench faces`. Nothing is sent: the client below answers at once.
+//! `cargo bench -p stormless --bench faces [-- tower|reqwest|closure|matching]`.
+//! Nothing is sent: the client below answers at once.
 
 #![allow(clippy::unwrap_used, clippy::print_stdout, reason = "it is run by hand")]
 
@@ -85,6 +86,9 @@ fn matching() -> Vec<Arm> {
 
 /// The first arm is taken off the others, and the second is the peer.
 fn compare(title: &str, mut arms: Vec<Arm>) {
+    if std::env::args().skip(1).any(|word| !word.starts_with('-') && word != title) {
+        return;
+    }
     let mut added = vec![Vec::new(); arms.len()];
     for _ in 0..ROUNDS {
         let times: Vec<_> = arms

@@ -23,15 +23,23 @@ impl Failure {
         Self { error, cause: Some(cause) }
     }
 
+    /// The client failed before it could take a request.
+    pub(super) fn of_unready(cause: BoxError) -> Self {
+        Self {
+            error: TransportError::caused_by(Fault::Other, &*cause).permanent(),
+            cause: Some(cause),
+        }
+    }
+
     /// A failure of the caller's own making.
     pub(super) fn of_request(detail: &str, cause: BoxError) -> Self {
         Self { error: TransportError::new(Fault::Request).detail(detail), cause: Some(cause) }
     }
 
-    pub(super) fn into_tried<R>(self, is_unsent: bool) -> Tried<R> {
+    pub(super) fn into_tried(self, is_unsent: bool) -> Tried {
         let Self { error, cause } = self;
         let signal = if is_unsent { error.signal().not_applied() } else { error.signal() };
-        Tried { signal, status: None, reply: None, error: Some(error), cause }
+        Tried { signal, status: None, has_reply: false, error: Some(error), cause }
     }
 }
 

@@ -36,17 +36,20 @@ pub(super) fn settle(plan: &mut Plan<'_>, mut request: Carriers<'_>) -> (Identit
         }
     }
     let headers = request.headers;
-    let keys = headers.get_all(plan.key.header_name()).iter().filter_map(|key| key.to_str().ok());
+    let keys = wire::lines(headers, plan.key.header_name()).filter_map(|key| key.to_str().ok());
     let keys = keys.chain(identity.key.as_ref().map(Key::expose));
-    identity.correlation_id = Some(match wire::correlation_id(headers) {
-        Some(given) if wire::loggable(given, keys).is_some() => given.clone(),
-        Some(_) => ids::new_id(),
+    let given =
+        wire::correlation_id(headers).map(|given| (given, wire::loggable(given, keys).is_some()));
+    identity.correlation_id = match given {
+        Some((given, true)) => Some(given.clone()),
+        Some(_) => Some(ids::new_id()),
+        None if !plan.engine.sends_own_headers => None,
         None => {
             let made = ids::new_id();
             headers.insert(wire::REQUEST_ID, made.clone());
-            made
+            Some(made)
         }
-    });
+    };
     (identity, has_key)
 }
 
@@ -58,7 +61,7 @@ fn settle_key(
     let (name, is_wanted) = (plan.key.header_name(), plan.wants_key());
     let pointer = plan.key.pointer().filter(|_| is_wanted);
     let in_body = pointer.zip(request.whole.as_ref()).map(|(pointer, body)| pointer.read(body));
-    let mut given = request.headers.get_all(name).iter().filter(|line| !wire::is_blank(line));
+    let mut given = wire::lines(request.headers, name).filter(|line| !wire::is_blank(line));
     identity.key = match (&in_body, &plan.overrides.key, given.next()) {
         (Some(Value::Text(text) | Value::Number(text)), wanted, _) => {
             if wanted.as_ref().is_some_and(|key| key.expose() != text) {
@@ -77,6 +80,7 @@ fn settle_key(
         }
         (_, None, None) => None,
     };
+    drop(given);
     let Some(key) = &identity.key else { return Ok(false) };
     if plan.overrides.look_up.is_some() {
         return Ok(true);

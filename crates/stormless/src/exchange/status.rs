@@ -18,9 +18,13 @@ use stormless_core::{
     wire,
 };
 
-use super::{Aside, Client, DRAIN_LIMIT, Exchange, Failure, Reply, Sendable, in_time};
+use super::{
+    Aside, Client, DRAIN_LIMIT, Failure, Reply, Sendable,
+    attempt::{Exchange, in_time},
+};
 use crate::{
-    Fault, Key, Probe, RequestBody, ResponseBody, StatusCheck, TransportError,
+    Fault, Key, Probe, ResponseBody, StatusCheck, TransportError,
+    body::Replay,
     clock::{Clock, Tokio, within},
     drive::Checked,
     plan::Plan,
@@ -117,7 +121,7 @@ impl<C: Client> Exchange<'_, C> {
             seen,
             status: Some(status),
             error: None,
-            confirmation: Some(Response::from_parts(head, body)),
+            confirmation: Some(Box::new(Response::from_parts(head, body))),
         }
     }
 
@@ -140,10 +144,10 @@ impl<C: Client> Exchange<'_, C> {
         );
         headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-cache"));
         headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-        wire::set_timeout(&mut headers, ask.until - now);
-        let headers = within(ask.until, self.prepare(ask.number, headers, Some(aside)))
-            .await
-            .ok_or(TransportError::new(Fault::Timeout).detail("it was not ready to be sent"))??;
+        if self.plan.engine.sends_own_headers {
+            wire::set_timeout(&mut headers, ask.until - now);
+        }
+        self.prepare(ask.number, ask.until, &mut headers, Some(aside)).await?;
         // Under other credentials the write would seem absent.
         if self
             .credentials
@@ -157,8 +161,8 @@ impl<C: Client> Exchange<'_, C> {
         let connect_timeout = self.plan.limits.connect_timeout;
         let sendable = Sendable {
             aside: Some(aside),
-            headers,
-            body: RequestBody::default(),
+            headers: &mut headers,
+            body: &Replay::Whole(Bytes::new()),
             probe,
             connect_timeout,
             until: ask.until,

@@ -74,7 +74,7 @@ fn levels(site: &Site, storm: &Storm) {
 
 #[derive(Clone, Copy)]
 pub(super) struct Meter<'a> {
-    pub route: Route<'a>,
+    pub route: &'a Route<'a>,
     pub storm: &'a Storm,
 }
 

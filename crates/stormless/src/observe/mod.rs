@@ -35,7 +35,7 @@ impl<'a> Names<'a> {
 /// Watches one call. Dropped before the call has ended, it reports the call as abandoned.
 pub(crate) struct Observer<'a> {
     names: Names<'a>,
-    identity: Identity,
+    identity: &'a mut Identity,
     is_write: bool,
     attempts: u32,
     /// What the call would amount to if it were dropped now; nothing once it has ended.
@@ -47,9 +47,9 @@ pub(crate) struct Observer<'a> {
 #[cfg_attr(not(feature = "metrics"), allow(unused_variables))]
 impl<'a> Observer<'a> {
     pub(crate) fn new(
-        plan: &Plan<'a>,
+        plan: &'a Plan<'a>,
         storm: &'a Storm,
-        identity: Identity,
+        identity: &'a mut Identity,
         in_doubt: bool,
     ) -> Self {
         Self {
@@ -59,7 +59,10 @@ impl<'a> Observer<'a> {
             attempts: 0,
             if_abandoned: Some(without_answer(in_doubt)),
             #[cfg(feature = "metrics")]
-            meter: plan.engine.records_metrics.then_some(meter::Meter { route: plan.route, storm }),
+            meter: plan
+                .engine
+                .records_metrics
+                .then_some(meter::Meter { route: &plan.route, storm }),
         }
     }
 
@@ -110,13 +113,16 @@ impl<'a> Observer<'a> {
         self.meter.inspect(|meter| meter.checked(record));
     }
 
-    /// Hands the call's identity over to its report.
-    pub(crate) fn ended(mut self, report: &mut Report, left: impl FnOnce() -> Duration) {
-        self.if_abandoned = None;
-        if report.stop_reason().is_some() {
+    /// Hands the call's identity over, for its report. A call that `has_stopped` is about to be logged.
+    pub(crate) fn take_identity(&mut self, has_stopped: bool) -> Identity {
+        if has_stopped {
             self.correlation_id();
         }
-        report.identity = std::mem::take(&mut self.identity);
+        std::mem::take(self.identity)
+    }
+
+    pub(crate) fn ended(&mut self, report: &Report, left: impl FnOnce() -> Duration) {
+        self.if_abandoned = None;
         if report.stop_reason().is_some() {
             events::stopped(self.names, report, left());
         }

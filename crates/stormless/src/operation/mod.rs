@@ -29,6 +29,7 @@ use crate::{
     engine::Shared,
     ids,
     observe::Names,
+    overrides::NO_OVERRIDES,
     plan::Plan,
     report::Identity,
 };
@@ -40,7 +41,7 @@ impl Engine {
     /// Any other name gets the defaults, and a budget of its own.
     pub fn operation<'a>(&'a self, upstream: &'a str, safety: Safety) -> Operation<'a> {
         let route = self.0.routes.site_named(upstream).unlisted_route(safety);
-        Operation { engine: &self.0, upstream, route, unlisted: None, overrides: Overrides::new() }
+        Operation { engine: &self.0, upstream, route, unlisted: None, overrides: None }
     }
 
     /// An operation under the contract that a request for `method` and `path` would get. The path
@@ -62,7 +63,7 @@ impl Engine {
             upstream,
             route,
             unlisted: Some((method, path)),
-            overrides: Overrides::new(),
+            overrides: None,
         })
     }
 }
@@ -107,13 +108,13 @@ pub struct Operation<'a> {
     route: Route<'a>,
     /// What tells this endpoint from others that have no contract.
     unlisted: Option<(&'a Method, &'a str)>,
-    overrides: Overrides,
+    overrides: Option<Box<Overrides>>,
 }
 
 impl<'a> Operation<'a> {
     /// Sets this call's own key, policy, deadline or tenant.
     pub fn overrides(self, overrides: Overrides) -> Self {
-        Self { overrides, ..self }
+        Self { overrides: Some(Box::new(overrides)), ..self }
     }
 
     /// Makes the call. An attempt that passes its time limit is dropped, and counts as a timeout.
@@ -122,15 +123,15 @@ impl<'a> Operation<'a> {
     ///
     /// If the outcome is `unknown`, if the last result is an `Err`, or if there is none. The error
     /// holds that result.
-    pub async fn run<T, E, F>(
+    pub fn run<T, E, F>(
         self,
         attempt: impl FnMut(Attempt<'a>) -> F,
         classify: impl FnMut(&Result<T, E>, &Attempt<'a>) -> Signal,
-    ) -> Result<Reported<T>, Error<Result<T, E>>>
+    ) -> impl Future<Output = Result<Reported<T>, Error<Result<T, E>>>>
     where
         F: Future<Output = Result<T, E>>,
     {
-        self.run_on::<Tokio, _, _, _, _>(attempt, classify, None, no_check).await
+        self.run_on::<Tokio, _, _, _, _>(attempt, classify, None, no_check)
     }
 
     /// Makes the call on this thread, which sleeps through the pauses. It needs no async runtime.
@@ -166,12 +167,12 @@ impl<'a> Operation<'a> {
         F: Future<Output = Result<T, E>>,
         G: Future<Output = Finding<T>>,
     {
-        let mut plan = Plan::new(self.engine, self.route, &self.overrides);
+        let overrides = self.overrides.as_deref().unwrap_or(&NO_OVERRIDES);
+        let mut plan = Plan::new(self.engine, self.route, overrides);
         plan.checking = settle
             .filter(|_| plan.route.safety.is_write())
             .map(|settle| Checking::Status { settle: settle.min(FOREVER) });
-        let key = self
-            .overrides
+        let key = overrides
             .key
             .clone()
             .or_else(|| plan.may_make_key().then(|| ids::new_key(plan.key.longest()))?);
@@ -179,7 +180,7 @@ impl<'a> Operation<'a> {
             plan.distrust_key();
         }
         let storm = self.engine.storm(self.route.site, self.upstream);
-        let identity = Identity { key: key.clone(), ..Identity::default() };
+        let mut identity = Identity { key: key.clone(), ..Identity::default() };
         let mut face = Closures {
             operation: &self,
             plan: &plan,
@@ -189,13 +190,14 @@ impl<'a> Operation<'a> {
             check,
             clock: PhantomData::<C>,
         };
-        match drive(&plan, &storm, identity, &mut face).await {
-            Ended { report, reply: Some(Ok(value)), .. }
-                if report.outcome() != Outcome::Unknown =>
-            {
+        let mut reply = None;
+        let Ended { report, cause } =
+            drive(&plan, &storm, &mut identity, &mut face, &mut reply).await;
+        match reply {
+            Some(Ok(value)) if report.outcome() != Outcome::Unknown => {
                 Ok(Reported { value, report })
             }
-            Ended { report, reply, cause } => Err(Error::new(report, reply, cause)),
+            reply => Err(Error::new(report, reply, cause)),
         }
     }
 }
@@ -261,21 +263,24 @@ where
         turn: Turn,
         now: Instant,
         _: &Call<'_>,
-    ) -> Result<Tried<F::Output>, StopReason> {
+        slot: &mut Option<F::Output>,
+    ) -> Result<Tried, StopReason> {
         let given = self.given(turn.number, turn.until - now);
         let reply = within(turn.until, (self.attempt)(given.clone())).await;
         let signal = reply
             .as_ref()
             .map_or(Signal::from_fault(Fault::Timeout), |result| (self.classify)(result, &given));
-        Ok(Tried { signal, status: signal.status(), reply, error: None, cause: None })
+        let has_reply = reply.map(|reply| *slot = Some(reply)).is_some();
+        Ok(Tried { signal, status: signal.status(), has_reply, error: None, cause: None })
     }
 
     async fn check(&mut self, ask: Ask, now: Instant) -> Checked<F::Output> {
         let given = self.given(ask.number, ask.until - now);
         match within(ask.until, (self.check)(given)).await {
-            Some(Finding::Applied(value)) => {
-                Checked { confirmation: Some(Ok(value)), ..Sighting::from(Found::Applied).into() }
-            }
+            Some(Finding::Applied(value)) => Checked {
+                confirmation: Some(Box::new(Ok(value))),
+                ..Sighting::from(Found::Applied).into()
+            },
             Some(Finding::Absent) => Sighting::from(Found::Absent).into(),
             Some(Finding::RetryAfter(wait)) => {
                 Sighting::nothing(&Signal::from_fault(Fault::Other).retry_after(wait)).into()

@@ -37,6 +37,7 @@ use stormless_core::routes::{Origin, Target};
 use crate::{
     Engine, Outcome, Overrides, Report, ResponseExt, UnknownWrite,
     exchange::{self, Message},
+    overrides::NO_OVERRIDES,
     report::sealed::Sealed,
 };
 
@@ -100,30 +101,33 @@ impl Middleware for RetryMiddleware {
         extensions: &mut Extensions,
         next: Next<'_>,
     ) -> reqwest_middleware::Result<Response> {
-        let mut overrides = extensions.get::<Overrides>().cloned().unwrap_or_default();
+        let mut overrides = extensions.get::<Overrides>().cloned().map(Box::new);
         let mut method = request.method().clone();
         if let Some(Reconciling(written_with, write)) = extensions.remove() {
-            (method, overrides) = (written_with, write.over(overrides));
+            (method, overrides) =
+                (written_with, Some(Box::new(write.over(*overrides.unwrap_or_default()))));
         }
-        let (headers, body) = (std::mem::take(request.headers_mut()), request.body_mut().take());
-        let rest = send::Rest {
+        let (mut headers, mut body) =
+            (std::mem::take(request.headers_mut()), request.body_mut().take());
+        let mut rest = send::Rest {
             request: &request,
             has_body: body.is_some(),
             extensions,
             next,
             may_redirect_writes: self.may_redirect_writes,
         };
-        let message = Message {
+        let mut message = Message {
             method: &method,
             target: target(request.url()),
-            headers,
-            body: body.unwrap_or_default(),
-            overrides: &overrides,
+            headers: &mut headers,
+            body: &mut body,
+            overrides: overrides.as_deref().unwrap_or(&NO_OVERRIDES),
             buffer_limit: 0,
         };
-        let ended = exchange::call(&self.engine, rest, message).await;
+        let mut reply = None;
+        let ended = exchange::call(&self.engine, &mut rest, &mut message, &mut reply).await;
         ended
-            .into_result(|response| Response::from(response.map(Body::wrap)))
+            .into_result(reply, |response| Response::from(response.map(Body::wrap)))
             .map_err(reqwest_middleware::Error::middleware)
     }
 }

@@ -1,6 +1,9 @@
 //! One attempt through the rest of a middleware stack.
 
-use std::borrow::Cow;
+use std::{
+    borrow::Cow,
+    task::{Context, Poll},
+};
 
 use ::reqwest::{Body, Request, ResponseBuilderExt, Url};
 use http::{Extensions, Response, Uri};
@@ -43,21 +46,22 @@ impl Client for Rest<'_> {
         self.may_redirect_writes
     }
 
-    async fn ready(&mut self) -> Result<(), BoxError> {
-        Ok(())
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        Poll::Ready(Ok(()))
     }
 
     async fn send(&mut self, sendable: Sendable<'_>) -> Result<Response<Body>, Failure> {
         let Sendable { aside, headers, body, probe, connect_timeout, until } = sendable;
         let mut request = self.request.try_clone().ok_or(TransportError::new(Fault::Request))?;
-        *request.headers_mut() = headers;
+        std::mem::swap(request.headers_mut(), headers);
         match aside {
             Some(Aside { method, .. }) => {
                 (*request.method_mut(), *request.url_mut()) =
                     (method.clone(), self.url(aside).into_owned());
             }
             None if self.has_body => {
-                *request.body_mut() = Some(body.into_whole().map_or_else(Body::wrap, Body::from))
+                *request.body_mut() =
+                    Some(body.reader().into_whole().map_or_else(Body::wrap, Body::from))
             }
             None => {}
         }
@@ -72,10 +76,12 @@ impl Client for Rest<'_> {
             ATTEMPT.scope(current, async { self.next.clone().run(request, self.extensions).await });
         match sent.await {
             Ok(response) => {
-                let asked = self.url(aside);
-                let [there, here] =
-                    [response.url(), &*asked].map(|url| url.as_str().split('#').next());
-                if self.may_redirect_writes && there != here {
+                let without_fragment =
+                    |url: &Url| url.as_str().split('#').next().map(str::to_owned);
+                if self.may_redirect_writes
+                    && (probe.is_write() || aside.is_some())
+                    && without_fragment(response.url()) != without_fragment(&self.url(aside))
+                {
                     probe.note_redirect();
                 }
                 Ok(into_http(response))
@@ -107,9 +113,8 @@ impl Client for Rest<'_> {
 fn into_http(response: ::reqwest::Response) -> Response<Body> {
     let mut noting = Response::builder().url(response.url().clone());
     let mut response = Response::from(response);
-    response
-        .extensions_mut()
-        .extend(noting.extensions_mut().map(std::mem::take).unwrap_or_default());
+    let noted = noting.extensions_mut().map(std::mem::take).unwrap_or_default();
+    response.extensions_mut().extend(noted);
     response
 }
 
