@@ -213,6 +213,9 @@ pub fn parse_listen(text: &str) -> Result<SocketAddr, ConfigError> {
 pub struct BaseUrl {
     scheme: Scheme,
     authority: Authority,
+    /// Parts of `authority`, which would parse itself again for each request.
+    host: Box<str>,
+    port: u16,
     path: String,
     userinfo: Option<String>,
 }
@@ -235,8 +238,13 @@ impl BaseUrl {
 
     /// The port, given or implied.
     pub fn port(&self) -> u16 {
-        self.authority.port_u16().unwrap_or(default_port(self.is_tls()))
+        self.port
     }
+
+    /// The host alone.
+    pub fn host(&self) -> &str {
+ &self.host
+ }
 
     /// The base path: empty, or with a slash at its start and none at its end.
     pub fn path(&self) -> &str {
@@ -297,10 +305,11 @@ impl FromStr for BaseUrl {
         }
         let authority = match port.filter(|port| *port != default_port(scheme == Scheme::HTTPS)) {
             Some(port) => format!("{host}:{port}"),
-            None => host,
+            None => host.clone(),
         };
         Ok(Self {
-            scheme,
+ host: host.into(), port: port.unwrap_or(default_port(scheme == Scheme::HTTPS)),
+ scheme,
             authority: authority.parse().map_err(|_| invalid())?,
             path: uri.path().trim_end_matches('/').to_owned(),
             userinfo,

@@ -152,7 +152,7 @@ pub fn refusals(endpoints: &[Endpoint]) -> Vec<Option<String>> {
 impl<'a> Origin<'a> {
     /// The origin of `url`.
     pub fn of(url: &'a BaseUrl) -> Self {
-        Self { tls: url.is_tls(), host: url.authority().host(), port: url.port() }
+        Self { tls: url.is_tls(), host: url.host(), port: url.port() }
     }
 }
 

@@ -8,6 +8,8 @@
 mod memory;
 #[cfg(feature = "postgres")]
 pub(crate) mod postgres;
+#[cfg(feature = "postgres")]
+mod postgres_lanes;
 #[cfg(feature = "redis")]
 mod redis;
 #[cfg(feature = "sqlite")]

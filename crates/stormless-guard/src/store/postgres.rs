@@ -1,6 +1,6 @@
 //! Keys in PostgreSQL.
 
-use std::{fmt, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 use sqlx::{
     ConnectOptions, Connection, PgConnection, PgPool,
@@ -9,7 +9,7 @@ use sqlx::{
 
 use super::{
     Claim, KeyId, Opening, Page, Record, Store, StoreError, Token, async_trait,
-    row::{self, check_format, millis},
+    postgres_lanes::Lanes, row::{self, check_format, millis},
 };
 use crate::{hold::STORE_TIMEOUT, observe::TARGET};
 
@@ -21,7 +21,11 @@ const POOL_SIZE: u32 = 16;
 ///
 /// The tables go in the first schema of the `search_path`. Clones share the pool.
 #[derive(Clone)]
-pub struct PostgresStore(PgPool);
+pub struct PostgresStore {
+ pool: PgPool,
+ /// None with a pool of the user's own, whose limits must hold.
+ lanes: Option<Arc<Lanes>>,
+}
 
 impl PostgresStore {
     /// The SQL that makes the tables, for teams that run their own migrations.
@@ -64,7 +68,7 @@ impl PostgresStore {
             .test_before_acquire(false);
         let pool = pool.connect_lazy_with(options);
         set_up(&pool, opening).await.map_err(unusable)?;
-        Ok(Self(pool))
+        Ok(Self { pool, lanes: Some(Arc::new(Lanes::new(POOL_SIZE))) })
     }
 
     /// Uses your own pool, and makes the tables unless they are there. Any number of guards may do
@@ -75,12 +79,12 @@ impl PostgresStore {
     /// If the tables cannot be made, or are of a newer format or another program's.
     pub async fn with_pool(pool: PgPool) -> Result<Self, StoreError> {
         set_up(&pool, Opening::OrCreate).await.map_err(unusable)?;
-        Ok(Self(pool))
+        Ok(Self { pool, lanes: None })
     }
 
     /// The pool, for the service's own queries.
     pub fn pool(&self) -> &PgPool {
-        &self.0
+        &self.pool
     }
 }
 
@@ -191,11 +195,13 @@ pub(crate) async fn finish(
 #[async_trait]
 impl Store for PostgresStore {
     async fn claim(&self, new: &Claim) -> Result<bool, StoreError> {
-        claim(&mut *self.0.acquire().await?, new).await
+        let Some(lanes) = &self.lanes else { return claim(&mut *self.pool.acquire().await?, new).await };
+ let mut lane = lanes.take(&self.pool).await?;
+ claim(&mut lane.connection, new).await.inspect(|_| lane.keep())
     }
 
     async fn get(&self, id: &KeyId) -> Result<Option<Record>, StoreError> {
-        get(&mut *self.0.acquire().await?, id).await
+        get(&mut *self.pool.acquire().await?, id).await
     }
 
     async fn renew(&self, id: &KeyId, token: &Token, lease: Duration) -> Result<bool, StoreError> {
@@ -207,7 +213,7 @@ impl Store for PostgresStore {
             .bind(id.as_bytes())
             .bind(token.as_bytes())
             .bind(millis(lease))
-            .execute(&self.0)
+            .execute(&self.pool)
             .await?
             .rows_affected()
             == 1)
@@ -220,7 +226,9 @@ impl Store for PostgresStore {
         answer: &[u8],
         retention: Duration,
     ) -> Result<bool, StoreError> {
-        finish(&mut *self.0.acquire().await?, id, token, answer, retention).await
+        let Some(lanes) = &self.lanes else { return finish(&mut *self.pool.acquire().await?, id, token, answer, retention).await };
+ let mut lane = lanes.take(&self.pool).await?;
+ finish(&mut lane.connection, id, token, answer, retention).await.inspect(|_| lane.keep())
     }
 
     async fn release(&self, id: &KeyId, token: &Token) -> Result<bool, StoreError> {
@@ -230,7 +238,7 @@ impl Store for PostgresStore {
         Ok(delete
             .bind(id.as_bytes())
             .bind(token.as_bytes())
-            .execute(&self.0)
+            .execute(&self.pool)
             .await?
             .rows_affected()
             == 1)
@@ -243,7 +251,7 @@ impl Store for PostgresStore {
             }
             false => "SELECT id FROM stormless_keys WHERE id > $1 ORDER BY id LIMIT $2",
         });
-        row::page(select.bind(row::after(cursor)?).bind(row::PAGE_SIZE).fetch_all(&self.0).await?)
+        row::page(select.bind(row::after(cursor)?).bind(row::PAGE_SIZE).fetch_all(&self.pool).await?)
     }
 
     async fn purge(&self, limit: u32) -> Result<u32, StoreError> {
@@ -253,7 +261,7 @@ impl Store for PostgresStore {
                  SELECT id FROM stormless_keys WHERE state <> 'running' AND ends_at <= now()
                  ORDER BY ends_at LIMIT $1 FOR UPDATE SKIP LOCKED))",
         );
-        Ok(delete.bind(i64::from(limit)).execute(&self.0).await?.rows_affected() as u32)
+        Ok(delete.bind(i64::from(limit)).execute(&self.pool).await?.rows_affected() as u32)
     }
 }
 
