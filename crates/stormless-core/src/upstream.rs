@@ -243,8 +243,8 @@ impl BaseUrl {
 
     /// The host alone.
     pub fn host(&self) -> &str {
- &self.host
- }
+        &self.host
+    }
 
     /// The base path: empty, or with a slash at its start and none at its end.
     pub fn path(&self) -> &str {
@@ -308,8 +308,9 @@ impl FromStr for BaseUrl {
             None => host.clone(),
         };
         Ok(Self {
- host: host.into(), port: port.unwrap_or(default_port(scheme == Scheme::HTTPS)),
- scheme,
+            host: host.into(),
+            port: port.unwrap_or(default_port(scheme == Scheme::HTTPS)),
+            scheme,
             authority: authority.parse().map_err(|_| invalid())?,
             path: uri.path().trim_end_matches('/').to_owned(),
             userinfo,

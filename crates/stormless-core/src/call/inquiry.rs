@@ -303,14 +303,16 @@ impl Call<'_> {
         (jitter + reach).min(room / 2)
     }
 
-    /// Plans a check for `pause` from now. The last one is kept for when absence counts, and so is
+    /// Plans a check for `pause` from now. The last one that the policy or the budget allows
+    /// is kept for when absence counts, and so is
     /// this one if it `needs_absence`.
     fn plan_check(&mut self, now: Instant, pause: Duration, needs_absence: bool) -> Next {
         let (left, mut at) = (self.checks_left(), later(now, pause));
         let Some(Inquiry { settled_at, checks, .. }) = self.inquiry.as_deref() else {
             return self.stay_unknown(now);
         };
-        if (left == 1 || needs_absence) && self.can_ask_at(*settled_at) {
+        let is_last = left == 1 || self.storm.budget.is_empty();
+        if (is_last || needs_absence) && self.can_ask_at(*settled_at) {
             at = at.max(*settled_at);
         }
         let is_first = *checks == 0;

@@ -306,7 +306,8 @@ impl Site {
         self.url.as_ref().is_some_and(|url| {
             url.is_tls() == origin.tls
                 && url.port() == origin.port
-                && url.host()
+                && url
+                    .host()
                     .trim_end_matches('.')
                     .eq_ignore_ascii_case(origin.host.trim_end_matches('.'))
         })

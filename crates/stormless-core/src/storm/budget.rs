@@ -67,6 +67,10 @@ impl Bucket {
         self.left.load(Relaxed) >= self.budget.capacity.unwrap_or(0)
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.budget.capacity.is_some() && self.left.load(Relaxed) < TOKEN
+    }
+
     /// Takes a token for a retry, if there is one.
     pub(crate) fn withdraw(&self) -> bool {
         self.budget.capacity.is_none()

@@ -204,6 +204,14 @@ fn checks_obey_hints_and_all_but_the_first_are_paid_for() {
 }
 
 #[test]
+fn with_an_empty_budget_the_free_check_waits_until_absence_counts() {
+    let storm = Storm::new(&Settings { budget: Budget::new().tokens(0), ..Settings::default() });
+    let mut script = Script(vec![lost()], vec![Found::Absent.into()]);
+    let run = run(&Setup::new(Safety::StatusCheck), BY_PATH, None, &storm, &mut script);
+    assert_eq!(run.summary(), "Ac failed budget-exhausted");
+}
+
+#[test]
 fn a_reconciliation_sends_nothing_and_trusts_absence_only_between_settle_and_retention() {
     use Found::{Absent, Applied, Cancelled, Refused};
     let long = Checking::Status { settle: ms(60_000) };

@@ -9,7 +9,8 @@ use sqlx::{
 
 use super::{
     Claim, KeyId, Opening, Page, Record, Store, StoreError, Token, async_trait,
-    postgres_lanes::Lanes, row::{self, check_format, millis},
+    postgres_lanes::Lanes,
+    row::{self, check_format, millis},
 };
 use crate::{hold::STORE_TIMEOUT, observe::TARGET};
 
@@ -22,9 +23,9 @@ const POOL_SIZE: u32 = 16;
 /// The tables go in the first schema of the `search_path`. Clones share the pool.
 #[derive(Clone)]
 pub struct PostgresStore {
- pool: PgPool,
- /// None with a pool of the user's own, whose limits must hold.
- lanes: Option<Arc<Lanes>>,
+    pool: PgPool,
+    /// None with a pool of the user's own, whose limits must hold.
+    lanes: Option<Arc<Lanes>>,
 }
 
 impl PostgresStore {
@@ -195,9 +196,11 @@ pub(crate) async fn finish(
 #[async_trait]
 impl Store for PostgresStore {
     async fn claim(&self, new: &Claim) -> Result<bool, StoreError> {
-        let Some(lanes) = &self.lanes else { return claim(&mut *self.pool.acquire().await?, new).await };
- let mut lane = lanes.take(&self.pool).await?;
- claim(&mut lane.connection, new).await.inspect(|_| lane.keep())
+        let Some(lanes) = &self.lanes else {
+            return claim(&mut *self.pool.acquire().await?, new).await;
+        };
+        let mut lane = lanes.take(&self.pool).await?;
+        claim(&mut lane.connection, new).await.inspect(|_| lane.keep())
     }
 
     async fn get(&self, id: &KeyId) -> Result<Option<Record>, StoreError> {
@@ -226,9 +229,11 @@ impl Store for PostgresStore {
         answer: &[u8],
         retention: Duration,
     ) -> Result<bool, StoreError> {
-        let Some(lanes) = &self.lanes else { return finish(&mut *self.pool.acquire().await?, id, token, answer, retention).await };
- let mut lane = lanes.take(&self.pool).await?;
- finish(&mut lane.connection, id, token, answer, retention).await.inspect(|_| lane.keep())
+        let Some(lanes) = &self.lanes else {
+            return finish(&mut *self.pool.acquire().await?, id, token, answer, retention).await;
+        };
+        let mut lane = lanes.take(&self.pool).await?;
+        finish(&mut lane.connection, id, token, answer, retention).await.inspect(|_| lane.keep())
     }
 
     async fn release(&self, id: &KeyId, token: &Token) -> Result<bool, StoreError> {
@@ -251,7 +256,9 @@ impl Store for PostgresStore {
             }
             false => "SELECT id FROM stormless_keys WHERE id > $1 ORDER BY id LIMIT $2",
         });
-        row::page(select.bind(row::after(cursor)?).bind(row::PAGE_SIZE).fetch_all(&self.pool).await?)
+        row::page(
+            select.bind(row::after(cursor)?).bind(row::PAGE_SIZE).fetch_all(&self.pool).await?,
+        )
     }
 
     async fn purge(&self, limit: u32) -> Result<u32, StoreError> {

@@ -214,7 +214,10 @@ impl<B: Payload> Inner<B> {
                     probe.release()?;
                     match sender.try_send_request(request).await {
                         Ok(response) => {
-                            break hold(response, Some(Lease::Http2 { _stream: stream.answered() }));
+                            break hold(
+                                response,
+                                Some(Lease::Http2 { _stream: stream.answered() }),
+                            );
                         }
                         Err(error) => {
                             if error.message().is_some() {
