@@ -31,7 +31,10 @@ impl FromStr for Pointer {
 
     fn from_str(text: &str) -> Result<Self, ConfigError> {
         let is_escaped = |rest: &str| rest.starts_with(['0', '1']);
-        if text.starts_with('/') && text.len() > 1 && text.split('~').skip(1).all(is_escaped) {
+        if text.matches('/').count() > MAX_DEPTH as usize {
+            Err(ConfigError::new("a JSON pointer may be at most 128 levels deep"))
+        } else if text.starts_with('/') && text.len() > 1 && text.split('~').skip(1).all(is_escaped)
+        {
             Ok(Self(text.into()))
         } else {
             Err(ConfigError::new("expected a JSON pointer, such as \"/order/reference\""))

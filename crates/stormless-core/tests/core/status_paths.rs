@@ -21,6 +21,13 @@ fn fill(template: &str, key: &str, body: &str) -> Result<String, String> {
 }
 
 #[test]
+fn a_pointer_is_no_deeper_than_what_can_be_read_back() {
+    let deepest: Pointer = "/a".repeat(128).parse().unwrap();
+    assert_eq!(deepest.read(&deepest.fill(b"{}", "key").unwrap()), Value::Text("key".into()));
+    assert!("/a".repeat(129).parse::<Pointer>().is_err());
+}
+
+#[test]
 fn a_value_stays_one_segment() {
     let body = r#"{"a":{"b/c":"x/../y?z=%41#é"},"n":[9007199254740993]}"#;
     for (template, key, expected) in [
