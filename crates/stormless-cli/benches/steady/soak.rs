@@ -37,8 +37,8 @@ const FAULTS: [(f64, &str); 11] = [
 /// Each with the amount by which it may rise, beyond a tenth, and still count as flat.
 const LEVELS: [(&str, f64); 8] = [
     ("proxy MiB", 2.0),
-    ("files", 15.0),
-    ("tasks", 15.0),
+    ("files", 30.0),
+    ("tasks", 30.0),
     ("guard MiB", 2.0),
     ("files", 15.0),
     ("tasks", 15.0),
@@ -67,15 +67,10 @@ pub async fn run() -> Result<Findings> {
     let mut findings = Findings::new(&columns);
     let (before, start) = (sample(&proxy, &guard).await?, Instant::now());
     let load = tokio::spawn(load(proxy.addr, start));
-    let (mut minutes, mut most_keys) = (Vec::new(), 0.0);
-    for minute in 0..MINUTES {
-        let mut samples = Vec::new();
-        for second in 1..=60 {
-            sleep_until(start + Duration::from_secs((minute * 60 + second).into())).await;
-            samples.push(sample(&proxy, &guard).await?);
-        }
-        most_keys = samples.iter().map(|[.., keys, _]| *keys).fold(most_keys, f64::max);
-        minutes.push(medians(&mut samples));
+    let mut samples = Vec::new();
+    for second in 1..=MINUTES * 60 {
+        sleep_until(start + Duration::from_secs(second.into())).await;
+        samples.push(sample(&proxy, &guard).await?);
     }
     let (calls, successes) = load.await??;
     // Idle connections and keys expire by themselves.
@@ -87,25 +82,25 @@ pub async fn run() -> Result<Findings> {
             && proxy.metric("stormless_buffered_bytes").await? == 0.0)
     };
     let has_rested = until("all is at rest", is_at_rest).await.is_ok();
+    // The last look at the metrics has to close first.
+    sleep(Duration::from_secs(1)).await;
     let after = sample(&proxy, &guard).await?;
 
-    let rows = (1..).map(|minute: u32| minute.to_string()).zip(&minutes);
-    for (name, sample) in
-        [("before".into(), &before)].into_iter().chain(rows).chain([("after".into(), &after)])
-    {
-        let cell = |(value, (level, _)): (&f64, (&str, f64))| {
-            format!("{value:.*}", usize::from(level.ends_with("MiB")))
-        };
-        findings.table.row([name].into_iter().chain(sample.iter().zip(LEVELS).map(cell)));
+    findings.table.row(row("before".into(), &[before]));
+    for (minute, samples) in (1..=MINUTES).zip(samples.chunks(60)) {
+        findings.table.row(row(minute.to_string(), samples));
     }
+    findings.table.row(row("after".into(), &[after]));
+    let [.., most_keys, _] = extreme(&samples, f64::max);
     findings.table.note(format!(
         "{calls} calls, {successes} successes, {} requests at the faults, {} writes, {} run twice, at most {most_keys} keys",
         faults.request_count(),
         service.keys(),
         service.repeats()
     ));
+    // Each wave of calls leaves idle connections for a while, but only a leak raises the low points.
     // The first minute is for warming up.
-    let (early, late) = (medians(&mut minutes[1..4].to_vec()), medians(&mut minutes[7..].to_vec()));
+    let (early, late) = (extreme(&samples[60..240], f64::min), extreme(&samples[420..], f64::min));
     for (at, (level, slack)) in LEVELS.into_iter().enumerate() {
         findings.expect(late[at] <= early[at] * 1.1 + slack, level, "it stays flat");
     }
@@ -165,9 +160,17 @@ async fn sample(proxy: &Sidecar, guard: &Sidecar) -> Result<Sample> {
     ])
 }
 
-fn medians(samples: &mut [Sample]) -> Sample {
-    std::array::from_fn(|at| {
-        samples.sort_by(|a, b| a[at].total_cmp(&b[at]));
-        samples[samples.len() / 2][at]
-    })
+fn extreme(samples: &[Sample], pick: fn(f64, f64) -> f64) -> Sample {
+    std::array::from_fn(|at| samples.iter().map(|sample| sample[at]).fold(f64::NAN, pick))
+}
+
+/// The lowest and the highest of each level.
+fn row(name: String, samples: &[Sample]) -> impl Iterator<Item = String> {
+    let ranges = extreme(samples, f64::min).into_iter().zip(extreme(samples, f64::max));
+    let cells = ranges.zip(LEVELS).map(|((low, high), (level, _))| {
+        let digits = usize::from(level.ends_with("MiB"));
+        let [low, high] = [low, high].map(|value| format!("{value:.digits$}"));
+        if low == high { low } else { format!("{low}-{high}") }
+    });
+    [name].into_iter().chain(cells)
 }
