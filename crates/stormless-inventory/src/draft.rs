@@ -69,13 +69,17 @@ impl Draft {
         let mut draft =
             Self { text: PREAMBLE.into(), summary: String::new(), warnings: Vec::new() };
         let name = slug(api.title.as_deref().unwrap_or_default());
+        let main = url.cloned().or_else(|| api.servers.first()?.url.as_ref()?.parse().ok());
+        let origin = main.and_then(|url| {
+            format!("{}://{}", url.scheme(), url.authority()).parse::<BaseUrl>().ok()
+        });
         for (index, (server, entries)) in groups.iter_mut().enumerate() {
             let name = if index == 0 { name.clone() } else { format!("{name}-{}", index + 1) };
             match server {
                 // A relative server is on the same host as the rest.
                 Some(server) => {
-                    let url = url.filter(|_| server.url.is_none());
-                    draft.upstream(&name, std::slice::from_ref(server), url);
+                    let origin = origin.as_ref().filter(|_| server.url.is_none());
+                    draft.upstream(&name, std::slice::from_ref(server), origin);
                 }
                 None => draft.upstream(&name, &api.servers, url),
             }

@@ -82,6 +82,8 @@ fn escape_line(text: &str) -> String {
     for c in text.chars() {
         match c {
             '<' => escaped.push_str("&lt;"),
+            // Or a vendor's summary could notify someone from a pull request.
+            '@' => escaped.push_str("@<!-- -->"),
             '&' => escaped.push_str("&amp;"),
             // After a backslash of its own, renderers disagree on an escaped pipe.
             '\\' => escaped.push_str("&#92;"),

@@ -6,7 +6,7 @@ mod terminal;
 
 use std::{
     fs::File,
-    io::{self, IsTerminal, Read, Write},
+    io::{self, Read, Write},
     path::{Path, PathBuf},
 };
 
@@ -66,11 +66,15 @@ pub fn run(args: Args) -> Result<Exit, Usage> {
     if args.schema {
         return Ok(print(&format!("{:#}\n", file::json_schema())));
     }
-    let colour =
-        io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|it| it.is_empty());
+    let colour = crate::wants_colour();
     let (inventory, upstream) = (read(&args)?, args.upstream.as_deref());
     if let Some([method, url]) = args.explain.as_deref() {
         let MethodName(method) = method.parse().map_err(|error| Usage::of("--explain", error))?;
+        // As `send` and other clients do, before any contract is looked for.
+        let url = &match url::Url::parse(url.trim()) {
+            Err(url::ParseError::RelativeUrlWithoutBase) => url.clone(),
+            parsed => parsed.map_err(|error| Usage::of("--explain", error))?.into(),
+        };
         let explanation = Explanation::of(&inventory, &method, url, upstream)
             .map_err(|problem| Usage::of("--explain", problem))?;
         return Ok(print(&if args.json {

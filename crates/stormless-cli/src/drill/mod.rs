@@ -4,7 +4,7 @@ mod server;
 
 use std::{
     ffi::OsString,
-    io::{self, IsTerminal, Write},
+    io::{self, Write},
     path::PathBuf,
     time::Duration,
 };
@@ -180,8 +180,7 @@ impl Args {
         let text = if self.json {
             serde_json::to_string_pretty(findings).map(|json| json + "\n").map_err(io::Error::from)
         } else {
-            let is_declined = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
-            Ok(findings.to_text(io::stdout().is_terminal() && !is_declined, self.verbose))
+            Ok(findings.to_text(crate::wants_colour(), self.verbose))
         };
         let printed = text.and_then(|text| io::stdout().write_all(text.as_bytes()));
         let saved = page.map_or(Ok(()), |page| {

@@ -57,6 +57,11 @@ async fn each_finding_is_made_at_its_line_and_goes_when_it_is_mended() {
         ("missing-effect:6", without("effect = 'creates an order'"), keyed.clone()),
         ("missing-owner:6", without("owner = 'orders'"), write("")),
         ("missing-owner:8", keyed.replace("'orders'", "' TODO '"), write("")),
+        (
+            "missing-owner:8",
+            keyed.replace("'orders'", "'TODO: ask'"),
+            keyed.replace("'orders'", "'Todo list team'"),
+        ),
         ("missing-on-unknown:6", without("on_unknown = 'look it up'"), write("")),
         (
             "missing-effect:6 missing-owner:6 missing-on-unknown:6",
@@ -235,6 +240,11 @@ async fn drift_is_found_in_both_directions() {
         ),
         ("unlisted-read:1", config.clone(), more("/orders/search: {get: {}}")),
         ("unknown-endpoint:19", config.clone() + &endpoint("GET /gone", ""), API.into()),
+        (
+            "undeclared-key:11",
+            config.clone(),
+            API.replace("idempotency-key", "idempotency-key, maxLength: 20"),
+        ),
         ("undeclared-key:11", config.clone(), no_key.clone()),
         ("undeclared-key:11", config.replace("{ ret", "{ json = '/id', ret"), API.into()),
         (
@@ -377,4 +387,27 @@ async fn the_published_schema_is_the_one_that_the_types_make() {
     assert_eq!(endpoint["additionalProperties"], false);
     let safeties = json!(["read", "idempotent", "key", "status-check", "never"]);
     assert_eq!(endpoint["properties"]["safety"]["enum"], safeties);
+}
+
+#[tokio::test]
+async fn neither_side_of_a_clash_is_ready() {
+    let config = SHOP.to_owned()
+        + &["GET /o/{id}", "GET /o/{name}", "GET /p"].map(|request| endpoint(request, "")).concat();
+    assert!(check(&config, &[]).await.text().contains("1 of 2 endpoints ready"));
+}
+
+#[tokio::test]
+async fn explain_reads_a_url_as_send_does() {
+    let explain = async |url| check(&write(KEY), &["--json", "--explain", "POST", url]).await;
+    assert_eq!(
+        parsed(&explain("https://shop.example/v1/x/../orders").await),
+        parsed(&explain("https://shop.example/v1/orders").await)
+    );
+    assert_eq!(
+        [
+            explain("https://shop.example/a<b").await.code,
+            explain("https://shop.example:99999/").await.code
+        ],
+        [0, 2]
+    );
 }

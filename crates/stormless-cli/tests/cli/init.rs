@@ -119,6 +119,17 @@ async fn keys_are_found_in_a_json_body_and_with_their_companions() {
         ("form", body("application/x-www-form-urlencoded", "*keyed")),
         ("number", json("{properties: {idempotency_key: {type: integer}}}")),
         ("short", json("{properties: {idempotency_key: {maxLength: 8}}}")),
+        ("others", json("{properties: {payment_idempotency_key: {}}}")),
+        ("both", json("{properties: {charge_idempotency_key: {}, idempotency_key: {}}}")),
+        ("listed", json("{properties: {idempotency_key: {type: [integer, 'null']}}}")),
+        (
+            "optional",
+            json(
+                "{properties: {idempotency_key: {anyOf: [{type: string, maxLength: 32}, {type: 'null'}]}}}",
+            ),
+        ),
+        ("least", json("{oneOf: [*keyed, {properties: {idempotency_key: {maxLength: 20}}}]}")),
+        ("vetoed", json("{allOf: [*keyed, {properties: {idempotency_key: {readOnly: true}}}]}")),
         ("oasis", "{post: {parameters: [{name: Repeatability-Request-ID, in: header}]}}".into()),
     ];
     let paths: String = paths.iter().map(|(name, item)| format!("  /{name}: {item}\n")).collect();
@@ -134,6 +145,12 @@ async fn keys_are_found_in_a_json_body_and_with_their_companions() {
             "POST /form",
             "POST /number",
             "POST /short",
+            "POST /others",
+            "POST /both key { json = /idempotency_key }",
+            "POST /listed",
+            "POST /optional key { json = /idempotency_key, max_length = 32 }",
+            "POST /least key { json = /idempotency_key, max_length = 20 }",
+            "POST /vetoed",
             "POST /oasis key { header = Repeatability-Request-ID, first_sent_header = Repeatability-First-Sent }",
         ]
     );
@@ -283,4 +300,23 @@ async fn bad_input_is_explained_with_its_file_and_place() {
     said += &import_files(&[("latin.yaml", b"openapi: 3.0.0\ninfo: caf\xe9")]).await.stderr;
     said += &import_files(&[("large.yaml", &vec![b' '; (64 << 20) + 1])]).await.stderr;
     insta::assert_snapshot!(said);
+}
+
+#[tokio::test]
+async fn a_relative_server_keeps_its_own_base_path() {
+    let document = format!(
+        "{HEAD}paths:\n  /a: {{get: {{description: Reads e.g. an order. More.}}}}\n  /b: {{servers: [url: /v2], get: {{}}}}"
+    );
+    let sandbox = Sandbox::new().file("api.yaml", document);
+    for (flags, origin) in [
+        (&[][..], "https://shop.example"),
+        (&["--url", "http://gateway.example/v1"], "http://gateway.example"),
+    ] {
+        let ran =
+            sandbox.run(&[&["init", "--openapi", "api.yaml", "-o", "-"], flags].concat()).await;
+        let urls: Vec<_> =
+            ran.text().lines().filter_map(|line| line.strip_prefix("url = ")).collect();
+        assert_eq!(urls, ["v1", "v2"].map(|base| format!("\"{origin}/{base}\"")));
+        assert_eq!(endpoints(&ran)[0], "GET /a Reads e.g. an order.");
+    }
 }

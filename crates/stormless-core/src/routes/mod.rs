@@ -2,7 +2,10 @@
 
 mod site;
 
-use std::{borrow::Cow, cmp::Reverse};
+use std::{
+    borrow::Cow,
+    cmp::{Ordering, Reverse},
+};
 
 use http::Method;
 
@@ -127,12 +130,14 @@ impl Routes {
             });
             let below =
                 reached.filter_map(|site| Some((site, path::below(path, site.base(reading))?)));
-            match below
-                .min_by_key(|(site, _)| (Reverse(site.base(reading).len()), site.index != home))
-            {
-                Some((site, rest)) => site.lookup(reading, method, rest),
-                None => self.unlisted.unlisted_route(Safety::of_method(method)),
-            }
+            let rank = |site: &Site| (Reverse(site.base(reading).len()), site.index != home);
+            let found = below.map(|(site, rest)| site.lookup(reading, method, rest));
+            let best = found.reduce(|best, other| match rank(other.site).cmp(&rank(best.site)) {
+                Ordering::Less => other,
+                Ordering::Greater => best,
+                Ordering::Equal => best.or_twins(other),
+            });
+            best.unwrap_or_else(|| self.unlisted.unlisted_route(Safety::of_method(method)))
         };
         if (self.are_all_plain && path::is_plain(target.path)) || self.sites.is_empty() {
             return read(Reading::Exact, target.path);
@@ -167,6 +172,15 @@ impl Route<'_> {
         path::half_loosened(path)
             .iter()
             .fold(both, |route, path| route.or_stricter(read(Reading::Loose, path)))
+    }
+
+    /// Two upstreams with one URL speak of one server, so what either says of an endpoint counts.
+    fn or_twins(self, other: Self) -> Self {
+        match (&self.contract.name, &other.contract.name) {
+            (_, None) => self,
+            (None, _) => other,
+            _ => self.or_stricter(other),
+        }
     }
 
     /// Only the server knows which of two readings of a path it follows. Where they reach
@@ -246,6 +260,20 @@ mod tests {
             [site(Some(1), "/a"), site(Some(1), "/v1/a"), site(None, "/a")],
             ["second", "deeper", UNLISTED]
         );
+    }
+
+    #[test]
+    fn of_two_upstreams_with_one_url_neither_hides_the_others_endpoints() {
+        let twin = |name| Upstream::new(name, "https://shop.example");
+        let post = |safety| Endpoint::new(Method::POST, "/p").safety(safety);
+        let pop = Endpoint::new(Method::GET, "/pop").safety(Safety::Never);
+        let second = twin("b").endpoint(post(Safety::Never)).endpoint(pop);
+        let config =
+            Config::new().upstream(twin("a").endpoint(post(Safety::Idempotent))).upstream(second);
+        let routes = Routes::new(&config).unwrap();
+        for (method, path) in [(Method::POST, "/p"), (Method::GET, "/pop")] {
+            assert_eq!(at(&routes, method, "shop.example", path).safety, Safety::Never);
+        }
     }
 
     #[test]

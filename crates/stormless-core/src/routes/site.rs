@@ -140,7 +140,7 @@ fn encoded(path: &str) -> String {
 fn explain(error: InsertError) -> String {
     match error {
         InsertError::Conflict { with } => {
-            format!("clashes with `{with}`: one request could match both")
+            format!("clashes with `{with}`: the router cannot tell the two apart")
         }
         _ => "has a bad template: use at most one {name} in a segment, and {*rest} only at the end"
             .into(),

@@ -206,6 +206,25 @@ fn compare(entry: &Entry<'_>, served: &[&Placed<'_>], findings: &mut Findings<'_
     {
         return;
     }
+    let declared = served
+        .iter()
+        .flat_map(|placed| &placed.operation.keys)
+        .filter(|key| key.carrier == carrier);
+    // A made key is a UUID, unless the file says that it must be shorter.
+    let made = route.contract.key.longest().min(36);
+    if let Some(limit) =
+        declared.filter_map(|key| key.max_length).min().filter(|limit| (*limit as usize) < made)
+    {
+        let message =
+            format!("`{name}` makes keys of {made} characters, and the API takes {limit}");
+        findings.add(
+            entry.into(),
+            Code::UndeclaredKey,
+            at,
+            &message,
+            &format!("add `max_length = {limit}` to its `key`"),
+        );
+    }
     let lacking =
         served.iter().find(|it| !it.operation.keys.iter().any(|key| key.carrier == carrier));
     if lacking.is_some() || served.is_empty() {

@@ -81,6 +81,17 @@ impl Inventory {
         })
     }
 
+    /// Whether an endpoint that was left out clashes with `entry`, and may be the one that is right.
+    pub(super) fn is_contested(&self, entry: &Entry<'_>) -> bool {
+        let (site, named) = (entry.route.site, format!("`{}`", entry.template()).to_lowercase());
+        let tables = self.table_of(site).map_or(&[][..], |upstream| upstream.list("endpoint"));
+        self.clashes.iter().any(|clash| {
+            Some(clash.upstream) == site.index
+                && clash.reason.to_lowercase().contains(&named)
+                && tables.get(clash.endpoint).and_then(method_of).as_ref() == Some(&entry.method)
+        })
+    }
+
     pub(super) fn entries(&self) -> impl Iterator<Item = Entry<'_>> {
         self.routes.sites().iter().flat_map(|site| self.entries_of(site))
     }
@@ -117,9 +128,15 @@ pub(super) fn method_of(endpoint: &Node) -> Option<Method> {
 /// it later.
 pub(super) fn prose<'a>(table: &'a Node, key: &str) -> Option<&'a str> {
     let text = table.get(key)?.text().trim();
-    let word = text.trim_matches(|c: char| c.is_ascii_punctuation());
+    let word = text
+        .split(|c: char| !c.is_alphanumeric())
+        .find(|word| !word.is_empty())
+        .unwrap_or_default();
+    // "Todo list service" is an owner.
+    let is_whole = word.len() == text.trim_matches(|c: char| c.is_ascii_punctuation()).len();
+    let is_marked = is_whole || word == word.to_uppercase() || text.contains(&format!("{word}:"));
     let is_placeholder =
-        ["", "todo", "tbd", "fixme"].iter().any(|it| word.eq_ignore_ascii_case(it));
+        is_marked && ["", "todo", "tbd", "fixme"].iter().any(|it| word.eq_ignore_ascii_case(it));
     (!is_placeholder).then_some(text)
 }
 

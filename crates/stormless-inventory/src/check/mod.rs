@@ -37,7 +37,9 @@ impl Report {
             drift.report(&mut findings);
         }
         let (findings, unready) = findings.finish(drift.is_some());
-        let row = |entry: inventory::Entry<'_>| Row::of(&entry, !unready.contains(&entry.id()));
+        let row = |entry: inventory::Entry<'_>| {
+            Row::of(&entry, !(unready.contains(&entry.id()) || inventory.is_contested(&entry)))
+        };
         Self { findings, rows: inventory.entries().map(row).collect() }
     }
 

@@ -3,7 +3,7 @@
 //! Only a name settles that something is a key. A description that speaks of idempotency may as
 //! well deny it, so it earns a lead for a person to follow, and no more.
 
-use std::{collections::HashMap, rc::Rc};
+use std::collections::HashMap;
 
 use http::HeaderName;
 use indexmap::IndexMap;
@@ -22,16 +22,23 @@ pub(super) struct Found {
     pub keys: Vec<Key>,
     /// Something that may be a key, and why it was not taken for one.
     pub lead: Option<String>,
+    /// What one part of a schema rules out, whatever another part says.
+    ruled_out: Vec<Carrier>,
 }
 
 impl Found {
     fn add(&mut self, other: Self) {
+        // No operation has more than a few, so the limits only bound the work on an absurd one.
         for key in other.keys {
-            // No operation has more than a few, so this only bounds the work on an absurd one.
-            if self.keys.len() < 8 && !self.has(&key) {
+            if let Some(known) = self.keys.iter_mut().find(|known| known.carrier == key.carrier) {
+                known.max_length = known.max_length.into_iter().chain(key.max_length).min();
+            } else if self.keys.len() < 8 {
                 self.keys.push(key);
             }
         }
+        self.ruled_out.extend(other.ruled_out);
+        self.keys.retain(|key| !self.ruled_out.contains(&key.carrier));
+        self.ruled_out.truncate(8);
         self.lead = self.lead.take().or(other.lead);
     }
 
@@ -40,7 +47,7 @@ impl Found {
     }
 
     fn lead(lead: String) -> Self {
-        Self { keys: Vec::new(), lead: Some(lead) }
+        Self { lead: Some(lead), ..Self::default() }
     }
 
     /// What holds for a request that may take any of several forms: the keys that all of them have.
@@ -179,28 +186,48 @@ fn candidate(files: &mut Files, node: Id, name: &str, carrier: Carrier) -> Resul
             None => Found::default(),
         });
     }
+    // A body often names other things' keys, as a refund does its payment's.
+    let owner = letters(name).split("idempoten").next().unwrap_or_default().to_owned();
+    if matches!(carrier, Carrier::Json(_)) && !matches!(&*owner, "" | "x" | "client" | "request") {
+        return Ok(Found::lead(format!("`{name}` may be another request's key")));
+    }
     let schema = files.get(node, "schema")?.unwrap_or(node);
     let mut parts = vec![node, schema];
-    parts.extend(files.items(schema, "allOf")?);
-    let mut stated = |key| -> Result<Option<Rc<str>>, Problem> {
-        parts.iter().find_map(|part| files.text(*part, key).transpose()).transpose()
-    };
-    let is_true =
-        |text: Option<Rc<str>>| text.is_some_and(|text| text.eq_ignore_ascii_case("true"));
-    let max_length = stated("maxLength")?.and_then(|length| length.parse().ok());
-    let objection = if is_true(stated("readOnly")?) {
-        Some("is read-only")
-    } else if is_true(stated("deprecated")?) {
-        Some("is deprecated")
-    } else if max_length.is_some_and(|length| length < KeyTerms::MIN_LENGTH) {
-        Some("is too short to be unique")
-    } else {
-        stated("type")?.filter(|kind| &**kind != "string").map(|_| "is not a string")
-    };
-    if let Some(objection) = objection {
-        return Ok(Found::lead(format!("`{name}` {objection}")));
+    for composition in ["allOf", "anyOf", "oneOf"] {
+        parts.extend(files.items(schema, composition)?);
     }
-    Ok(Found { keys: vec![Key { carrier, max_length, first_sent_header: None }], lead: None })
+    let mut max_length = None;
+    for part in parts {
+        let stated = files.text(part, "maxLength")?.and_then(|length| length.parse().ok());
+        max_length = max_length.into_iter().chain(stated).min();
+        let is_short = max_length.is_some_and(|length| length < KeyTerms::MIN_LENGTH);
+        if let Some(objection) =
+            objection(files, part)?.or(is_short.then_some("is too short to be unique"))
+        {
+            return Ok(Found {
+                ruled_out: vec![carrier],
+                ..Found::lead(format!("`{name}` {objection}"))
+            });
+        }
+    }
+    Ok(Found {
+        keys: vec![Key { carrier, max_length, first_sent_header: None }],
+        ..Found::default()
+    })
+}
+
+/// Why what `part` describes cannot hold a key. Being optional is no reason.
+fn objection(files: &mut Files, part: Id) -> Result<Option<&'static str>, Problem> {
+    for (flag, objection) in [("readOnly", "is read-only"), ("deprecated", "is deprecated")] {
+        if files.text(part, flag)?.is_some_and(|text| text.eq_ignore_ascii_case("true")) {
+            return Ok(Some(objection));
+        }
+    }
+    let mut kinds = Vec::from_iter(files.text(part, "type")?);
+    for kind in files.items(part, "type")? {
+        kinds.extend(files.as_text(kind)?);
+    }
+    Ok(kinds.iter().any(|kind| !matches!(&**kind, "string" | "null")).then_some("is not a string"))
 }
 
 fn letters(name: &str) -> String {

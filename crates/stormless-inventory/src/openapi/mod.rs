@@ -175,7 +175,7 @@ fn operations(files: &mut Files, root: Id, servers: &[Server]) -> Result<Vec<Ope
                 if own.is_empty() {
                     own = servers::listed(files, item)?;
                 }
-                let keys::Found { keys, lead } = finder.find(files, item, operation)?;
+                let keys::Found { keys, lead, .. } = finder.find(files, item, operation)?;
                 let is_with_the_rest = own.iter().any(|own| servers.first() == Some(own));
                 operations.push(Operation {
                     method,
@@ -226,7 +226,9 @@ fn summary(files: &mut Files, operation: Id) -> Result<Option<String>, Problem> 
     }
     Ok(files.text(operation, "description")?.and_then(|description| {
         let line = description.lines().next()?.trim();
-        let sentence = line.find(". ").map_or(line, |stop| &line[..=stop]);
+        let mut stops = line.match_indices(". ").map(|(stop, _)| stop);
+        let stop = stops.find(|stop| !line[stop + 2..].starts_with(char::is_lowercase));
+        let sentence = stop.map_or(line, |stop| &line[..=stop]);
         (sentence.len() <= MAX_SENTENCE).then(|| sentence.to_owned())
     }))
 }

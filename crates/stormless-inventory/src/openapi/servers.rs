@@ -45,7 +45,14 @@ impl Server {
     fn at(url: &str) -> Self {
         let url = url.trim().split(['?', '#']).next().unwrap_or_default();
         let url = if url.starts_with("//") { format!("https:{url}") } else { url.to_owned() };
+        let parsed = url.parse::<BaseUrl>().ok().filter(|_| !url.contains(['{', '}']));
         let path = match url.split_once("://") {
+            // A slash in a password would put the rest of it in the path.
+            Some((_, rest)) if parsed.is_none() && rest.contains('@') => rest
+                .rsplit('@')
+                .next()
+                .and_then(|rest| rest.split_once('/'))
+                .map_or("", |(_, path)| path),
             Some((_, rest)) => rest.find('/').map_or("", |slash| &rest[slash..]),
             None => match url.split_once('/').unwrap_or((&url, "")) {
                 // A host without its scheme, or a variable that stands for both.
@@ -54,7 +61,6 @@ impl Server {
             },
         };
         let path = path.trim_matches('/');
-        let parsed = url.parse::<BaseUrl>().ok().filter(|_| !url.contains(['{', '}']));
         Self {
             // It is shown without its user and password.
             url: parsed.map(|url| url.to_string()),
@@ -73,6 +79,7 @@ mod tests {
             ("https://ann:pw@Shop.example/v1/?key=1", Some("https://shop.example/v1"), "/v1"),
             ("//shop.example", Some("https://shop.example"), ""),
             ("https://{tenant}.shop.example/v1", None, "/v1"),
+            ("https://ann:se/cret@shop.example/v1", None, "/v1"),
             ("{base}/v2", None, "/v2"),
             ("shop.example/v1", None, "/v1"),
             ("/api/v1/", None, "/api/v1"),
