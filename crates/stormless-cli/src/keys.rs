@@ -15,7 +15,7 @@ use stormless_core::{
     file::values::{Count, Limit, Wait},
 };
 use stormless_guard::{
-    keys::{self, Entry, Finding},
+    keys::{self, Entry, Resolution},
     scope::Scope,
     store::{KeyId, Store},
 };
@@ -35,7 +35,7 @@ const MAX_ANSWER: u64 = 16 << 20;
 Examples:
   stormless keys list --state unknown
   stormless keys show --key order-17 --scope account-4
-  stormless keys resolve ID --applied 201 -H 'Content-Type: application/json' -d '{\"id\":17}'
+  stormless keys resolve ID --applied 204
   stormless keys resolve ID --not-applied")]
 pub struct Args {
     #[command(subcommand)]
@@ -57,12 +57,25 @@ pub struct Args {
 #[derive(Subcommand)]
 enum Command {
     /// List keys, the oldest first
+    #[command(after_help = "\
+Examples:
+  stormless keys list --state unknown
+  stormless keys list --store sqlite:orders.db --older-than 1h --json")]
     List(Filter),
     /// Show one key
+    #[command(after_help = "\
+Examples:
+  stormless keys show ID
+  stormless keys show --key order-17 --scope account-4")]
     Show(Which),
     /// Settle an unknown key, once you know whether its write happened
-    Resolve(Box<Resolution>),
+    #[command(after_help = r#"Examples:
+  stormless keys resolve ID --applied 201 \
+      -H 'Content-Type: application/json' -d '{"id":17}'
+  stormless keys resolve --key order-17 --not-applied"#)]
+    Resolve(Box<Verdict>),
     /// Remove the expired keys now. A running guard does that by itself
+    #[command(after_help = "Examples:\n  stormless keys purge --store sqlite:orders.db")]
     Purge,
 }
 
@@ -101,8 +114,8 @@ struct Which {
 }
 
 #[derive(clap::Args)]
-#[command(group = clap::ArgGroup::new("finding").required(true).args(["applied", "not_applied"]))]
-struct Resolution {
+#[command(group = clap::ArgGroup::new("resolution").required(true).args(["applied", "not_applied"]))]
+struct Verdict {
     #[command(flatten)]
     which: Which,
     /// The write happened; replay an answer with this status
@@ -139,9 +152,9 @@ impl Which {
     }
 }
 
-impl Resolution {
-    fn finding(&self) -> Result<Finding, Usage> {
-        let Some(status) = self.applied else { return Ok(Finding::NotApplied) };
+impl Verdict {
+    fn resolution(&self) -> Result<Resolution, Usage> {
+        let Some(status) = self.applied else { return Ok(Resolution::NotApplied) };
         let (mut headers, body) = (
             HeaderMap::new(),
             self.data.as_deref().map(|data| read_whole(data, MAX_ANSWER)).transpose()?,
@@ -149,7 +162,7 @@ impl Resolution {
         apply_headers(&mut headers, &self.headers)?;
         let mut answer = Response::new(body.unwrap_or_default());
         (*answer.status_mut(), *answer.headers_mut()) = (StatusCode::from_u16(status)?, headers);
-        Ok(Finding::Applied(Box::new(answer), self.retention.0))
+        Ok(Resolution::Applied { answer: Box::new(answer), retention: self.retention.0 })
     }
 }
 
@@ -157,7 +170,7 @@ impl Resolution {
 enum Job<'a> {
     List(&'a Filter),
     Show(KeyId),
-    Resolve(KeyId, Finding),
+    Resolve(KeyId, Resolution),
     Purge,
 }
 
@@ -165,7 +178,7 @@ pub fn run(args: &Args) -> Result<Exit, Usage> {
     let job = match &args.command {
         Command::List(filter) => Job::List(filter),
         Command::Show(which) => Job::Show(which.id()?),
-        Command::Resolve(resolution) => Job::Resolve(resolution.which.id()?, resolution.finding()?),
+        Command::Resolve(verdict) => Job::Resolve(verdict.which.id()?, verdict.resolution()?),
         Command::Purge => Job::Purge,
     };
     let store = StoreName::existing(args.store.as_deref())?;
@@ -202,9 +215,10 @@ async fn carry_out(job: Job<'_>, store: &dyn Store) -> Result<(Value, String), B
                 .map(|(name, value)| format!("{name:<15} {}\n", cell(value)));
             (json.clone(), lines.collect())
         }
-        Job::Resolve(id, finding) => {
-            let state = if matches!(finding, Finding::NotApplied) { "absent" } else { "done" };
-            keys::resolve(store, id, finding).await?;
+        Job::Resolve(id, resolution) => {
+            let state =
+                if matches!(resolution, Resolution::NotApplied) { "absent" } else { "done" };
+            keys::resolve(store, id, resolution).await?;
             (json!({ "id": id.to_string(), "state": state }), format!("{id} is now {state}\n"))
         }
         Job::Purge => {
@@ -220,7 +234,7 @@ async fn list(filter: &Filter, store: &dyn Store) -> Result<Vec<Entry>, BoxError
     let (mut entries, mut seen) = (Vec::new(), HashSet::new());
     let visit = |entry: Entry| {
         let age = now.duration_since(entry.claimed_at).unwrap_or_default();
-        let is_wanted = state.as_ref().is_none_or(|state| state.get_name() == entry.state)
+        let is_wanted = state.as_ref().is_none_or(|state| state.get_name() == entry.state.as_str())
             && filter.older_than.as_ref().is_none_or(|least| age >= least.0);
         if is_wanted && seen.insert(entry.id) {
             entries.push(entry);
@@ -242,7 +256,7 @@ async fn list(filter: &Filter, store: &dyn Store) -> Result<Vec<Entry>, BoxError
 fn to_json(entry: &Entry) -> Value {
     json!({
         "id": entry.id.to_string(),
-        "state": entry.state,
+        "state": entry.state.as_str(),
         "status": entry.status.map(|status| status.as_u16()),
         "claimed_at": date::format(entry.claimed_at),
         "ends_at": date::format(entry.ends_at),

@@ -13,13 +13,17 @@ use http_body_util::BodyExt;
 
 use crate::{BoxError, admission::Reserved};
 
-/// What the guard asks of the bodies that pass through it.
-pub trait Content:
+/// A body that can pass through the guard. This only names its bounds: any body that meets them
+/// has it.
+pub trait InnerBody:
     http_body::Body<Data: Send, Error: Into<BoxError>> + Send + Unpin + 'static
 {
 }
 
-impl<B: http_body::Body<Data: Send, Error: Into<BoxError>> + Send + Unpin + 'static> Content for B {}
+impl<B: http_body::Body<Data: Send, Error: Into<BoxError>> + Send + Unpin + 'static> InnerBody
+    for B
+{
+}
 
 /// A request's or a response's body after the guard: the same bytes and trailers as in `B`.
 pub struct Body<B> {
@@ -73,7 +77,7 @@ impl<B> Body<B> {
     }
 }
 
-impl<B: Content> Body<B> {
+impl<B: InnerBody> Body<B> {
     /// Reads `body` until it ends, or is known to be over `limit`. `reserve` is asked for the memory
     /// of each piece as it comes, so a stated length alone takes none.
     pub(crate) async fn read(
@@ -96,7 +100,7 @@ impl<B: Content> Body<B> {
     }
 }
 
-impl<B: Content> http_body::Body for Body<B> {
+impl<B: InnerBody> http_body::Body for Body<B> {
     type Data = Bytes;
     type Error = BoxError;
 

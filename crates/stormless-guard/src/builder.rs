@@ -93,6 +93,10 @@ impl Guard {
     }
 }
 
+fn addressable(bytes: u64) -> usize {
+    usize::try_from(bytes).unwrap_or(usize::MAX)
+}
+
 impl fmt::Debug for Guard {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Guard").field(&self.0.settings).finish()
@@ -176,32 +180,32 @@ impl GuardBuilder {
     }
 
     /// The largest body of a keyed request, in bytes. Default: 10 MiB.
-    pub fn max_body(self, bytes: usize) -> Self {
-        self.with(|settings| settings.max_body = bytes)
+    pub fn max_body(self, bytes: u64) -> Self {
+        self.with(|settings| settings.max_body = addressable(bytes))
     }
 
     /// The largest body of an answer that is stored, in bytes. A larger one goes to the first
     /// caller only. Default: 1 MiB.
-    pub fn max_stored_body(self, bytes: usize) -> Self {
-        self.with(|settings| settings.max_stored_body = bytes)
+    pub fn max_stored_body(self, bytes: u64) -> Self {
+        self.with(|settings| settings.max_stored_body = addressable(bytes))
     }
 
     /// The bytes of keyed requests, and of their answers until those are sent, that may be held at
     /// once. Beyond that, new ones get a 503, and runs that have begun are still answered. It is at
     /// least `max_body`. Default: 256 MiB.
-    pub fn max_buffered(self, bytes: usize) -> Self {
-        self.with(|settings| settings.max_buffered = bytes)
+    pub fn max_buffered(self, bytes: u64) -> Self {
+        self.with(|settings| settings.max_buffered = addressable(bytes))
     }
 
     /// Runs at most this many requests at once, keyed or not. Others wait for a turn, and those
     /// whose caller has given up are dropped unrun. Default: no limit.
-    pub fn max_in_flight(self, requests: usize) -> Self {
-        self.with(|settings| settings.max_in_flight = Some(requests))
+    pub fn max_in_flight(self, requests: u32) -> Self {
+        self.with(|settings| settings.max_in_flight = Some(requests as usize))
     }
 
     /// How many requests may wait for a turn. One more gets a 503. Default: 1,024.
-    pub fn max_queued(self, requests: usize) -> Self {
-        self.with(|settings| settings.max_queued = requests)
+    pub fn max_queued(self, requests: u32) -> Self {
+        self.with(|settings| settings.max_queued = requests as usize)
     }
 
     /// What to tell a caller whose keyed request has no scope.

@@ -10,12 +10,12 @@ use crate::{
     Body, CallerDeadline, NotApplied,
     admission::{Reserved, Turn},
     answer::{Answer, Summary},
-    body::{Content, Unread},
+    body::{InnerBody, Unread},
     builder::Shared,
     fingerprint::Subject,
     hold::{Claimed, timed},
     key,
-    layer::Inner,
+    layer::InnerService,
     observe::{self, TARGET},
     refusal::Refusal,
     run::{self, Run},
@@ -36,7 +36,7 @@ pub(crate) struct Keyed {
     _memory: Reserved,
 }
 
-pub(crate) async fn handle<S: Inner<B>, B: Content>(
+pub(crate) async fn handle<S: InnerService<B>, B: InnerBody>(
     guard: Arc<Shared>,
     inner: S,
     mut request: Request<B>,
@@ -66,7 +66,7 @@ fn refuse<R>(guard: &Shared, refusal: Refusal) -> Response<Body<R>> {
     }
 }
 
-async fn route<S: Inner<B>, B: Content>(
+async fn route<S: InnerService<B>, B: InnerBody>(
     guard: &Arc<Shared>,
     inner: S,
     request: Request<B>,
@@ -125,7 +125,7 @@ async fn route<S: Inner<B>, B: Content>(
 }
 
 /// Reads a request's body, unless it is over the limit.
-async fn receive<B: Content>(guard: &Shared, body: B) -> Result<(Body<B>, Reserved), Refusal> {
+async fn receive<B: InnerBody>(guard: &Shared, body: B) -> Result<(Body<B>, Reserved), Refusal> {
     let mut memory = Reserved::default();
     let read =
         Body::read(body, guard.settings.max_body, |bytes| guard.memory.reserve(&mut memory, bytes));
@@ -138,7 +138,7 @@ async fn receive<B: Content>(guard: &Shared, body: B) -> Result<(Body<B>, Reserv
 }
 
 /// Reads and fingerprints a keyed request. Nothing is claimed unless all of it arrives.
-async fn take_in<B: Content>(
+async fn take_in<B: InnerBody>(
     guard: &Shared,
     head: &Parts,
     key: &Key,
@@ -169,7 +169,7 @@ async fn take_in<B: Content>(
     Ok((keyed, body))
 }
 
-async fn claim_and_run<S: Inner<B>, B: Content>(
+async fn claim_and_run<S: InnerService<B>, B: InnerBody>(
     guard: Arc<Shared>,
     inner: S,
     request: Request<Body<B>>,
@@ -223,7 +223,7 @@ fn answer_from<R>(guard: &Shared, keyed: &Keyed, record: Record) -> Handled<R> {
 }
 
 /// Runs a request that has no key to honour.
-async fn pass_on<S: Inner<B>, B: Content>(
+async fn pass_on<S: InnerService<B>, B: InnerBody>(
     guard: &Arc<Shared>,
     inner: S,
     request: Request<Body<B>>,

@@ -17,14 +17,55 @@ use crate::{
 
 pub(crate) const PURGE_BATCH: u32 = 1000;
 
+/// Where a stored key stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum KeyState {
+    /// It is claimed, and its lease has not lapsed.
+    Running,
+    /// Its run broke off, or its guard died. It waits to be [resolved](resolve).
+    Unknown,
+    /// Its answer is stored.
+    Done,
+    /// It was cancelled before it ran.
+    Cancelled,
+}
+
+impl KeyState {
+    /// `running`, `unknown`, `done` or `cancelled`.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Running => "running",
+            Self::Unknown => "unknown",
+            Self::Done => "done",
+            Self::Cancelled => "cancelled",
+        }
+    }
+
+    pub(crate) fn of(state: &State) -> Self {
+        match state {
+            State::Running => Self::Running,
+            State::Unknown => Self::Unknown,
+            State::Done(_) => Self::Done,
+            State::Cancelled => Self::Cancelled,
+        }
+    }
+}
+
+impl fmt::Display for KeyState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
 /// A record, as far as it helps to look its write up. It holds no key, query or body.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Entry {
     /// Where it is stored.
     pub id: KeyId,
-    /// `running`, `unknown`, `done` or `cancelled`.
-    pub state: &'static str,
+    /// Where it stands.
+    pub state: KeyState,
     /// The stored answer's status.
     pub status: Option<StatusCode>,
     /// The request's method, unless the record is damaged.
@@ -45,7 +86,7 @@ impl Entry {
             Some(summary) => (Some(summary.method), Some(summary.path), summary.correlation_id),
             None => (None, None, None),
         };
-        let state = record.state.as_str();
+        let state = KeyState::of(&record.state);
         let status = if let State::Done(answer) = record.state {
             Answer::decode(answer).map(|answer| answer.status())
         } else {
@@ -67,9 +108,14 @@ impl Entry {
 /// What an operator has found out about an unknown key.
 #[derive(Debug)]
 #[non_exhaustive]
-pub enum Finding {
-    /// The write happened. Retries get this answer, for this long.
-    Applied(Box<Response<Bytes>>, Duration),
+pub enum Resolution {
+    /// The write happened.
+    Applied {
+        /// What its retries get.
+        answer: Box<Response<Bytes>>,
+        /// For how long. Give at least the guard's retention.
+        retention: Duration,
+    },
     /// It did not, and its guard is no longer running it. The next request with the key runs.
     NotApplied,
 }
@@ -78,20 +124,25 @@ pub enum Finding {
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum ResolveError {
-    /// It is not unknown, but in this state, or `absent`. Nothing was changed.
-    NotUnknown(&'static str),
+    /// There is no such key.
+    Absent,
+    /// It is not unknown, but in this state. Nothing was changed.
+    NotUnknown(KeyState),
+    /// Its late owner or another operator settled it meanwhile. Nothing was changed.
+    AlreadySettled,
     /// The store failed, and may or may not have taken the change.
     Store(StoreError),
 }
 
 impl fmt::Display for ResolveError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::NotUnknown(state) => {
-                write!(f, "only an unknown key can be resolved, and this one is {state}")
-            }
-            Self::Store(error) => error.fmt(f),
-        }
+        let state = match self {
+            Self::Absent => "absent",
+            Self::NotUnknown(state) => state.as_str(),
+            Self::AlreadySettled => "already settled",
+            Self::Store(error) => return error.fmt(f),
+        };
+        write!(f, "only an unknown key can be resolved, and this one is {state}")
     }
 }
 
@@ -137,19 +188,20 @@ pub async fn list(
 /// # Errors
 ///
 /// If the key is not unknown, or the store fails.
-pub async fn resolve(store: &dyn Store, id: KeyId, finding: Finding) -> Result<(), ResolveError> {
+pub async fn resolve(
+    store: &dyn Store,
+    id: KeyId,
+    resolution: Resolution,
+) -> Result<(), ResolveError> {
     let token = match store.get(&id).await.map_err(ResolveError::Store)? {
         Some(record) if record.state == State::Unknown => record.token,
-        other => {
-            return Err(ResolveError::NotUnknown(
-                other.map_or("absent", |record| record.state.as_str()),
-            ));
-        }
+        Some(record) => return Err(ResolveError::NotUnknown(KeyState::of(&record.state))),
+        None => return Err(ResolveError::Absent),
     };
-    let is_settled = match finding {
-        Finding::NotApplied => store.release(&id, &token).await,
-        Finding::Applied(response, retention) => {
-            let (mut head, body) = response.into_parts();
+    let is_settled = match resolution {
+        Resolution::NotApplied => store.release(&id, &token).await,
+        Resolution::Applied { answer, retention } => {
+            let (mut head, body) = answer.into_parts();
             // A length that does not fit the body would break every replay.
             head.headers.remove(http::header::CONTENT_LENGTH);
             if head.status.as_u16() >= 500 {
@@ -163,7 +215,7 @@ pub async fn resolve(store: &dyn Store, id: KeyId, finding: Finding) -> Result<(
     if is_settled.map_err(ResolveError::Store)? {
         Ok(())
     } else {
-        Err(ResolveError::NotUnknown("already settled"))
+        Err(ResolveError::AlreadySettled)
     }
 }
 

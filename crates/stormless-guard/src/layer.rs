@@ -11,7 +11,7 @@ use http::{Request, Response};
 use tower_layer::Layer;
 use tower_service::Service;
 
-use crate::{Body, Guard, body::Content, flow};
+use crate::{Body, Guard, body::InnerBody, flow};
 
 impl<S> Layer<S> for Guard {
     type Service = Guarded<S>;
@@ -31,23 +31,24 @@ pub struct Guarded<S> {
     inner: S,
 }
 
-/// A service that can stand behind the guard.
-pub trait Inner<B>:
+/// A service that can stand behind the guard. This only names its bounds: any service that meets
+/// them has it.
+pub trait InnerService<B>:
     Service<Request<Body<B>>, Response = Response<Self::Body>, Future: Send> + Clone + Send + 'static
 {
     /// The body of its responses.
-    type Body: Content;
+    type Body: InnerBody;
 }
 
-impl<S, B, R> Inner<B> for S
+impl<S, B, R> InnerService<B> for S
 where
     S: Service<Request<Body<B>>, Response = Response<R>, Future: Send> + Clone + Send + 'static,
-    R: Content,
+    R: InnerBody,
 {
     type Body = R;
 }
 
-impl<S: Inner<B>, B: Content> Service<Request<B>> for Guarded<S> {
+impl<S: InnerService<B>, B: InnerBody> Service<Request<B>> for Guarded<S> {
     type Response = Response<Body<S::Body>>;
     type Error = Infallible;
     type Future = ResponseFuture<S::Body>;

@@ -33,6 +33,9 @@
 //! | `sqlite` (default), `postgres`, `redis`, `memory` | That [`store`] |
 //! | `conformance` | The checks that every store must pass, to run on your own |
 //! | `metrics` | Metrics through the `metrics` facade |
+//!
+//! With `postgres`, sqlx 0.9 is part of this crate's API, since a pool and a transaction are shared
+//! with your code. No other store's driver is.
 
 mod admission;
 mod answer;
@@ -55,11 +58,11 @@ pub mod scope;
 mod status;
 pub mod store;
 
-pub use body::{Body, Content};
+pub use body::{Body, InnerBody};
 pub use builder::{Guard, GuardBuilder};
 pub use handler::{CallerDeadline, InDoubt, NotApplied};
 #[cfg(feature = "postgres")]
 pub use hold::transaction::{Transaction, TransactionEnded, TransactionLock};
-pub use layer::{Guarded, Inner, ResponseFuture};
+pub use layer::{Guarded, InnerService, ResponseFuture};
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;

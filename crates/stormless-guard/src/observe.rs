@@ -64,7 +64,7 @@ pub(crate) async fn count_unknown(store: &dyn crate::store::Store) {
         const MOST: u32 = 1000;
         let mut unknown = 0;
         let visit = |entry: crate::keys::Entry| {
-            unknown += u32::from(entry.state == "unknown");
+            unknown += u32::from(entry.state == crate::keys::KeyState::Unknown);
             unknown < MOST
         };
         if crate::hold::timed("count the unknown keys", crate::keys::list(store, true, visit))

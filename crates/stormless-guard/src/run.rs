@@ -16,12 +16,12 @@ use crate::{
     Body, CallerDeadline, InDoubt, NotApplied,
     admission::{Reserved, Turn},
     answer::Answer,
-    body::Content,
+    body::InnerBody,
     builder::Shared,
     flow::Keyed,
     hash::hex,
     hold::{Hold, Settled, Settlement},
-    layer::Inner,
+    layer::InnerService,
     observe::{self, TARGET},
     refusal::{Refusal, mark_final, mark_unknown},
     store::Token,
@@ -55,7 +55,7 @@ pub(crate) struct Run<'a> {
 
 impl Run<'_> {
     /// Runs the request, and returns its answer once the key is settled.
-    pub(crate) async fn complete<S: Inner<B>, B: Content>(
+    pub(crate) async fn complete<S: InnerService<B>, B: InnerBody>(
         self,
         inner: S,
         mut request: Request<Body<B>>,
@@ -119,7 +119,7 @@ impl Run<'_> {
 }
 
 /// Calls the service, and reads as much of its answer as can be stored.
-async fn capture<S: Inner<B>, B: Content>(
+async fn capture<S: InnerService<B>, B: InnerBody>(
     guard: &Shared,
     hold: &dyn Hold,
     inner: S,
@@ -168,7 +168,7 @@ fn is_relayed(headers: &HeaderMap) -> bool {
 }
 
 /// Runs a request that holds neither a key nor a transaction.
-pub(crate) async fn unguarded<S: Inner<B>, B: Content>(
+pub(crate) async fn unguarded<S: InnerService<B>, B: InnerBody>(
     guard: &Shared,
     inner: S,
     request: Request<Body<B>>,
@@ -186,7 +186,7 @@ pub(crate) async fn unguarded<S: Inner<B>, B: Content>(
     }
 }
 
-async fn call<S: Inner<B>, B: Content>(
+async fn call<S: InnerService<B>, B: InnerBody>(
     mut inner: S,
     mut request: Request<Body<B>>,
 ) -> Result<Response<S::Body>, Refusal> {

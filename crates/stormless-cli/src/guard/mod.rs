@@ -31,10 +31,12 @@ use crate::{
 #[command(after_help = "\
 Examples:
   stormless guard --upstream http://127.0.0.1:8080
-  curl -H 'Authorization: Bearer t' -H 'Idempotency-Key: order-17' -d sku=A1 http://127.0.0.1:7500/orders
+  curl -H 'Authorization: Bearer t' -H 'Idempotency-Key: order-17' -d sku=A1 \\
+      http://127.0.0.1:7500/orders
 
   STORMLESS_STORE=postgres://guard@db.example/keys \\
-      stormless guard --upstream http://127.0.0.1:8080 --listen 0.0.0.0:7500 --scope-header X-Account-Id")]
+      stormless guard --upstream http://127.0.0.1:8080 \\
+      --listen 0.0.0.0:7500 --scope-header X-Account-Id")]
 pub struct Args {
     /// The service to guard
     #[arg(long, value_name = "URL", required_unless_present = "print_schema")]
@@ -166,9 +168,9 @@ impl ContractArgs {
             )*};
         }
         state!(retention, lease, run_timeout, upload_timeout => |limit: &Limit| limit.0);
-        state!(max_body, max_stored_body, max_buffered => |size: &Size| usize::try_from(size.0).unwrap_or(usize::MAX));
-        state!(max_in_flight => |count: &Count| count.0 as usize);
-        state!(max_queued => |count: &Whole| count.0 as usize);
+        state!(max_body, max_stored_body, max_buffered => |size: &Size| size.0);
+        state!(max_in_flight => |count: &Count| count.0);
+        state!(max_queued => |count: &Whole| count.0);
         state!(key_header => |name: &Header| name.0.clone());
         state!(methods => |methods: &[MethodName]| methods.iter().map(|method| method.0.clone()).collect::<Vec<_>>());
         state!(release_on => |statuses: &[Status]| statuses.iter().map(|status| status.0).collect::<Vec<_>>());

@@ -298,12 +298,7 @@ pub enum State {
 impl State {
     /// The name that the status routes and `stormless keys` use.
     pub fn as_str(&self) -> &'static str {
-        match self {
-            Self::Running => "running",
-            Self::Unknown => "unknown",
-            Self::Done(_) => "done",
-            Self::Cancelled => "cancelled",
-        }
+        crate::keys::KeyState::of(self).as_str()
     }
 }
 

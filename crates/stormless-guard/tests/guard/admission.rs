@@ -8,7 +8,7 @@ use tokio::{
 use crate::rig::{Rig, in_memory, ms, post, reply};
 
 /// A service that runs one request at a time, for a second.
-fn slow(max_queued: usize) -> Rig {
+fn slow(max_queued: u32) -> Rig {
     Rig::new(in_memory().max_in_flight(1).max_queued(max_queued), |run, _| async move {
         sleep(ms(1000)).await;
         reply(200, &run.to_string())
