@@ -25,7 +25,7 @@ const MAX_WARNINGS: usize = 20;
 #[command(after_help = "Examples:
   stormless init
   stormless init --openapi openapi.yaml
-  stormless init --openapi openapi.json --url https://orders.example --output -")]
+  stormless init --openapi openapi.json --url https://orders.example -o -")]
 pub struct Args {
     /// Draft an endpoint for each operation of this OpenAPI 3 or Swagger 2.0 document, in JSON or
     /// YAML; - is standard input

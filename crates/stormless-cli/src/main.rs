@@ -2,6 +2,8 @@
 
 mod args;
 mod check;
+mod colour;
+mod completions;
 mod drill;
 mod exit;
 mod faults;
@@ -34,9 +36,22 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 /// be retried.
 const BUFFERED_RESPONSE: u64 = 256 << 10;
 
+const HELP: &str = "\
+Examples:
+  stormless drill
+  stormless send https://orders.example/v1/orders/17
+  stormless proxy --upstream https://orders.example/v1
+  stormless guard --upstream http://127.0.0.1:8080
+
+Exit codes:
+  0  success
+  1  a call that failed or got an error status, or faults were found
+  2  bad usage or configuration
+  3  unknown: a write may have happened, or a drill could not tell";
+
 /// HTTP calls that survive failures, without duplicate writes and without retry storms.
 #[derive(Parser)]
-#[command(name = "stormless", version, max_term_width = 100, after_help = exit::HELP)]
+#[command(name = "stormless", version, max_term_width = 100, after_help = HELP)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -67,10 +82,7 @@ enum Command {
     /// Apply the retry rule to JSON lines
     Plan(plan::Args),
     /// Print a shell's completion script
-    Completions {
-        /// The shell
-        shell: clap_complete::Shell,
-    },
+    Completions(completions::Args),
 }
 
 fn main() -> ExitCode {
@@ -86,7 +98,7 @@ fn main() -> ExitCode {
         Command::Faults(args) => faults::run(*args),
         Command::Simulate(args) => simulate::run(*args),
         Command::Plan(args) => plan::run(&args),
-        Command::Completions { shell } => Ok(completions(shell)),
+        Command::Completions(args) => Ok(completions::run(&args, Cli::command())),
     });
     let exit = ended.unwrap_or_else(|usage| {
         log::say(format_args!("error: {usage}"));
@@ -121,21 +133,6 @@ fn parse() -> Result<Command, Usage> {
     })
 }
 
-fn completions(shell: clap_complete::Shell) -> Exit {
-    use std::io::Write;
-
-    // The generator panics if it cannot write, so it gets a buffer.
-    let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Cli::command(), "stormless", &mut script);
-    Exit::after_output(std::io::stdout().write_all(&script))
-}
-
-/// Whether standard output is a terminal whose user has not declined colour.
-fn wants_colour() -> bool {
-    std::io::IsTerminal::is_terminal(&std::io::stdout())
-        && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
-}
-
 /// Runs `work` on `threads` workers.
 fn block_on(
     threads: usize,
@@ -154,4 +151,25 @@ fn block_on(
     // A DNS lookup cannot be cancelled, and must not hold the exit up.
     runtime.shutdown_background();
     ended
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Help is wrapped to the terminal, and a wrapped example cannot be pasted.
+    #[test]
+    fn every_command_has_examples_that_fit_a_terminal() {
+        let mut commands = vec![Cli::command()];
+        while let Some(command) = commands.pop() {
+            let name = command.get_name();
+            let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            let examples = help.split_once("Examples:\n").map_or("", |(_, rest)| rest);
+            assert!(examples.contains(name), "`{name}` has no example");
+            for line in examples.lines().take_while(|line| line.starts_with(' ')) {
+                assert!(line.len() <= 80, "too wide in `{name}`: {line}");
+            }
+            commands.extend(command.get_subcommands().cloned());
+        }
+    }
 }

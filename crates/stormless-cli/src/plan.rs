@@ -39,9 +39,9 @@ const FIELDS: [&str; 13] = [
 ];
 
 #[derive(clap::Args)]
-#[command(after_help = r#"Example:
-  echo '{"method":"GET","status":503,"attempt":2,"nowMs":0,"deadlineMs":3000}' | stormless plan
-  {"retry":true,"delayMs":200,"backoffMs":400}"#)]
+#[command(after_help = r#"Examples:
+  echo '{"method":"GET","status":503,"attempt":2,"nowMs":0,"deadlineMs":3000}' |
+      stormless plan    # {"retry":true,"delayMs":200,"backoffMs":400}"#)]
 pub struct Args {
     /// One JSON object a line [default: standard input]
     file: Option<PathBuf>,

@@ -24,9 +24,10 @@ Give the write's own method, URL and credentials, and its body if the status che
 from it. The write is never sent.
 
 Examples:
-  stormless reconcile --key order-17 --first-sent 2026-03-01T12:00:00Z --cancel \\
-      -H @credentials https://orders.example/v1/orders
-  stormless reconcile --first-sent 2026-03-01T12:00:00Z -d @refund.json https://orders.example/v1/refunds
+  stormless reconcile --key order-17 --first-sent 2026-03-01T12:00:00Z \\
+      --cancel -H @credentials https://orders.example/v1/orders
+  stormless reconcile --first-sent 2026-03-01T12:00:00Z -d @refund.json \\
+      https://orders.example/v1/refunds
 
 Exit codes:
   0  applied
@@ -40,7 +41,7 @@ pub struct Args {
     #[command(flatten)]
     request: RequestArgs,
     /// The key that the write was sent with
-    #[arg(long, alias = "idempotency-key", allow_hyphen_values = true)]
+    #[arg(long, visible_alias = "idempotency-key", allow_hyphen_values = true)]
     key: Option<String>,
     /// When it was first sent
     #[arg(long, value_name = "TIME", value_parser = parse_first_sent)]

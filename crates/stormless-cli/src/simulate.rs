@@ -36,8 +36,10 @@ Scenarios:
 Examples:
   stormless simulate --scenario overload --html storm.html
   stormless simulate --scenario overload --drop-expired --processes 20
-  stormless simulate --scenario outage --rate 900 --capacity 1200 --latency 40ms --max-attempts 6
-  stormless simulate --scenario flaky --config stormless.toml --endpoint 'POST /orders' --json"
+  stormless simulate --scenario outage --rate 900 --capacity 1200 \\
+      --latency 40ms --max-attempts 6
+  stormless simulate --scenario flaky --config stormless.toml \\
+      --endpoint 'POST /orders' --json"
 )]
 pub struct Args {
     /// What goes wrong
@@ -158,7 +160,7 @@ pub fn run(mut args: Args) -> Result<Exit, Usage> {
     let text = if args.json {
         format!("{}\n", findings.to_json())
     } else {
-        findings.to_text(crate::wants_colour())
+        findings.to_text(crate::colour::on_stdout())
     };
     // A page or a chart on standard output must be all that is there.
     let is_taken = [&args.html, &args.svg].into_iter().flatten().any(|path| path == "-");

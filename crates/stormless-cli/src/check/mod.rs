@@ -66,7 +66,7 @@ pub fn run(args: Args) -> Result<Exit, Usage> {
     if args.schema {
         return Ok(print(&format!("{:#}\n", file::json_schema())));
     }
-    let colour = crate::wants_colour();
+    let colour = crate::colour::on_stdout();
     let (inventory, upstream) = (read(&args)?, args.upstream.as_deref());
     if let Some([method, url]) = args.explain.as_deref() {
         let MethodName(method) = method.parse().map_err(|error| Usage::of("--explain", error))?;

@@ -36,9 +36,10 @@ const START_TIMEOUT: Duration = Duration::from_secs(30);
     after_help = "\
 Examples:
   stormless drill                            # stormless's own engine and guard
-  stormless drill --config stormless.toml    # each endpoint's policy, against a stand-in
+  stormless drill --config stormless.toml    # each endpoint's policy
   stormless drill --deadline 3s -- curl --retry 3 -X {method} {url}
-  stormless drill --server http://127.0.0.1:8080/orders -d '{\"sku\":\"A1\"}' --yes
+  stormless drill --server http://127.0.0.1:8080/orders \\
+      -d '{\"sku\":\"A1\"}' --yes
 
 Exit codes:
   0  no check failed
@@ -180,7 +181,7 @@ impl Args {
         let text = if self.json {
             serde_json::to_string_pretty(findings).map(|json| json + "\n").map_err(io::Error::from)
         } else {
-            Ok(findings.to_text(crate::wants_colour(), self.verbose))
+            Ok(findings.to_text(crate::colour::on_stdout(), self.verbose))
         };
         let printed = text.and_then(|text| io::stdout().write_all(text.as_bytes()));
         let saved = page.map_or(Ok(()), |page| {

@@ -47,7 +47,8 @@ Faults:
 
 Examples:
   stormless faults --upstream http://127.0.0.1:8080 --script 2x503,drop
-  stormless faults --upstream http://127.0.0.1:8080 --random 10%=503:after,5%=reset --seed 7")]
+  stormless faults --upstream http://127.0.0.1:8080 \\
+      --random 10%=503:after,5%=reset --seed 7")]
 #[command(group = clap::ArgGroup::new("faults").required(true).multiple(true))]
 pub struct Args {
     /// The service to forward to

@@ -47,8 +47,9 @@ const MAX_REDIRECTS: usize = 10;
 
 const EXAMPLES: &str = r#"Examples:
   stormless send https://orders.example/v1/orders/17
-  stormless send --json '{"sku":"A1"}' --idempotency-key auto https://orders.example/v1/orders
-  stormless send -L -o export.csv --deadline 2m https://orders.example/v1/export"#;
+  stormless send --json '{"sku":"A1"}' --idempotency-key auto \
+      https://orders.example/v1/orders
+  stormless send -L -o export.csv https://orders.example/v1/export"#;
 
 #[derive(clap::Args)]
 #[command(after_help = format!("{EXAMPLES}\n\n{}", exit::HELP))]

@@ -37,7 +37,7 @@ const MAX_HEADERS: usize = 1000;
 pub struct RequestArgs {
     /// The URL
     url: String,
-    /// The method [default: GET, or POST with a body or for `reconcile`]
+    /// The method [default: POST with a body or in `reconcile`, and otherwise GET]
     #[arg(short = 'X', long = "request", value_name = "METHOD")]
     method: Option<MethodName>,
     /// A header as 'Name: value', or @FILE with one on each line

@@ -1,0 +1,13 @@
+//! Whether reports are coloured.
+
+use std::{
+    env,
+    io::{self, IsTerminal},
+};
+
+/// Only on a terminal that can show it, and never against `NO_COLOR`.
+pub fn on_stdout() -> bool {
+    io::stdout().is_terminal()
+        && env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
+        && env::var_os("TERM").is_none_or(|term| term != "dumb")
+}
