@@ -46,7 +46,7 @@ impl Findings {
             "fault": model.fault.as_ref().map(|fault| json!({
                 "start_ms": millis(fault.start),
                 "end_ms": millis(fault.end),
-                "recovered_at_rate": rate.map(healthy_second),
+                "recovered_at_rate": model.served_rate().map(healthy_second),
             })),
             "policy": {
                 "safety": self.subject.safety.as_str(),

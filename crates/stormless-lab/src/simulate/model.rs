@@ -144,6 +144,13 @@ impl Model {
         Ok(model)
     }
 
+    /// The calls a second that could succeed with no fault. A burst has no such rate.
+    pub fn served_rate(&self) -> Option<f64> {
+        let Arrivals::Steady { rate, .. } = self.arrivals else { return None };
+        let service = self.service?;
+        Some(rate.min(service.capacity).min(service.rate_limit.unwrap_or(rate)))
+    }
+
     fn check(&self, limits: &Limits) -> Result<(), String> {
         let allowed = limits.attempt_timeout.unwrap_or(limits.deadline).min(limits.deadline);
         // A round of `contention` is four messages.

@@ -243,7 +243,11 @@ impl Findings {
             (Arrivals::Steady { rate, duration }, Some(fault)) => {
                 text += &format!(
                     " Recovery is the median time from the fault's end until three seconds in a row have {} each; \"never\" is not within {}.",
-                    several(healthy_second(rate).into(), "success", "successes"),
+                    several(
+                        healthy_second(model.served_rate().unwrap_or(rate)).into(),
+                        "success",
+                        "successes"
+                    ),
                     seconds(duration - fault.end)
                 );
             }

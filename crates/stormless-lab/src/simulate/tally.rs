@@ -20,7 +20,7 @@ pub(super) fn healthy_second(rate: f64) -> u32 {
 }
 
 /// The time from `fault_end` to the first of three healthy seconds in a row, if there are any.
-/// `goodput` has the successes in each second, and `rate` is that of the calls.
+/// `goodput` has the successes in each second, and `rate` is what a healthy server would give.
 pub fn recovery(goodput: &[u32], rate: f64, fault_end: Duration) -> Option<Duration> {
     let (first, enough) = (fault_end.as_secs_f64().ceil() as usize, healthy_second(rate));
     let mut windows = goodput.get(first..)?.windows(3);
@@ -202,10 +202,8 @@ impl<'a> Tally<'a> {
             peak_load: peak(&story.load),
             peak_retries: peak(&self.retries),
             latency,
-            recovery: match (self.model.arrivals, &self.model.fault) {
-                (Arrivals::Steady { rate, .. }, Some(fault)) => {
-                    recovery(&story.goodput, rate, fault.end)
-                }
+            recovery: match (self.model.served_rate(), &self.model.fault) {
+                (Some(rate), Some(fault)) => recovery(&story.goodput, rate, fault.end),
                 _ => None,
             },
             story: if keeps_story { story } else { Story::default() },

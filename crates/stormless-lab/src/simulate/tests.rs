@@ -116,6 +116,20 @@ fn dropping_expired_work_ends_the_overload_within_three_seconds() {
 }
 
 #[test]
+fn a_server_that_sheds_load_recovers_to_what_it_can_serve() {
+    let busy = Options { rate: Some(500.0), ..runs(1) };
+    for (options, bar) in [
+        (Options { queue: Some(10), ..busy.clone() }, 258),
+        (Options { rate_limit: Some(280.0), ..busy }, 240),
+    ] {
+        let study = study(Scenario::Outage, &options, upstream(), Safety::Key).unwrap();
+        assert_eq!(study.model.served_rate().map(tally::healthy_second), Some(bar));
+        let [none] = rows_of(study, [NoRetries]);
+        assert_eq!(none.recovery, Some(Duration::ZERO));
+    }
+}
+
+#[test]
 fn each_process_spends_its_own_budget_in_an_outage() {
     for processes in [1, 20] {
         let options = Options { processes: Some(processes), ..runs(2) };
