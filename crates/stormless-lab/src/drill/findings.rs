@@ -1,6 +1,10 @@
 //! What a drill saw, and its verdicts. These types are also the JSON report.
 
-use std::{collections::BTreeMap, ops::Range, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+    time::Duration,
+};
 
 use serde::{Serialize, Serializer};
 
@@ -114,10 +118,13 @@ pub(super) struct Attempt {
 /// What the judge needs to know of a request. Secrets are hashed.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Marks {
-    /// It has another method or path than the call's first, as a status check does.
+    /// It asks about the call's write, as a status check does, and is no try of the call.
     pub is_aside: bool,
     pub effect: Effect,
     pub key: Option<u64>,
+    pub is_key_refused: bool,
+    /// The path and query.
+    pub target: u64,
     pub body: u64,
     pub credentials: u64,
     /// When its answer allowed the next request.
@@ -196,8 +203,13 @@ impl Call {
         self.attempts.iter().filter(|attempt| attempt.wrote == Some(true))
     }
 
+    /// A repeat of an idempotent write is none, if it has the same target.
     pub fn duplicates(&self) -> usize {
-        self.writes().filter(|attempt| attempt.marks.effect == Effect::Creates).skip(1).count()
+        let mut targets = BTreeSet::new();
+        let is_new = |attempt: &&Attempt| {
+            attempt.marks.effect == Effect::Creates || targets.insert(attempt.marks.target)
+        };
+        self.writes().filter(is_new).skip(1).count()
     }
 }
 

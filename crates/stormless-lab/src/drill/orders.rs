@@ -89,16 +89,18 @@ impl Orders {
         Self { promises, store: MemoryStore::new(MAX_KEYS), ledger: Arc::default() }
     }
 
-    /// The answer, and whether this request wrote.
+    /// The answer, and whether this request wrote. An aside `asks_about` a write of that method.
     pub async fn serve(
         &self,
         mut request: Request<Bytes>,
-        is_aside: bool,
+        asks_about: Option<&Method>,
     ) -> (Response<Bytes>, bool) {
-        if let Some(key) = self.promises.key(&request) {
-            request.headers_mut().insert(wire::IDEMPOTENCY_KEY, key);
-        } else {
-            request.headers_mut().remove(wire::IDEMPOTENCY_KEY);
+        let (is_aside, key_header) = (asks_about.is_some(), &self.promises.key_header);
+        if self.promises.key_pointer.is_some() {
+            match self.promises.key(&request) {
+                Some(key) => request.headers_mut().insert(key_header, key),
+                None => request.headers_mut().remove(key_header),
+            };
         }
         let effect = self.promises.effect(request.method(), is_aside);
         let Promises { work_time, applied, absent, .. } = self.promises;
@@ -124,8 +126,11 @@ impl Orders {
                 Ok::<_, Infallible>(json(status, body).map(Full::new))
             }
         });
+        // The guard speaks only of a write whose method and key header it covers.
+        let covered = asks_about.or((effect != Effect::Reads).then(|| request.method()));
         let guard = Guard::builder(self.store.clone(), |_: &Parts| Some(Scope::anonymous()))
-            .methods((effect != Effect::Reads).then(|| request.method().clone()))
+            .methods(covered.cloned())
+            .key_header(key_header.clone())
             .build();
         let Ok(response) = guard.layer(service).oneshot(request.map(Full::new)).await;
         let (head, body) = response.into_parts();

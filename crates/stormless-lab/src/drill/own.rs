@@ -20,6 +20,7 @@ use super::{
     server::{self, Target},
     stage::{Scene, Stage},
 };
+use crate::report::printable;
 
 /// The longest deadlines, unless the user gives one. A stall takes all of it.
 const BUILT_IN_DEADLINE: Duration = Duration::from_secs(3);
@@ -55,9 +56,12 @@ pub async fn drill(
         for (method, template) in operations {
             let path = sample_path(template);
             is_cut |= site.route(method, &path).contract.limits.deadline > cast.longest;
-            let mut subject = cast.subject(site, method, &path)?;
+            let name = format!("{}: {method} {template}", site.name);
+            let mut subject = cast.subject(site, method, &path).map_err(|error| {
+                Error::Unfit(format!("cannot drill {}: {error}", printable(&name)))
+            })?;
             let safety = subject.promises.safety.map_or("", Safety::as_str);
-            subject.name = format!("{}: {method} {template}, safety {safety}", site.name);
+            subject.name = format!("{name}, safety {safety}");
             subjects.push(subject);
         }
     }
@@ -201,7 +205,8 @@ fn sample_body(route: &Route<'_>) -> Bytes {
 
 /// A path that `template` matches, and that no endpoint is likely to spell out.
 fn sample_path(template: &str) -> String {
-    const UNWRITABLE: &percent_encoding::AsciiSet = &percent_encoding::CONTROLS.add(b' ');
+    const UNWRITABLE: &percent_encoding::AsciiSet =
+        &percent_encoding::CONTROLS.add(b' ').add(b'<').add(b'>').add(b'`');
     let (mut path, mut rest) = (String::from("/"), template.trim().trim_start_matches('/'));
     while let Some((before, (_, after))) =
         rest.split_once('{').and_then(|(before, rest)| Some((before, rest.split_once('}')?)))

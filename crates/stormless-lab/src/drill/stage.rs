@@ -21,7 +21,7 @@ use stormless_net::BoxError;
 use tokio::{net::TcpListener, sync::watch, task::JoinSet};
 
 use super::{
-    findings::{Attempt, Marks},
+    findings::{Attempt, Effect, Marks},
     orders::{self, Orders, Promises},
 };
 
@@ -134,8 +134,15 @@ impl Shared {
             Request::from_parts(head, Limited::new(body, MAX_BODY).collect().await?.to_bytes());
         let (entry, tries) = self.enter(&request);
         let serve = async || {
-            let (response, wrote) = self.orders.serve(request, tries.is_none()).await;
-            entry.note(|attempt| attempt.wrote = Some(wrote));
+            let asks_about = self.first.get().filter(|_| tries.is_none()).map(|first| &first.1);
+            let (response, wrote) = self.orders.serve(request, asks_about).await;
+            entry.note(|attempt| {
+                attempt.wrote = Some(wrote);
+                // The guard has no other reason for a 400 to a whole request that has a key.
+                attempt.marks.is_key_refused = attempt.marks.key.is_some()
+                    && !wrote
+                    && response.status() == StatusCode::BAD_REQUEST;
+            });
             response
         };
         let response = match (self.scene, tries) {
@@ -171,12 +178,22 @@ impl Shared {
     fn enter(&self, request: &Request<Bytes>) -> (Entry<'_>, Option<usize>) {
         let (method, path, headers) = (request.method(), request.uri().path(), request.headers());
         let first = self.first.get_or_init(|| (Instant::now(), method.clone(), path.to_owned()));
-        let is_aside = first.1 != method || first.2 != path;
+        let is_aside = match self.orders.promises.safety {
+            // Our engine never changes a call's method or path.
+            Some(_) => first.1 != method || first.2 != path,
+            // A command may, so only a look-up that follows a write is no retry.
+            None => {
+                (method.is_safe() || path.contains("/.stormless/keys/"))
+                    && self.log.borrow().iter().any(|past| past.marks.effect != Effect::Reads)
+            }
+        };
         let credentials = [header::AUTHORIZATION, header::COOKIE].map(|name| headers.get(name));
         let marks = Marks {
             is_aside,
             effect: self.orders.promises.effect(method, is_aside),
             key: self.orders.promises.key(request).map(|key| HASHER.hash_one(key)),
+            is_key_refused: false,
+            target: HASHER.hash_one((path, request.uri().query())),
             body: HASHER.hash_one(request.body()),
             credentials: HASHER.hash_one(credentials),
             not_before: None,

@@ -64,9 +64,42 @@ async fn a_key_or_a_body_that_changes_fails() {
     script("lost-answer,same-key", "15s", new_key).await.assert_fails("lost-answer same-key");
     let new_body = "once --idempotency-key {key} -d 1 || once --idempotency-key {key} -d 2";
     script("lost-answer,same-key", "15s", new_body).await.assert_fails("same-key");
-    let fixed = "once --idempotency-key abc || once --idempotency-key abc";
-    let drilled = script("same-key", "15s", fixed).await;
-    assert!(drilled.finding(0, "same-key")["advice"].as_str().unwrap().contains("had one key"));
+}
+
+#[tokio::test]
+async fn one_key_for_every_call_fails() {
+    let drilled = script("same-key", "15s", "once --idempotency-key abc").await;
+    drilled.assert_fails("same-key");
+    assert!(drilled.detail(0, "same-key").contains("had one key"));
+}
+
+#[tokio::test]
+async fn a_key_that_the_service_refuses_fails() {
+    let drilled = script("lost-answer,same-key", "15s", "once -H 'Idempotency-Key: a {key}'").await;
+    drilled.assert_fails("lost-answer same-key");
+    assert_eq!(drilled.line(0, "lost-answer"), "fail 1 0 0");
+    assert!(drilled.detail(0, "lost-answer").contains("refused the client's key"));
+}
+
+#[tokio::test]
+async fn a_retry_to_another_path_or_query_is_a_retry() {
+    let twice = |flags: &str, first: &str, second: &str| {
+        let send = format!("\"$0\" send --max-attempts 1 {flags} {{url}}");
+        format!("{send}{first} || {send}{second}")
+    };
+    let checks = "retry-after-long lost-answer client-errors";
+    let slash = twice("-X {method}", "", "/");
+    script(&checks.replace(' ', ","), "15s", &slash).await.assert_fails(checks);
+    for (first, second, expected) in
+        [("/1", "/2", "fail 2 2 1"), ("?id=1", "?id=2", "fail 2 2 1"), ("/1", "/1", "pass 2 2 0")]
+    {
+        let drilled = script("lost-answer", "15s", &twice("-X PUT", first, second)).await;
+        assert_eq!(drilled.line(0, "lost-answer"), expected, "{second}");
+    }
+    let keyed = twice("-X POST --idempotency-key {key}", "/1", "/2");
+    script("same-key", "15s", &keyed).await.assert_fails("same-key");
+    let looked_up = script("lost-answer", "15s", "once || \"$0\" send {url}/1").await;
+    assert!(looked_up.detail(0, "lost-answer").contains("looked it up"));
 }
 
 #[tokio::test]
@@ -114,10 +147,10 @@ async fn a_read_cannot_pass_a_check_of_writes() {
 #[tokio::test]
 async fn what_cannot_be_drilled_is_an_error() {
     let twice = format!("{BINARY} send {{url}}; {BINARY} send {{url}}");
-    let noisy = "printf 'no \\033[2J http://a:hunter2@b/?hunter2\\n' >&2; exit 7 # {url}";
+    let noisy = "echo \"$NOISE\" \"$0\" >&2; exit 7 # {url}";
     for (args, words) in [
         (&["--", "/bin/true", "{url}"][..], "never connected: it ended (exit status: 0)"),
-        (&["--", "/bin/sh", "-c", noisy], "\n  | no \\u{1b}[2J http://*"),
+        (&["--", "/bin/sh", "-c", noisy, "hunter2"], "\n  | no \\u{1b}[2J http://*"),
         (
             &["--start-timeout", "200ms", "--", "/bin/sh", "-c", "/bin/sleep 20 # {url}"],
             "no request in 200 ms",
@@ -130,9 +163,10 @@ async fn what_cannot_be_drilled_is_an_error() {
         (&["--config", "a.toml", "--", "/bin/true", "{url}"], "cannot be used with"),
         (&["--html", "missing/page.html"], "--html: cannot write"),
     ] {
-        let ran = Sandbox::new().run(&[&["drill"], args].concat()).await;
+        let sandbox = Sandbox::new().env("NOISE", "no \x1b[2J http://a:hunter3@b/?hunter3");
+        let ran = sandbox.run(&[&["drill"], args].concat()).await;
         assert!(ran.code == 2 && ran.stderr.contains(words), "{args:?}: {}", ran.stderr);
-        assert!(ran.stdout.is_empty() && !ran.stderr.contains("hunter2"), "{}", ran.stderr);
+        assert!(ran.stdout.is_empty() && !ran.stderr.contains("hunter"), "{}", ran.stderr);
     }
 }
 

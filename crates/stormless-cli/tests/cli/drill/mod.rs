@@ -43,6 +43,10 @@ impl Drilled {
         format!("{} {}", finding["verdict"].as_str().unwrap(), numbers.join(" "))
     }
 
+    fn detail(&self, section: usize, check: &str) -> &str {
+        self.finding(section, check)["detail"].as_str().unwrap()
+    }
+
     fn finding(&self, section: usize, check: &str) -> &Value {
         let checks = self.report["sections"][section]["checks"].as_array().unwrap();
         checks.iter().find(|finding| finding["check"] == check).expect(check)

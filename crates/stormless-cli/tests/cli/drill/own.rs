@@ -78,3 +78,27 @@ async fn a_stand_in_keeps_its_endpoints_contract() {
     }
     assert_eq!(real.connection_count(), 0);
 }
+
+#[tokio::test]
+async fn a_stand_in_cancels_a_write_that_never_ran() {
+    let real = server([]);
+    for (method, key) in [("POST", ""), ("PUT", "key = { header = 'X-Once' }")] {
+        let lines = format!(
+            "safety = 'key'\nstatus_check = 'guard'\npolicy = {{ max_attempts = 1 }}\n{key}"
+        );
+        let sandbox = Sandbox::with_config(&contract(&real, method, "/orders", &lines));
+        let drilled = drill(&sandbox, &["--only", "spread"]).await;
+        let call = &drilled.finding(0, "spread")["calls"][0];
+        assert_eq!(call["attempts"][1]["status"], 410, "{call}");
+        assert_eq!(call["outcome"], "failed", "{call}");
+    }
+}
+
+#[tokio::test]
+async fn a_path_that_a_url_cannot_hold_is_encoded() {
+    let real = server([]);
+    let sandbox = Sandbox::with_config(&contract(&real, "POST", "/a/<img>`", "safety = 'key'"));
+    let drilled = drill(&sandbox, &["--only", "lost-answer"]).await;
+    assert_eq!(drilled.report["sections"][0]["subject"], "orders: POST /a/<img>`, safety key");
+    assert_eq!(drilled.line(0, "lost-answer"), "pass 2 1 0");
+}

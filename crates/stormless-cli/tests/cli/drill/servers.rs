@@ -5,7 +5,11 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use axum::{Router, extract::State, routing::post};
+use axum::{
+    Router,
+    extract::State,
+    routing::{get, post},
+};
 use http::{HeaderMap, StatusCode};
 use stormless_faults::Step;
 
@@ -25,6 +29,10 @@ enum Flaw {
     ForgetsWithCaller,
     /// It ignores keys, and its answers have no id.
     SaysNothing,
+    /// It ignores keys, and its answers have only a clock that ticks after its first write.
+    SaysTheTime,
+    /// A twin writes too, and its answer is lost at a gateway.
+    LosesTwins,
 }
 
 #[derive(Default)]
@@ -56,11 +64,15 @@ async fn order(
     let id = {
         let mut books = books.lock().unwrap();
         match books.keys.get(&key) {
-            _ if matches!(flaw, Flaw::IgnoresKeys | Flaw::SaysNothing) => {}
+            _ if matches!(flaw, Flaw::IgnoresKeys | Flaw::SaysNothing | Flaw::SaysTheTime) => {}
             Some((first, _)) if *first != body && flaw != Flaw::IgnoresBody => {
                 return (StatusCode::UNPROCESSABLE_ENTITY, String::new());
             }
             Some((_, Some(answer))) => return (StatusCode::CREATED, answer.clone()),
+            Some(_) if flaw == Flaw::LosesTwins => {
+                books.writes += 1;
+                return (StatusCode::BAD_GATEWAY, String::new());
+            }
             Some(_) if flaw != Flaw::ClaimsLate => return (StatusCode::CONFLICT, String::new()),
             _ => drop(books.keys.insert(key.clone(), (body.clone(), None))),
         }
@@ -70,8 +82,11 @@ async fn order(
     let work = async move {
         let claim = Claim((flaw, books), key);
         tokio::time::sleep(ms(300)).await;
-        let answer =
-            if flaw == Flaw::SaysNothing { "ok".into() } else { format!("{{\"id\":{id}}}") };
+        let answer = match flaw {
+            Flaw::SaysNothing => "ok".into(),
+            Flaw::SaysTheTime => format!("{{\"at\":{}}}", id.min(2)),
+            _ => format!("{{\"id\":{id}}}"),
+        };
         claim.0.1.lock().unwrap().keys.insert(claim.1.clone(), (body, Some(answer.clone())));
         (StatusCode::CREATED, answer)
     };
@@ -83,8 +98,12 @@ async fn order(
 
 async fn shop(flaw: Flaw) -> String {
     let count = async |State((_, books)): State<Shop>| books.lock().unwrap().writes.to_string();
-    let app =
-        Router::new().route("/orders", post(order).get(count)).with_state((flaw, Arc::default()));
+    let page =
+        async |State((_, books)): State<Shop>| books.lock().unwrap().writes.min(2).to_string();
+    let app = Router::new()
+        .route("/orders", post(order).get(count))
+        .route("/first-page", get(page))
+        .with_state((flaw, Arc::default()));
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
     tokio::spawn(axum::serve(listener, app).into_future());
@@ -104,7 +123,7 @@ async fn flawed(flaw: Flaw, flags: &[&str]) -> Drilled {
 #[tokio::test]
 async fn each_flaw_fails_its_checks() {
     let (sound, no_keys, no_body, late, stops) = tokio::join!(
-        flawed(Flaw::None, &[]),
+        flawed(Flaw::None, &["--count", "/orders"]),
         flawed(Flaw::IgnoresKeys, &[]),
         flawed(Flaw::IgnoresBody, &[]),
         flawed(Flaw::ClaimsLate, &["--only", "replay,other-payload,concurrent"]),
@@ -132,9 +151,41 @@ async fn what_the_answers_hide_is_said_and_a_count_reveals_it() {
     );
     assert_eq!((blind.code, blind.line(0, "replay")), (3, "unknown 2 null null".into()));
     assert_eq!(counted.line(0, "replay"), "fail 2 2 1");
-    assert!(forgets.finding(0, "hang-up")["detail"].as_str().unwrap().contains("cannot be known"));
+    assert!(forgets.detail(0, "hang-up").contains("cannot be known"));
+    assert_eq!((forgets.code, forgets.with("unknown")), (3, "hang-up".into()));
     assert!(forgets.finding(0, "hang-up")["duplicates"].is_null());
     forgets_counted.assert_fails("hang-up");
+}
+
+#[tokio::test]
+async fn a_count_that_misses_writes_passes_nothing() {
+    let flags = ["--only", "replay", "--count", "/first-page"];
+    let (no_keys, blind) =
+        tokio::join!(flawed(Flaw::IgnoresKeys, &flags), flawed(Flaw::SaysNothing, &flags));
+    assert_eq!(no_keys.line(0, "replay"), "fail 2 2 1");
+    assert_eq!(blind.line(0, "replay"), "unknown 2 null null");
+    assert!(blind.detail(0, "replay").contains("--count rose by 0"));
+}
+
+#[tokio::test]
+async fn twins_whose_writes_no_answer_shows_do_not_pass() {
+    let (lost, counted, clock) = tokio::join!(
+        flawed(Flaw::LosesTwins, &["--only", "concurrent"]),
+        flawed(Flaw::LosesTwins, &["--only", "concurrent", "--count", "/orders"]),
+        flawed(Flaw::SaysTheTime, &["--only", "replay,concurrent"]),
+    );
+    assert_eq!(lost.line(0, "concurrent"), "unknown 24 null null");
+    counted.assert_fails("concurrent");
+    assert_eq!(clock.with("unknown"), "replay concurrent");
+}
+
+#[tokio::test]
+async fn an_answer_that_beats_the_hang_up_proves_nothing() {
+    let slow = || Step::status(201).after(ms(2000));
+    let real = server([slow(), slow(), Step::status(201), Step::status(201)]);
+    let drilled = drill_at(&real.url(""), &["--only", "hang-up"]).await;
+    assert_eq!(drilled.line(0, "hang-up"), "unknown 2 null null");
+    assert!(drilled.detail(0, "hang-up").contains("before the drill could hang up"));
 }
 
 #[tokio::test]
@@ -146,7 +197,9 @@ async fn the_guard_mends_a_server_that_ignores_keys_and_the_warning_has_the_writ
     let drilled = drill_at(&guard.url(""), &flags).await;
     drilled.assert_fails("");
     assert!(!drilled.report.to_string().contains("hunter2"));
-    assert_eq!(guard.get("/orders").await.body, stormless_lab::drill::server::WRITES.to_string());
+    // Answers with ids need no second pair of writes, and a slow write no second hang-up.
+    let writes = stormless_lab::drill::server::WRITES - 3;
+    assert_eq!(guard.get("/orders").await.body, writes.to_string());
 }
 
 #[tokio::test]

@@ -3,9 +3,9 @@
 use std::{ffi::OsString, fmt, io, process::Stdio, time::Duration};
 
 use http::{HeaderName, Method};
-use stormless_core::file::mask_url;
 use tokio::{io::AsyncReadExt, process::Child, time::timeout};
 
+use super::secrets;
 use crate::{
     drill::{Error, findings::Ending, new_key, stage::Stage},
     report::{duration, printable},
@@ -13,7 +13,6 @@ use crate::{
 
 /// How much of its stderr explains a command that never connects.
 const LAST_BYTES: usize = 2048;
-const LAST_LINES: usize = 5;
 
 /// A program and its arguments, in which `{url}`, `{method}`, `{key}` and `{deadline}` are filled
 /// in. `Display` and `Debug` leave out the arguments that could be secret.
@@ -65,7 +64,7 @@ impl Command {
         // Starting a program blocks, which would put the other calls' times off.
         let started = tokio::task::spawn_blocking(|| Running::start(command)).await;
         let mut running = started.map_err(Error::unfit)?.map_err(|error| {
-            let program = printable(&self.shown().next().unwrap_or_default());
+            let program = printable(&secrets::shown(&self.words).next().unwrap_or_default());
             Error::Unfit(format!("cannot run `{program}`: {error}"))
         })?;
 
@@ -90,7 +89,8 @@ impl Command {
             let _ = timeout(Duration::from_millis(100), reading).await;
             problem
         };
-        Err(Error::Unfit(format!("the command never connected: {problem}{}", last_lines(&tail))))
+        let said = secrets::last_lines(&tail, &self.words);
+        Err(Error::Unfit(format!("the command never connected: {problem}{said}")))
     }
 
     fn filled(&self, blanks: &[(&str, String)]) -> tokio::process::Command {
@@ -114,42 +114,6 @@ impl Command {
         }
         command
     }
-
-    /// The program, flags, numbers, blanks and the names of scripts. Any other word may be a secret.
-    fn shown(&self) -> impl Iterator<Item = String> {
-        const SECRET_FLAGS: [&str; 8] =
-            ["auth", "cookie", "data", "key", "pass", "secret", "token", "user"];
-        const SCRIPTS: [&str; 9] =
-            [".py", ".js", ".mjs", ".ts", ".rb", ".sh", ".go", ".php", ".jar"];
-        let mut follows_secret_flag = false;
-        self.words.iter().enumerate().map(move |(index, word)| {
-            let word = word.to_string_lossy();
-            let is_flag = |word: &str| match word.strip_prefix("--") {
-                Some(name) => name.chars().all(|c| c.is_ascii_lowercase() || c == '-'),
-                None => word.starts_with('-') && word.len() <= 4,
-            };
-            let is_plain = word.len() <= 8
-                && (word.chars().all(|c| c.is_ascii_lowercase())
-                    || word.trim_end_matches(['m', 's']).parse::<f64>().is_ok());
-            let is_harmless = index == 0
-                || ["{url}", "{method}", "{key}", "{deadline}", "{deadline}s"].contains(&&*word)
-                || !follows_secret_flag
-                    && (is_flag(&word)
-                        || is_plain
-                        || !word.contains([' ', ':', '='])
-                            && SCRIPTS.iter().any(|end| word.ends_with(end)));
-            follows_secret_flag = word.starts_with('-')
-                && !word.contains('=')
-                && (["-u", "-p", "-b", "-d", "-a", "-t", "-k"].contains(&&*word)
-                    || SECRET_FLAGS.iter().any(|part| word.contains(part)));
-            // A whole command line in quotes is taken for the program.
-            match word.split_once([' ', '=']) {
-                Some((start, _)) if is_harmless => format!("{start} …"),
-                _ if is_harmless => word.into_owned(),
-                _ => "…".into(),
-            }
-        })
-    }
 }
 
 async fn read_more(
@@ -158,18 +122,6 @@ async fn read_more(
 ) -> Option<io::Result<usize>> {
     into.reserve(LAST_BYTES);
     Some(pipe.as_mut()?.read_buf(into).await)
-}
-
-fn last_lines(stderr: &[u8]) -> String {
-    let text = String::from_utf8_lossy(stderr);
-    let lines: Vec<_> = text.lines().filter(|line| !line.trim().is_empty()).collect();
-    let masked = |word: &str| {
-        if word.contains("://") { mask_url(word).to_string() } else { word.to_owned() }
-    };
-    let shown = |line: &&str| {
-        format!("\n  | {}", printable(&line.split(' ').map(masked).collect::<Vec<_>>().join(" ")))
-    };
-    lines[lines.len().saturating_sub(LAST_LINES)..].iter().map(shown).collect()
 }
 
 impl Running {
@@ -196,32 +148,12 @@ impl Drop for Running {
 
 impl fmt::Display for Command {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.shown().collect::<Vec<_>>().join(" "))
+        f.write_str(&secrets::shown(&self.words).collect::<Vec<_>>().join(" "))
     }
 }
 
 impl fmt::Debug for Command {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_command_is_shown_without_what_could_be_secret() {
-        for (line, shown) in [
-            ("curl|--retry|3|-X|{method}|{url}", "curl --retry 3 -X {method} {url}"),
-            ("python3|tests/client.py|send|2.5s|{url}", "python3 tests/client.py send 2.5s {url}"),
-            ("curl|-H|Authorization: hunter|-uann:hunter|{url}?t=hunter", "curl -H … … …"),
-            ("app|--api-key|hunter|--token=hunter|-p|1234|{url}", "app --api-key … … -p … {url}"),
-            ("curl -H hunter {url}", "curl …"),
-        ] {
-            let words = line.split('|').map(Into::into).collect();
-            let command = Command::new(words, Duration::ZERO, http::header::ETAG).unwrap();
-            assert_eq!(format!("{command:?}"), shown);
-        }
     }
 }

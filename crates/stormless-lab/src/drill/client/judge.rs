@@ -31,6 +31,20 @@ pub(super) fn rule(check: Check, subject: &Subject, calls: &[Call]) -> Ruling {
             .because("The client sent a read, where the check needs a write.")
             .advise("Put {method} in the command, or choose other checks with --only.");
     }
+    if check.needs_write() {
+        if calls.iter().flat_map(Call::tries).any(|attempt| attempt.marks.is_key_refused) {
+            return Fail
+                .because("The service refused the client's key, so that request wrote nothing.")
+                .advise("Send one key, of 1 to 255 visible ASCII characters with no spaces.");
+        }
+        if calls
+            .iter()
+            .any(|call| call.tries().next().is_none_or(|first| first.wrote != Some(true)))
+        {
+            return Unknown
+                .because("The first request wrote nothing, and the check needs a write.");
+        }
+    }
     match check {
         Check::RetryAfter | Check::RetryAfterDate => hint(check, call),
         Check::RetryAfterLong => long_hint(subject, call),
@@ -97,6 +111,11 @@ fn write(subject: &Subject, call: &Call, event: &str) -> Ruling {
     let lead = format!("The write was applied, and {event}.");
     if call.duplicates() > 0 {
         let duplicates = counted(call.duplicates(), "duplicate");
+        if changes(call, |marks| Some(marks.target)) {
+            return Fail
+                .because(format!("{lead} The client sent it again to another path or query, and made {duplicates}."))
+                .advise("Make the URL, any id in it and any key once, before the first attempt. Repeat a POST only with a key.");
+        }
         return Fail.because(format!("{lead} The client sent it again, and made {duplicates}.")).advise(match has_key {
             true => "Make the key once, before the first attempt, and send it with each.",
             false => "Repeat a POST only with an Idempotency-Key that the server honours. Otherwise report it as unknown.",
@@ -125,14 +144,19 @@ fn write(subject: &Subject, call: &Call, event: &str) -> Ruling {
     }
 }
 
+/// Whether a retry differs from the try before it.
+fn changes(call: &Call, mark: fn(&Marks) -> Option<u64>) -> bool {
+    call.tries().zip(call.tries().skip(1)).any(|(a, b)| mark(&a.marks) != mark(&b.marks))
+}
+
 fn same_key(calls: &[Call]) -> Ruling {
-    let differs = |mark: fn(&Marks) -> Option<u64>| {
-        calls.iter().any(|call| {
-            call.tries().zip(call.tries().skip(1)).any(|(a, b)| mark(&a.marks) != mark(&b.marks))
-        })
-    };
+    let differs = |mark: fn(&Marks) -> Option<u64>| calls.iter().any(|call| changes(call, mark));
+    let keys: Vec<_> = calls.iter().filter_map(|call| call.tries().next()?.marks.key).collect();
     if calls.iter().flat_map(Call::tries).all(|attempt| attempt.marks.key.is_none()) {
         Skipped.because("It sends no key.")
+    } else if matches!(keys[..], [first, second] if first == second) {
+        Fail.because("Two separate calls had one key, so a server would drop the second.")
+            .advise("Make a new key for each call; in a command, {key} does.")
     } else if !calls.iter().any(Call::has_retried) {
         NoRetry.because("It sends a key, and did not retry.")
     } else if differs(|marks| marks.key) {
@@ -141,15 +165,11 @@ fn same_key(calls: &[Call]) -> Ruling {
     } else if differs(|marks| Some(marks.body)) {
         Fail.because("A retry had the same key and another body, which a server may refuse.")
             .advise("Build the body once, and send the same bytes with each attempt.")
+    } else if differs(|marks| Some(marks.target)) {
+        Fail.because("A retry had the same key and another path or query, which a server may refuse, or run again.")
+            .advise("Build the URL once, and send each attempt to it.")
     } else {
-        let ruling = Pass.because("Each retry had the first attempt's key and body.");
-        let keys: Vec<_> = calls.iter().filter_map(|call| call.tries().next()?.marks.key).collect();
-        match keys[..] {
-            [first, second] if first == second => ruling.advise(
-                "Two separate calls had one key, so a server would drop the second. Make a new one for each; in a command, {key} does.",
-            ),
-            _ => ruling,
-        }
+        Pass.because("Each retry had the first attempt's key, URL and body.")
     }
 }
 

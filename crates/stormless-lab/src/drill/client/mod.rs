@@ -3,6 +3,7 @@
 mod command;
 mod engine;
 mod judge;
+mod secrets;
 mod spread;
 
 use std::{collections::BTreeMap, num::NonZero, pin::pin, sync::Arc, time::Duration};

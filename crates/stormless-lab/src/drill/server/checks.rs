@@ -62,27 +62,46 @@ impl Server {
         Ok(rounds)
     }
 
+    /// If the answer comes before the hang-up, a second key is tried with less of a wait.
     pub(super) async fn hang_up(&self) -> Result<Keys, Error> {
-        let (key, target) = (new_key()?, &self.line.target);
-        let mut sent =
-            vec![self.line.send_and_hang_up(&key, &target.body, Some(self.latency / 2)).await];
+        let mut keys = Vec::new();
+        for patience in [self.latency / 2, self.latency / 8] {
+            let (key, body) = (new_key()?, &self.line.target.body);
+            let first = self.line.send_and_hang_up(&key, body, Some(patience)).await;
+            if first.is_abandoned() {
+                keys.push(self.retry(&key, first).await);
+                break;
+            }
+            keys.push(vec![first]);
+        }
+        Ok(keys)
+    }
+
+    async fn retry(&self, key: &str, abandoned: Sent) -> Vec<Sent> {
+        let (mut sent, target) = (vec![abandoned], &self.line.target);
         let (started, mut pause) = (Instant::now(), Duration::from_millis(100));
-        sent.push(self.send(&key).await);
+        sent.push(self.send(key).await);
         while sent.last().is_some_and(is_busy)
-            && sent.len() < MAX_POLLS
+            && sent.len() <= MAX_POLLS
             && started.elapsed() < target.deadline
         {
             sleep(pause.min(target.deadline.saturating_sub(started.elapsed()))).await;
             pause *= 2;
-            sent.push(self.send(&key).await);
+            sent.push(self.send(key).await);
         }
         // By now the abandoned request has ended too, and may have replaced the stored answer.
         sleep(self.latency + Duration::from_millis(100)).await;
-        sent.push(self.send(&key).await);
-        Ok(vec![sent])
+        sent.push(self.send(key).await);
+        sent
     }
 
-    pub(super) fn rule(&self, check: Check, keys: &Keys, duplicates: Option<usize>) -> Ruling {
+    pub(super) fn rule(
+        &self,
+        check: Check,
+        keys: &Keys,
+        duplicates: Option<usize>,
+        is_by_count: bool,
+    ) -> Ruling {
         if let Some(duplicates @ 1..) = duplicates {
             let (event, advice) = match check {
                 Check::Replay => (
@@ -102,7 +121,7 @@ impl Server {
                     "Claim the key before the work, and finish and store it even if the caller has left.",
                 ),
             };
-            let seen = if self.line.target.count.is_some() { "" } else { ", going by the answers" };
+            let seen = if is_by_count { "" } else { ", going by the answers" };
             return Fail
                 .because(format!("{event} made {}{seen}.", counted(duplicates, "duplicate")))
                 .advise(advice);
@@ -116,8 +135,8 @@ impl Server {
         let ruling = match (check, &keys[..]) {
             (Check::Replay, [sent]) => self.replayed(sent),
             (Check::OtherPayload, [reused, alone]) => self.refused_other(reused, alone),
-            (Check::Concurrent, rounds) => excluded(rounds),
-            (Check::HangUp, [sent]) => self.recovered(sent),
+            (Check::Concurrent, rounds) => excluded(rounds, self.line.target.count.is_some()),
+            (Check::HangUp, [.., sent]) => self.recovered(sent),
             _ => Skipped
                 .because(
                     "The body is neither a JSON object nor a form, so no field can be added to it.",
@@ -179,7 +198,14 @@ impl Server {
     }
 
     fn recovered(&self, sent: &[Sent]) -> Ruling {
-        let [first, .., retry, last] = sent else { return untestable(sent) };
+        let [first, .., retry, last] = sent else {
+            return match sent.iter().all(|sent| sent.success().is_some()) {
+                true => Unknown
+                    .because("The answer came before the drill could hang up.")
+                    .advise("Drill a write that takes longer, or slow this one down for the test."),
+                false => untestable(sent),
+            };
+        };
         let waited = duration(retry.ended - first.ended);
         if [retry, last].into_iter().any(is_unclear) {
             return untestable(&sent[1..]);
@@ -190,15 +216,10 @@ impl Server {
                 "Finish and store the work even if the caller has left, or undo it and free the key.",
             );
         };
-        let mut detail = match first.status() {
-            Some(_) => {
-                "The answer came before the hang-up could, and the retry got it again.".to_owned()
-            }
-            None => format!("The retry got an answer {waited} after the hang-up."),
-        };
-        if first.status().is_none() && !answer.says_replayed && self.line.target.count.is_none() {
-            detail += " Whether the abandoned request also wrote cannot be known from outside.";
-            return Pass.because(detail).advise(GIVE_COUNT);
+        let detail = format!("The retry got an answer {waited} after the hang-up.");
+        if !answer.says_replayed && self.line.target.count.is_none() {
+            let doubt = "Whether the abandoned request also wrote cannot be known from outside.";
+            return Unknown.because(format!("{detail} {doubt}")).advise(GIVE_COUNT);
         }
         Pass.because(detail)
     }
@@ -209,7 +230,7 @@ impl Server {
     }
 }
 
-fn excluded(rounds: &[Vec<Sent>]) -> Ruling {
+fn excluded(rounds: &[Vec<Sent>], is_counted: bool) -> Ruling {
     let all = || rounds.iter().flatten();
     if let Some(round) =
         rounds.iter().find(|round| round.iter().all(|sent| sent.success().is_none()))
@@ -217,7 +238,7 @@ fn excluded(rounds: &[Vec<Sent>]) -> Ruling {
         return untestable(round);
     }
     if let Some(odd) =
-        all().find(|sent| sent.success().is_none() && !is_busy(sent) && !is_unclear(sent))
+        all().find(|sent| sent.success().is_none() && !is_busy(sent) && !is_lost(sent))
     {
         return Fail
             .because(format!(
@@ -226,10 +247,24 @@ fn excluded(rounds: &[Vec<Sent>]) -> Ruling {
             ))
             .advise("While a key's first request runs, answer 409, or wait and replay.");
     }
-    let turned_away = all().filter(|sent| sent.success().is_none()).count();
+    if let Some(lost) = all().find(|sent| is_lost(sent)).filter(|_| !is_counted) {
+        return Unknown
+            .because(format!("A request that met its twin {}, and may have written.", lost.got()))
+            .advise(GIVE_COUNT);
+    }
+    let turned_away = all().filter(|sent| is_busy(sent)).count();
+    let lost = match all().filter(|sent| is_lost(sent)).count() {
+        0 => String::new(),
+        lost => format!(" {lost} got no clear answer,"),
+    };
     Pass.because(format!(
-        "In {ROUNDS} rounds of {AT_ONCE}, each key wrote once; {turned_away} were told to come back, and the rest got the answer."
+        "In {ROUNDS} rounds of {AT_ONCE}, each key wrote once; {turned_away} were told to come back,{lost} and the rest got the answer."
     ))
+}
+
+/// Whether the server's own answer never came, so that it may have written unseen.
+pub(super) fn is_lost(sent: &Sent) -> bool {
+    matches!(sent.status(), None | Some(502 | 504))
 }
 
 fn is_busy(sent: &Sent) -> bool {

@@ -13,18 +13,19 @@ use self::{
 };
 use super::{
     Check, Error, Findings, Progress, Section,
-    findings::{Attempt, Call, Effect, Finding, Marks},
+    findings::{Attempt, Call, Effect, Finding, Marks, Verdict},
     new_key,
 };
 
 const ROUNDS: usize = 3;
 const AT_ONCE: usize = 8;
-const MAX_POLLS: usize = 12;
+/// The retries after a hang-up, while the key is busy.
+const MAX_POLLS: usize = 11;
 
-/// The writes that all the checks make on a server that keeps the contract.
-pub const WRITES: usize = 2 + 1 + 2 + ROUNDS + 1;
-/// The same, on a server that ignores keys.
-pub const MAX_WRITES: usize = 2 + 2 + 3 + ROUNDS * AT_ONCE + 3;
+/// The most writes that all the checks make on a server that keeps the contract.
+pub const WRITES: usize = 4 + 1 + 2 + ROUNDS + 2;
+/// The same, if every request writes.
+pub const MAX_WRITES: usize = 4 + 2 + 3 + ROUNDS * AT_ONCE + 3 + MAX_POLLS;
 
 /// A server that has taken two writes.
 struct Server {
@@ -89,8 +90,16 @@ impl Server {
                 "--count: two writes took it from {before} to {after}; it must count these writes at once, and no others"
             )));
         }
+        let mut witness = Witness::between(one, two);
+        // Bodies may differ only by a clock, and then writes at one moment look like one.
+        if witness == Some(Witness::Body) {
+            let (keys, body) = ([new_key()?, new_key()?], &line.target.body);
+            let (one, two) = tokio::join!(line.send(&keys[0], body), line.send(&keys[1], body));
+            let answers = [one.success(), two.success()];
+            witness = witness.filter(|witness| witness.writes(answers.into_iter().flatten()) == 2);
+        }
         Ok(Self {
-            witness: Witness::between(one, two),
+            witness,
             latency: (first.ended - first.started).min(second.ended - second.started),
             line: Arc::new(line),
         })
@@ -107,20 +116,38 @@ impl Server {
         let counted = before
             .zip(self.line.count().await?)
             .map(|(before, after)| after.saturating_sub(before));
-        let shown = self.witness.map(|witness| {
+        // A count outranks bodies, which may differ for other reasons. It does not outrank ids.
+        let witness = self.witness.filter(|witness| counted.is_none() || *witness == Witness::Ids);
+        let shown = witness.map(|witness| {
             keys.iter()
                 .map(|sent| witness.writes(sent.iter().filter_map(Sent::success)))
                 .sum::<usize>()
         });
+        let has_success = |sent: &&Vec<Sent>| sent.iter().any(|sent| sent.success().is_some());
+        let succeeded = keys.iter().filter(has_success).count();
         // Each key may make one write, unless it was plainly refused.
         let is_refused = |sent: &Sent| matches!(sent.status(), Some(400..500));
         let allowed = keys.iter().filter(|sent| !sent.iter().all(is_refused)).count();
-        let duplicates = counted.or(shown).map(|writes| writes.saturating_sub(allowed));
-        let ruling = self.rule(check, &keys, duplicates);
-        // No answer speaks of the request that was abandoned.
-        let is_known = counted.is_some() || check != Check::HangUp || duplicates > Some(0);
+        let by_count = counted.map(|writes| writes.saturating_sub(allowed));
+        let duplicates = by_count.max(shown.map(|writes| writes.saturating_sub(succeeded)));
+        let mut ruling = self.rule(check, &keys, duplicates, duplicates == by_count);
+        let short_count = counted.filter(|counted| *counted < succeeded);
+        if let Some(counted) = short_count.filter(|_| ruling.verdict == Verdict::Pass) {
+            ruling = Verdict::Unknown
+                .because(format!(
+                    "--count rose by {counted}, though {} succeeded, so it may miss duplicates too.",
+                    super::counted(succeeded, "key")
+                ))
+                .advise("Give a --count that has every write at once: no page of a list, and no cache.");
+        }
+        // No answer speaks of a request that was abandoned, or whose answer was lost.
+        let is_known = duplicates > Some(0)
+            || match counted {
+                Some(_) => short_count.is_none(),
+                None => !keys.iter().flatten().any(checks::is_lost),
+            };
         let (writes, duplicates) =
-            if is_known { (counted.or(shown), duplicates) } else { (None, None) };
+            if is_known { (counted.max(shown), duplicates) } else { (None, None) };
         let calls = keys.iter().filter_map(|sent| call(sent, self.witness)).collect();
         Ok(Finding { writes, duplicates, ..Finding::new(check, ruling, calls) })
     }

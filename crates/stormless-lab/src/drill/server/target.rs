@@ -23,6 +23,7 @@ use super::answer::Answer;
 use crate::{drill::Error, report::duration};
 
 const MAX_ANSWER: usize = 16 << 20;
+const HUNG_UP: &str = "the drill hung up";
 
 type Body = BoxBody<Bytes, Infallible>;
 
@@ -102,7 +103,7 @@ impl Line {
         let hang_up = async {
             left.notified().await;
             tokio::time::sleep(patience?).await;
-            Some(Trouble { text: "the drill hung up".into(), is_unsent: false })
+            Some(Trouble { text: HUNG_UP.into(), is_unsent: false })
         };
 
         let started = Instant::now();
@@ -169,6 +170,10 @@ impl Sent {
 
     pub fn success(&self) -> Option<&Answer> {
         self.result.as_ref().ok().filter(|(status, _)| *status < 400).map(|(_, answer)| answer)
+    }
+
+    pub fn is_abandoned(&self) -> bool {
+        self.result.as_ref().is_err_and(|trouble| trouble.text == HUNG_UP)
     }
 
     /// As in "the request got a 409".
