@@ -133,7 +133,7 @@ impl Contract {
 
 /// A template as requests spell it.
 fn encoded(path: &str) -> String {
-    const UNWRITABLE: &AsciiSet = &CONTROLS.add(b' ');
+    const UNWRITABLE: &AsciiSet = &CONTROLS.add(b' ').add(b'<').add(b'>').add(b'`');
     utf8_percent_encode(path, UNWRITABLE).to_string()
 }
 
