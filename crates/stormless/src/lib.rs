@@ -56,7 +56,7 @@ pub use error::Error;
 #[cfg(feature = "config")]
 pub use file::read_config;
 pub use hooks::{Outgoing, ResponseHead};
-pub use operation::{Attempt, CheckedOperation, Finding, Operation, Reported};
+pub use operation::{Attempt, CheckAnswer, CheckedOperation, Operation, Reported};
 pub use overrides::Overrides;
 pub use reconcile::UnknownWrite;
 pub use report::{AttemptRecord, CheckRecord, Report, ResponseExt};

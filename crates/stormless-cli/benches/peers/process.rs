@@ -73,7 +73,8 @@ impl Bench {
         let binary = std::env::var("STORMLESS_BENCH_BINARY");
         let (port, upstream) = (free_port()?, format!("http://127.0.0.1:{}", self.service.port));
         let mut command = on(core, binary.as_deref().unwrap_or(env!("CARGO_BIN_EXE_stormless")));
-        command.current_dir(&self.folder).args(args).args(["--log-level", "warn"]);
+        // The end of each round leaves some writes unknown, and each of those is logged.
+        command.current_dir(&self.folder).args(args).stderr(fs::File::create(self.path("log"))?);
         Process::start(command.args(["--upstream", &upstream, "--listen", &port.to_string()]), port)
     }
 }

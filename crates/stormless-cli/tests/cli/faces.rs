@@ -303,7 +303,7 @@ async fn an_async_closure() {
             };
             operation_ended(
                 call.engine()
-                    .endpoint("orders", &call.method, call.path)
+                    .operation_for("orders", &call.method, call.path)
                     .unwrap()
                     .run(attempt, classify)
                     .await,
@@ -324,7 +324,7 @@ async fn a_blocking_closure() {
             };
             operation_ended(
                 call.engine()
-                    .endpoint("orders", &call.method, call.path)
+                    .operation_for("orders", &call.method, call.path)
                     .unwrap()
                     .run_blocking(attempt, classify),
             )

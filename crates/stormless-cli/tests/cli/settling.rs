@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use hyper_util::{client::legacy::Client, rt::TokioExecutor};
 use stormless::{
-    Config, Engine, Finding, Outcome, Report, ResponseExt, Safety, Signal, UnknownWrite,
+    CheckAnswer, Config, Engine, Outcome, Report, ResponseExt, Safety, Signal, UnknownWrite,
     hyper::HyperClient, reqwest::ErrorExt,
 };
 use stormless_faults::{Fault, Server, Step};
@@ -338,9 +338,9 @@ async fn the_hook_signs_each_check_as_what_it_is() {
 #[tokio::test]
 async fn a_closure_takes_its_own_check() {
     for (findings, expected) in [
-        (vec![Finding::NotKnown, Finding::Applied(7)], (Outcome::Applied, Some(7), 1)),
-        (vec![Finding::Absent, Finding::Absent], (Outcome::Answered, Some(2), 2)),
-        (vec![Finding::RetryAfter(ms(60_000))], (Outcome::Unknown, None, 1)),
+        (vec![CheckAnswer::Nothing, CheckAnswer::Applied(7)], (Outcome::Applied, Some(7), 1)),
+        (vec![CheckAnswer::Absent, CheckAnswer::Absent], (Outcome::Answered, Some(2), 2)),
+        (vec![CheckAnswer::RetryAfter(ms(60_000))], (Outcome::Unknown, None, 1)),
     ] {
         let engine = Engine::default();
         let ended = engine

@@ -192,6 +192,7 @@ async fn a_write_avoids_a_connection_that_has_been_idle_for_a_second() {
     tokio::time::sleep(ms(1100)).await;
     proxy.post("/").await;
     assert_eq!(server.connection_count(), 2);
+    until("the old one has made way", || server.open_connections() == 1).await;
 }
 
 #[tokio::test]

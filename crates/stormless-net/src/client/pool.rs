@@ -78,7 +78,10 @@ impl<B> Pool<B> {
     pub(super) fn take(&self, max_idle: Duration) -> Option<Exclusive<B>> {
         let mut idle = lock(&self.idle);
         let found = idle.iter().rposition(|(connection, _)| connection.sender.is_ready())?;
-        (idle[found].1.elapsed() < max_idle.min(self.max_idle)).then(|| idle.remove(found).0)
+        // One that is too old is closed, as a new one is about to take its place. Otherwise each wave of
+        // writes would add its connections to those of the last.
+        let (connection, since) = idle.remove(found);
+        (since.elapsed() < max_idle.min(self.max_idle)).then_some(connection)
     }
 
     pub(super) fn put(&self, connection: Exclusive<B>) {

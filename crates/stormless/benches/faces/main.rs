@@ -74,7 +74,11 @@ fn matching() -> Vec<Arm> {
     let among = |endpoints| {
         let engine = engine(endpoints, true);
         Box::new(move || {
-            _ = black_box(engine.endpoint("orders", &http::Method::GET, black_box("/things7/17")))
+            _ = black_box(engine.operation_for(
+                "orders",
+                &http::Method::GET,
+                black_box("/things7/17"),
+            ))
         })
     };
     vec![

@@ -11,13 +11,13 @@ use crate::{
 /// What your own status check found out about a write.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Finding<T> {
+pub enum CheckAnswer<T> {
     /// It was applied. The call ends as `applied`, with this value.
     Applied(T),
-    /// The service **answered** that it has no such write. A check that failed is `NotKnown`.
+    /// The service **answered** that it has no such write. A check that failed is `Nothing`.
     Absent,
     /// The check failed, or the write is still under way.
-    NotKnown,
+    Nothing,
     /// The same, and the service asked for this wait.
     RetryAfter(Duration),
 }
@@ -40,7 +40,7 @@ impl<'a> Operation<'a> {
     ///
     /// ```
     /// use std::time::Duration;
-    /// use stormless::{Engine, Fault, Finding, Outcome, Safety, Signal};
+    /// use stormless::{Engine, Fault, CheckAnswer, Outcome, Safety, Signal};
     ///
     /// # fn refund() -> Result<u32, ()> { Err(()) }
     /// # fn find_refund() -> Result<Option<u32>, ()> { Ok(Some(17)) }
@@ -48,9 +48,9 @@ impl<'a> Operation<'a> {
     /// let refunded = engine
     ///     .operation("bank", Safety::StatusCheck)
     ///     .status_check(Duration::from_secs(2), |_| match find_refund() {
-    ///         Ok(Some(id)) => Finding::Applied(id),
-    ///         Ok(None) => Finding::Absent,
-    ///         Err(_) => Finding::NotKnown,
+    ///         Ok(Some(id)) => CheckAnswer::Applied(id),
+    ///         Ok(None) => CheckAnswer::Absent,
+    ///         Err(_) => CheckAnswer::Nothing,
     ///     })
     ///     .run_blocking(
     ///         |_| refund(),
@@ -81,7 +81,7 @@ impl<'a, S> CheckedOperation<'a, S> {
     where
         F: Future<Output = Result<T, E>>,
         S: FnMut(Attempt<'a>) -> G,
-        G: Future<Output = Finding<T>>,
+        G: Future<Output = CheckAnswer<T>>,
     {
         self.operation
             .run_on::<Tokio, _, _, _, _>(attempt, classify, Some(self.settle), self.check)
@@ -99,7 +99,7 @@ impl<'a, S> CheckedOperation<'a, S> {
         classify: impl FnMut(&Result<T, E>, &Attempt<'a>) -> Signal,
     ) -> Result<Reported<T>, Error<Result<T, E>>>
     where
-        S: FnMut(Attempt<'a>) -> Finding<T>,
+        S: FnMut(Attempt<'a>) -> CheckAnswer<T>,
     {
         at_once(self.operation.run_on::<Blocking, _, _, _, _>(
             |given| ready(attempt(given)),

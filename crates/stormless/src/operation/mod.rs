@@ -20,7 +20,7 @@ use stormless_core::{
     time::FOREVER,
 };
 
-pub use self::checked::{CheckedOperation, Finding};
+pub use self::checked::{CheckAnswer, CheckedOperation};
 use crate::{
     ConfigError, Engine, Error, Fault, Key, Outcome, Overrides, Report, ResponseHead, Safety,
     Signal, StopReason,
@@ -50,7 +50,7 @@ impl Engine {
     /// # Errors
     ///
     /// If the configuration has no upstream of that name.
-    pub fn endpoint<'a>(
+    pub fn operation_for<'a>(
         &'a self,
         upstream: &'a str,
         method: &'a Method,
@@ -69,7 +69,7 @@ impl Engine {
 }
 
 /// A call whose attempts your own closure makes. Made by [`Engine::operation`] or
-/// [`Engine::endpoint`].
+/// [`Engine::operation_for`].
 ///
 /// You give two closures. The first makes one attempt, and must not retry by itself. The second
 /// says what its result means, as a [`Signal`].
@@ -165,7 +165,7 @@ impl<'a> Operation<'a> {
     ) -> Result<Reported<T>, Error<Result<T, E>>>
     where
         F: Future<Output = Result<T, E>>,
-        G: Future<Output = Finding<T>>,
+        G: Future<Output = CheckAnswer<T>>,
     {
         let overrides = self.overrides.as_deref().unwrap_or(&NO_OVERRIDES);
         let mut plan = Plan::new(self.engine, self.route, overrides);
@@ -202,8 +202,8 @@ impl<'a> Operation<'a> {
     }
 }
 
-fn no_check<T>(_: Attempt<'_>) -> Ready<Finding<T>> {
-    ready(Finding::NotKnown)
+fn no_check<T>(_: Attempt<'_>) -> Ready<CheckAnswer<T>> {
+    ready(CheckAnswer::Nothing)
 }
 
 /// Runs a call on the blocking clock.
@@ -253,7 +253,7 @@ where
     K: FnMut(&F::Output, &Attempt<'a>) -> Signal,
     S: FnMut(Attempt<'a>) -> G,
     F: Future<Output = Result<T, E>>,
-    G: Future<Output = Finding<T>>,
+    G: Future<Output = CheckAnswer<T>>,
 {
     type Clock = C;
     type Reply = F::Output;
@@ -277,15 +277,15 @@ where
     async fn check(&mut self, ask: Ask, now: Instant) -> Checked<F::Output> {
         let given = self.given(ask.number, ask.until - now);
         match within(ask.until, (self.check)(given)).await {
-            Some(Finding::Applied(value)) => Checked {
+            Some(CheckAnswer::Applied(value)) => Checked {
                 confirmation: Some(Box::new(Ok(value))),
                 ..Sighting::from(Found::Applied).into()
             },
-            Some(Finding::Absent) => Sighting::from(Found::Absent).into(),
-            Some(Finding::RetryAfter(wait)) => {
+            Some(CheckAnswer::Absent) => Sighting::from(Found::Absent).into(),
+            Some(CheckAnswer::RetryAfter(wait)) => {
                 Sighting::nothing(&Signal::from_fault(Fault::Other).retry_after(wait)).into()
             }
-            Some(Finding::NotKnown) | None => Sighting::from(Found::Nothing).into(),
+            Some(CheckAnswer::Nothing) | None => Sighting::from(Found::Nothing).into(),
         }
     }
 

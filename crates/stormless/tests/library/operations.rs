@@ -64,7 +64,7 @@ fn a_misspelt_upstream_is_refused_where_its_contracts_would_be_lost() {
     let engine = engine(Policy::new());
     assert!(
         engine
-            .endpoint("ordres", &Method::GET, "/pay")
+            .operation_for("ordres", &Method::GET, "/pay")
             .unwrap_err()
             .to_string()
             .contains("`ordres`")
@@ -82,7 +82,7 @@ async fn faces_share_one_upstreams_pauses_and_tenants_do_not() {
         .await;
     let started = Instant::now();
     let run = async |overrides| {
-        let operation = engine.endpoint("orders", &Method::POST, "/orders").unwrap();
+        let operation = engine.operation_for("orders", &Method::POST, "/orders").unwrap();
         operation.overrides(overrides).run(|_| ready(Ok(())), told).await.unwrap();
         started.elapsed()
     };
@@ -128,7 +128,7 @@ fn a_query_does_not_hide_a_contract() {
     let lost = |_| Err(Signal::from_fault(Fault::Timeout));
     assert!(
         engine
-            .endpoint("sdk", &Method::GET, "/pay?id=1")
+            .operation_for("sdk", &Method::GET, "/pay?id=1")
             .unwrap()
             .run_blocking(lost, told)
             .unwrap_err()
