@@ -5,10 +5,8 @@ use std::{
     time::SystemTime,
 };
 
-use http::{HeaderValue, Method};
-use stormless::{
-    Engine, Found, Key, Outcome, Overrides, Report, StatusCheck, StopReason, UnknownWrite,
-};
+use http::Method;
+use stormless::{Found, Key, Outcome, Overrides, Report, StatusCheck, StopReason, UnknownWrite};
 use stormless_net::client::Client;
 use tower::Layer;
 
@@ -16,7 +14,7 @@ use crate::{
     args::{ConfigArgs, NetworkArgs, PolicyArgs, parse_first_sent},
     exit::{Exit, Usage},
     log::{self, LogArgs},
-    send::{Hop, KeyArgs, Payload, RequestArgs},
+    send::{Hop, KeyArgs, Payload, RequestArgs, engine_for_one_call},
 };
 
 const HELP: &str = "\
@@ -66,7 +64,7 @@ pub fn run(mut args: Args) -> Result<Exit, Usage> {
     let policy = args.policy.layer()?;
     let mut hop = Hop::from_args(&args.request, Method::POST)?;
     let config = args.config.load()?;
-    let engine = Engine::builder(config.clone()).max_buffered(u64::MAX).metrics(false).build()?;
+    let engine = engine_for_one_call(&config)?;
     let route = hop.route(engine.routes());
     let is_guarded = match route.status_check.filter(|_| route.safety.is_write()) {
         _ if args.keys.guard => true,
@@ -83,10 +81,7 @@ pub fn run(mut args: Args) -> Result<Exit, Usage> {
     }
     let mut write = UnknownWrite::new(args.first_sent).cancel(args.cancel);
     if let Some(text) = &args.key {
-        // As lenient as for a key in a header, which is where this one came from.
-        let key = HeaderValue::from_str(text).ok().as_ref().and_then(Key::from_header);
-        write = write
-            .key(key.map_or_else(|| text.parse(), Ok).map_err(|error| Usage::of("--key", error))?);
+        write = write.key(Key::from_text(text).map_err(|error| Usage::of("--key", error))?);
     }
     if let Some(data) = args.request.body() {
         hop.payload = Payload::open(data, route.contract.limits.with(&policy).replay_limit)?;

@@ -35,18 +35,30 @@ impl Key {
         })
     }
 
+    /// A key from elsewhere in a request, taken as leniently as one in a header.
+    #[doc(hidden)]
+    pub fn from_text(text: &str) -> Result<Self, InvalidKey> {
+        HeaderValue::from_str(text).ok().as_ref().and_then(Self::from_header).ok_or(InvalidKey(()))
+    }
+
     /// The key without the quotes of a structured string, if it is one.
     #[doc(hidden)]
     pub fn bare(&self) -> Cow<'_, str> {
+        let text = self.expose().trim();
+        Self::unquote(text).map_or(text.into(), Into::into)
+    }
+
+    /// What is inside `line`, if that is a structured string.
+    #[doc(hidden)]
+    pub fn unquote(line: &str) -> Option<String> {
         let mut inner = None;
         let visitor = |item: BareItemFromInput<'_>| {
             inner = item.as_string().map(|text| text.as_str().to_owned());
             sfv::visitor::Ignored
         };
-        let text = self.expose().trim();
-        let is_quoted = text.starts_with('"')
-            && sfv::Parser::new(text).parse_item_with_visitor(visitor).is_ok();
-        inner.filter(|_| is_quoted).map_or(text.into(), Into::into)
+        let quoted = Some(line).filter(|line| line.starts_with('"'))?;
+        sfv::Parser::new(quoted).parse_item_with_visitor(visitor).ok()?;
+        inner
     }
 
     /// The key as a structured string.
@@ -72,7 +84,7 @@ impl FromStr for Key {
         if text.len() > 255 || !text.bytes().all(|byte| byte.is_ascii_graphic()) {
             return Err(InvalidKey(()));
         }
-        HeaderValue::from_str(text).ok().as_ref().and_then(Self::from_header).ok_or(InvalidKey(()))
+        Self::from_text(text)
     }
 }
 

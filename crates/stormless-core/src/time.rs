@@ -14,6 +14,12 @@ pub fn later(start: Instant, wait: Duration) -> Instant {
     start + wait.min(FOREVER)
 }
 
+/// The whole milliseconds in `time`.
+#[inline]
+pub fn millis(time: Duration) -> u64 {
+    u64::try_from(time.as_millis()).unwrap_or(u64::MAX)
+}
+
 /// A number of seconds as a duration. Negative numbers and NaN are zero.
 pub fn from_secs(secs: f64) -> Duration {
     if secs > 0.0 {

@@ -192,7 +192,7 @@ pub fn caller_timeout(headers: &HeaderMap) -> Option<Duration> {
 /// Tells the server how long this attempt will wait, and brings the other such headers that the
 /// request already has up to date.
 pub fn set_timeout(headers: &mut HeaderMap, limit: Duration) {
-    let millis = u64::try_from(limit.as_millis()).unwrap_or(u64::MAX).max(1);
+    let millis = crate::time::millis(limit).max(1);
     if has(headers, &ENVOY_TIMEOUT_MS) {
         headers.insert(ENVOY_TIMEOUT_MS, millis.into());
     }

@@ -1,7 +1,6 @@
 //! Reads the key of a request.
 
 use http::{HeaderMap, HeaderName};
-use sfv::BareItemFromInput;
 use stormless_core::Key;
 
 /// The request has two keys, or one that is not 1 to 255 visible ASCII characters.
@@ -25,13 +24,7 @@ fn parse(line: &str) -> Result<Key, Malformed> {
         return line.parse().map_err(|_| Malformed);
     }
     // Ignoring a key that does not parse would silently take the protection away.
-    let mut key = None;
-    let visitor = |item: BareItemFromInput<'_>| {
-        key = item.as_string().and_then(|text| text.as_str().parse().ok());
-        sfv::visitor::Ignored
-    };
-    sfv::Parser::new(line).parse_item_with_visitor(visitor).map_err(|_| Malformed)?;
-    key.ok_or(Malformed)
+    Key::unquote(line).and_then(|text| text.parse().ok()).ok_or(Malformed)
 }
 
 #[cfg(test)]

@@ -3,13 +3,13 @@
 use std::{
     fmt,
     io::{self, Write},
-    time::{Duration, SystemTime},
+    time::SystemTime,
 };
 
 use http::StatusCode;
 use serde_json::{Value, json};
 use stormless::{AttemptRecord, CheckRecord, Key, Outcome, Report, StopReason};
-use stormless_core::date;
+use stormless_core::{date, time::millis};
 use stormless_net::BoxError;
 
 use super::{advice::Advice, files::Destination, transport::Witness};
@@ -161,10 +161,6 @@ fn check(record: &CheckRecord) -> Value {
         "started_ms": millis(record.started()),
         "duration_ms": millis(record.duration()),
     })
-}
-
-fn millis(time: Duration) -> u64 {
-    u64::try_from(time.as_millis()).unwrap_or(u64::MAX)
 }
 
 fn write(file: Destination, report: &Value) -> io::Result<()> {

@@ -18,7 +18,7 @@ use http::{Method, Response, StatusCode};
 use stormless::{
     Config, Engine, KeyTerms, Outcome, Overrides, Policy, Report, ResponseExt, Safety, StatusCheck,
 };
-use stormless_core::{file::values::Limit, routes::Routes, time::later, upstream::Network, wire};
+use stormless_core::{file::values::Limit, time::later, upstream::Network, wire};
 use stormless_net::{
     client::Client,
     signals::{self, Signals},
@@ -163,6 +163,11 @@ impl ContractArgs {
     }
 }
 
+/// An engine with no cap on its buffers, as no other call shares them.
+pub fn engine_for_one_call(config: &Config) -> Result<Engine, Usage> {
+    Ok(Engine::builder(config.clone()).max_buffered(u64::MAX).metrics(false).build()?)
+}
+
 pub fn run(mut args: Args) -> Result<Exit, Usage> {
     if args.silent {
         args.log.log_level = LevelFilter::ERROR;
@@ -171,8 +176,8 @@ pub fn run(mut args: Args) -> Result<Exit, Usage> {
     let policy = args.policy.layer()?;
     let mut hop = Hop::from_args(&args.request, Method::GET)?;
     let config = args.config.load()?;
-    let routes = Routes::new(&config)?;
-    let route = hop.route(&routes);
+    let engine = engine_for_one_call(&config)?;
+    let route = hop.route(engine.routes());
     let limits = route.contract.limits.with(&policy);
 
     let safety = args.contract.safety(route.safety);
@@ -192,12 +197,8 @@ pub fn run(mut args: Args) -> Result<Exit, Usage> {
     crate::block_on(1, async {
         let caller = Caller {
             args: &args,
-            engine: Engine::builder(config.clone())
-                .max_buffered(u64::MAX)
-                .metrics(false)
-                .build()?,
+            engine: &engine,
             config: &config,
-            routes: &routes,
             policy,
             deadline: later(Instant::now(), limits.deadline),
             idle_timeout: limits.idle_timeout,
@@ -221,9 +222,8 @@ pub fn run(mut args: Args) -> Result<Exit, Usage> {
 
 struct Caller<'a> {
     args: &'a Args,
-    engine: Engine,
+    engine: &'a Engine,
     config: &'a Config,
-    routes: &'a Routes,
     policy: Policy,
     /// For all hops together.
     deadline: Instant,
@@ -234,7 +234,7 @@ struct Caller<'a> {
 
 impl Caller<'_> {
     fn client(&self, hop: &Hop) -> Result<Transport, Usage> {
-        let listed = hop.network(self.config, self.routes);
+        let listed = hop.network(self.config, self.engine.routes());
         let mut network = self.args.network.over(listed.clone());
         if hop.has_left_origin {
             // A client certificate is a credential too.

@@ -304,8 +304,7 @@ impl Call<'_> {
     }
 
     /// Plans a check for `pause` from now. The last one that the policy or the budget allows
-    /// is kept for when absence counts, and so is
-    /// this one if it `needs_absence`.
+    /// is kept for when absence counts, and so is this one if it `needs_absence`.
     fn plan_check(&mut self, now: Instant, pause: Duration, needs_absence: bool) -> Next {
         let (left, mut at) = (self.checks_left(), later(now, pause));
         let Some(Inquiry { settled_at, checks, .. }) = self.inquiry.as_deref() else {

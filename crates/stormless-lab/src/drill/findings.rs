@@ -220,5 +220,5 @@ impl Attempt {
 }
 
 fn millis<S: Serializer>(time: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_u64(time.as_millis().try_into().unwrap_or(u64::MAX))
+    serializer.serialize_u64(stormless_core::time::millis(*time))
 }

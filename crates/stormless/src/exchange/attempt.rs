@@ -202,15 +202,18 @@ impl<C: Client> Exchange<'_, C> {
         if !(self.plan.key.is_per_credential() && self.plan.wants_key()) {
             return Ok(());
         }
-        let sent = self.credentials_in(headers);
-        if turn.in_doubt && self.credentials.as_ref().is_some_and(|earlier| *earlier != sent) {
+        if turn.in_doubt && self.changes_credentials(headers) {
             return Err(StopReason::UnknownResult);
         }
-        self.credentials = Some(sent);
+        self.credentials = Some(self.credentials_in(headers));
         Ok(())
     }
 
-    pub(super) fn credentials_in(&self, headers: &HeaderMap) -> Credentials {
+    pub(super) fn changes_credentials(&self, headers: &HeaderMap) -> bool {
+        self.credentials.as_ref().is_some_and(|earlier| *earlier != self.credentials_in(headers))
+    }
+
+    fn credentials_in(&self, headers: &HeaderMap) -> Credentials {
         let names = self.plan.route.site.credential_headers.iter();
         names.map(|name| headers.get_all(name).iter().cloned().collect()).collect()
     }
@@ -242,13 +245,9 @@ impl<C: Client> Exchange<'_, C> {
         };
         let sent = in_time(pin!(self.client.send(sendable)), &probe, connect_by, until).await;
         self.after_fault = sent.is_err();
-        let earlier = slot.take().map(Box::new);
         let response = match sent {
-            Ok(response) => {
-                slot.insert(response.map(|body| ResponseBody::new(body, limits.idle_timeout)))
-            }
+            Ok(response) => response,
             Err(failure) => {
-                *slot = earlier.map(|boxed| *boxed);
                 let tried = self.blame_body(failure).into_tried(probe.revoke());
                 let signal = if probe.saw_success() {
                     signal::after_success(tried.signal)
@@ -259,6 +258,10 @@ impl<C: Client> Exchange<'_, C> {
             }
         };
 
+        // The earlier reply comes back if this one turns out to be cut.
+        let earlier = slot.take().map(Box::new);
+        let response =
+            slot.insert(response.map(|body| ResponseBody::new(body, limits.idle_timeout)));
         let status = response.status();
         let seen = ResponseHead {
             names: Names::of(&self.plan.route),

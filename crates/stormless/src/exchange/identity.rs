@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, header};
+use http::{HeaderMap, header};
 use stormless_core::{
     date,
     json::{Pointer, Value},
@@ -67,7 +67,7 @@ fn settle_key(
             if wanted.as_ref().is_some_and(|key| key.expose() != text) {
                 return Err("the body has another key than the one that was given".into());
             }
-            HeaderValue::from_str(text).ok().as_ref().and_then(Key::from_header)
+            Key::from_text(text).ok()
         }
         (_, Some(key), _) => Some(key.clone()),
         (_, None, Some(first)) => {
@@ -86,8 +86,7 @@ fn settle_key(
         return Ok(true);
     }
     // A server that cut it short could take two writes for one.
-    if is_wanted && key.expose().len() > plan.key.longest() && key.bare().len() > plan.key.longest()
-    {
+    if is_wanted && key.bare().len() > plan.key.longest() {
         return Err(format!(
             "the key is longer than the {} characters that the endpoint takes",
             plan.key.longest()

@@ -149,11 +149,7 @@ impl<C: Client> Exchange<'_, C> {
         }
         self.prepare(ask.number, ask.until, &mut headers, Some(aside)).await?;
         // Under other credentials the write would seem absent.
-        if self
-            .credentials
-            .as_ref()
-            .is_some_and(|earlier| *earlier != self.credentials_in(&headers))
-        {
+        if self.changes_credentials(&headers) {
             return Err(TransportError::new(Fault::Request)
                 .detail("the credentials have changed")
                 .into());

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use stormless_core::time::millis;
+
 use super::Names;
 use crate::{AttemptRecord, CheckRecord, Outcome, Report};
 
@@ -17,10 +19,6 @@ macro_rules! by_outcome {
             tracing::$level!(target: TARGET, outcome = $outcome.as_str(), $($fields)*)
         }
     };
-}
-
-fn millis(time: Duration) -> u64 {
-    u64::try_from(time.as_millis()).unwrap_or(u64::MAX)
 }
 
 pub(super) fn attempt_failed(
