@@ -2,7 +2,7 @@
 
 use std::{
     path::{Path, PathBuf},
-    time::{Duration, SystemTime},
+    time::SystemTime,
 };
 
 use stormless::{Config, Jitter, Policy};
@@ -149,8 +149,7 @@ pub fn parse_first_sent(text: &str) -> Result<SystemTime, &'static str> {
     let now = SystemTime::now();
     match date::parse(text, now) {
         None => Err("expected a time with a zone, such as 2026-03-01T12:00:00Z"),
-        // That would stretch the key's retention. A minute allows for another machine's clock.
-        Some(time) if time > now + Duration::from_secs(60) => {
+        Some(time) if date::is_future(time, now) => {
             Err("this time is in the future; check its zone")
         }
         Some(time) => Ok(time),

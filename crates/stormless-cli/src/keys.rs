@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use stormless_core::{
     Key, date,
     file::values::{Count, Limit, Wait},
+    status::Found,
 };
 use stormless_guard::{
     keys::{self, Entry, Resolution},
@@ -216,8 +217,17 @@ async fn carry_out(job: Job<'_>, store: &dyn Store) -> Result<(Value, String), B
             (json.clone(), lines.collect())
         }
         Job::Resolve(id, resolution) => {
-            let state =
-                if matches!(resolution, Resolution::NotApplied) { "absent" } else { "done" };
+            let state = match &resolution {
+                Resolution::Applied { answer, .. } => {
+                    if Found::of_stored_status(answer.status().as_u16()) != Found::Applied {
+                        log::say(format_args!(
+                            "stormless: only a 2xx or a 303 tells callers that their write happened; this answer will not"
+                        ));
+                    }
+                    "done"
+                }
+                _ => "absent",
+            };
             keys::resolve(store, id, resolution).await?;
             (json!({ "id": id.to_string(), "state": state }), format!("{id} is now {state}\n"))
         }

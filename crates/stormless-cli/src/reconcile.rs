@@ -19,7 +19,8 @@ use crate::{
 
 const HELP: &str = "\
 Give the write's own method, URL and credentials, and its body if the status check needs a value
-from it. The write is never sent.
+from it. The URL may be that of the proxy, if the configuration has its `listen` address. The write
+is never sent.
 
 Examples:
   stormless reconcile --key order-17 --first-sent 2026-03-01T12:00:00Z \\
@@ -62,9 +63,10 @@ pub struct Args {
 pub fn run(mut args: Args) -> Result<Exit, Usage> {
     args.log.start_for_command();
     let policy = args.policy.layer()?;
-    let mut hop = Hop::from_args(&args.request, Method::POST)?;
+    let hop = Hop::from_args(&args.request, Method::POST)?;
     let config = args.config.load()?;
     let engine = engine_for_one_call(&config)?;
+    let mut hop = hop.past_proxy(&config, engine.routes())?;
     let route = hop.route(engine.routes());
     let is_guarded = match route.status_check.filter(|_| route.safety.is_write()) {
         _ if args.keys.guard => true,
@@ -81,7 +83,7 @@ pub fn run(mut args: Args) -> Result<Exit, Usage> {
     }
     let mut write = UnknownWrite::new(args.first_sent).cancel(args.cancel);
     if let Some(text) = &args.key {
-        write = write.key(Key::from_text(text).map_err(|error| Usage::of("--key", error))?);
+        write = write.key(text.parse::<Key>().map_err(|error| Usage::of("--key", error))?);
     }
     if let Some(data) = args.request.body() {
         hop.payload = Payload::open(data, route.contract.limits.with(&policy).replay_limit)?;
@@ -122,8 +124,11 @@ fn next_step(report: &Report, is_guarded: bool) -> &'static str {
             "the write is absent, but could still land; try again with a --deadline that is longer than `settle`"
         }
         Some(Found::Running) => "the write is still under way; try again later",
+        Some(Found::Unknown) if is_guarded => {
+            "its run broke off, or its stored answer (such as a 5xx or a redirect) does not say whether it was applied; whoever runs the guard can look it up with `stormless keys`"
+        }
         Some(Found::Unknown) => {
-            "its run broke off or answered with a 5xx; whoever runs the guard can look it up with `stormless keys`"
+            "a hop could rewrite the value in the status check's path, so no check was made; look in the service"
         }
         _ => {
             "the status check did not say; check that the method, URL and credentials are the write's own, and try again"

@@ -142,7 +142,8 @@ impl Endpoint {
         Self { on_unknown: Some(advice.into()), ..self }
     }
 
-    /// A layer over the upstream's policy.
+    /// A layer over the upstream's policy. An endpoint has one: a second call replaces the first,
+    /// unlike [`Upstream::policy`](crate::Upstream::policy).
     pub fn policy(self, policy: Policy) -> Self {
         Self { policy, ..self }
     }

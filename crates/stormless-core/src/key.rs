@@ -35,12 +35,6 @@ impl Key {
         })
     }
 
-    /// A key from elsewhere in a request, taken as leniently as one in a header.
-    #[doc(hidden)]
-    pub fn from_text(text: &str) -> Result<Self, InvalidKey> {
-        HeaderValue::from_str(text).ok().as_ref().and_then(Self::from_header).ok_or(InvalidKey(()))
-    }
-
     /// The key without the quotes of a structured string, if it is one.
     #[doc(hidden)]
     pub fn bare(&self) -> Cow<'_, str> {
@@ -64,9 +58,15 @@ impl Key {
     /// The key as a structured string.
     #[doc(hidden)]
     pub fn quoted(&self) -> HeaderValue {
-        let escaped = self.bare().replace('\\', "\\\\").replace('"', "\\\"");
-        let mut value =
-            HeaderValue::try_from(format!("\"{escaped}\"")).unwrap_or_else(|_| self.0.clone());
+        Self::quote(&self.bare())
+    }
+
+    /// The text of a key as a structured string, whatever quotes it has itself.
+    #[doc(hidden)]
+    pub fn quote(text: &str) -> HeaderValue {
+        let escaped = text.replace('\\', "\\\\").replace('"', "\\\"");
+        let mut value = HeaderValue::try_from(format!("\"{escaped}\""))
+            .unwrap_or(HeaderValue::from_static("\"\""));
         value.set_sensitive(true);
         value
     }
@@ -80,11 +80,10 @@ impl Key {
 impl FromStr for Key {
     type Err = InvalidKey;
 
+    /// Takes any key that a request can carry, so that the key in a report always parses back.
+    /// Whether it is too long, or may have spaces, is up to the server and the contract.
     fn from_str(text: &str) -> Result<Self, InvalidKey> {
-        if text.len() > 255 || !text.bytes().all(|byte| byte.is_ascii_graphic()) {
-            return Err(InvalidKey(()));
-        }
-        Self::from_text(text)
+        HeaderValue::from_str(text).ok().as_ref().and_then(Self::from_header).ok_or(InvalidKey(()))
     }
 }
 
@@ -94,13 +93,13 @@ impl fmt::Debug for Key {
     }
 }
 
-/// The text is not 1 to 255 visible ASCII characters.
+/// The text is blank, or is not printable ASCII.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct InvalidKey(());
 
 impl fmt::Display for InvalidKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a key is 1 to 255 visible ASCII characters, with no spaces")
+        f.write_str("a key is printable ASCII text, and is not blank")
     }
 }
 

@@ -4,7 +4,7 @@ use std::{str::FromStr, time::Duration};
 
 use http::HeaderName;
 
-use crate::{ConfigError, config_error::one_of, json::Pointer, wire};
+use crate::{ConfigError, config_error::one_of, json::Pointer, policy::StatusSet, wire};
 
 /// Among which requests the server looks for an earlier use of a key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,6 +65,7 @@ pub struct KeyTerms {
     pub(crate) retention: Option<Duration>,
     pub(crate) scope: Option<KeyScope>,
     pub(crate) concurrent: Option<Concurrent>,
+    pub(crate) in_use: Option<StatusSet>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -127,6 +128,13 @@ impl KeyTerms {
         Self { concurrent: Some(concurrent), ..self }
     }
 
+    /// The statuses with which the server says that another request with the key is still running.
+    /// They are never a final answer to a key that the caller chose. Without this, only a 409 that
+    /// has a hint, or that follows a doubtful attempt, is taken to say so.
+    pub fn in_use(self, statuses: impl IntoIterator<Item = u16>) -> Self {
+        Self { in_use: Some(statuses.into_iter().collect()), ..self }
+    }
+
     /// These terms, with what they leave unstated taken from `under`.
     pub(crate) fn over(&self, under: &Self) -> Self {
         let (over, under) = (self.clone(), under.clone());
@@ -138,6 +146,7 @@ impl KeyTerms {
             retention: over.retention.or(under.retention),
             scope: over.scope.or(under.scope),
             concurrent: over.concurrent.or(under.concurrent),
+            in_use: over.in_use.or(under.in_use),
         }
     }
 

@@ -4,7 +4,8 @@ use bytes::Bytes;
 use http::{HeaderValue, Response, StatusCode, header};
 use serde_json::{Map, Value};
 
-/// An RFC 9457 problem document. It never repeats anything from the request.
+/// An RFC 9457 problem document. It repeats nothing from the request, but for the key of an
+/// unknown write.
 #[derive(Debug)]
 #[must_use]
 pub struct Problem {

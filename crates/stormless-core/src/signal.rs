@@ -235,6 +235,13 @@ impl Signal {
             && self.delivery != Some(Delivery::InDoubt)
     }
 
+    /// Whether it is a redirect that does not say that the request was carried out. 303 does say
+    /// so, and 304 is no redirect.
+    pub(crate) fn is_redirect(&self) -> bool {
+        self.status()
+            .is_some_and(|status| status.is_redirection() && !matches!(status.as_u16(), 303 | 304))
+    }
+
     /// Whether the upstream looks unwell, unless the attempt says nothing about it. A 429 comes
     /// from one that is well, and may concern a single tenant. A timeout counts only if the
     /// upstream `had_time`.
@@ -278,6 +285,8 @@ pub fn read_head(
         signal = Signal { says_unknown: true, ..signal.in_doubt() };
     }
     if signal.is_success() {
+        signal.replayed =
+            signal.is_redirect() && wire::has_member(headers, &wire::REPLAYED, "true");
         return signal;
     }
     let echoed =

@@ -23,6 +23,10 @@ pub struct Terms<'a> {
     pub key: &'a KeyTerms,
     /// The statuses that prove that nothing changed.
     pub not_applied: StatusSet,
+    /// Whether a hop on the way may send one attempt more than once.
+    pub retrying_hop: bool,
+    /// Whether the caller chose the key, so that a request of another call may be using it.
+    pub is_key_given: bool,
     /// The policy.
     pub limits: &'a Limits,
 }
@@ -56,40 +60,63 @@ impl Terms<'_> {
         (self.safety == Safety::Key).then(|| self.key.retention.unwrap_or(assumed))
     }
 
+    /// Whether the response to an attempt may be that of only one of several copies of it. Another
+    /// copy may then have been applied, or may be yet.
+    pub(crate) fn may_have_copies(&self) -> bool {
+        self.retrying_hop && self.safety.is_write()
+    }
+
     /// Judges `signal`. `in_doubt` says whether an earlier attempt may have been applied.
     pub(crate) fn judge(&self, signal: &Signal, in_doubt: bool) -> Verdict {
+        let keyed = self.safety == Safety::Key;
+        let is_stored = keyed && signal.replayed;
         if signal.is_success() {
-            return Verdict::Settled;
+            // A redirect, as to a login page, says nothing about any other attempt.
+            return if signal.is_redirect() && !is_stored {
+                Verdict::Rejected
+            } else {
+                Verdict::Settled
+            };
         }
-        let failed = |not_applied: bool, transient| Verdict::Failed {
-            may_have_arrived: signal
-                .delivery
-                .map_or(!not_applied, |told| told == Delivery::InDoubt),
-            transient,
-        };
         if let Kind::Fault(fault) = signal.kind {
-            return failed(false, signal.transient.unwrap_or(fault.is_transient()));
+            return Verdict::Failed {
+                may_have_arrived: signal.delivery != Some(Delivery::NotApplied),
+                transient: signal.transient.unwrap_or(fault.is_transient()),
+            };
         }
         let status = signal.meant_status();
         let is_in = |set: &StatusSet| status.is_some_and(|status| set.contains(status));
-        let keyed = self.safety == Safety::Key;
         let rejection = (signal.kind == Kind::Rejection
             || status.is_some_and(|status| status.is_client_error()))
             && signal.delivery != Some(Delivery::InDoubt);
-        if keyed && signal.replayed && rejection {
+        if is_stored && rejection {
             return Verdict::Settled;
         }
         // A stored answer belongs to a request that ran, whatever its status usually means.
         let not_applied = is_in(&self.not_applied) && !signal.replayed;
-        let meets_itself =
-            keyed && status == Some(StatusCode::CONFLICT) && (signal.hint.is_some() || in_doubt);
-        let usually_transient = not_applied || meets_itself || is_in(&self.limits.retry_on);
+        let key_in_use = keyed && self.may_mean_key_in_use(signal, in_doubt);
+        let usually_transient = not_applied || key_in_use || is_in(&self.limits.retry_on);
         let transient = signal.transient.unwrap_or(usually_transient);
         if rejection && !transient {
-            Verdict::Rejected
-        } else {
-            // The request that holds the key may be running, even if this one did nothing.
-            failed(not_applied && !meets_itself, transient)
+            return Verdict::Rejected;
         }
+        let may_have_arrived = match signal.delivery {
+            _ if self.may_have_copies() => true,
+            Some(delivery) => delivery == Delivery::InDoubt,
+            // The request that holds the key may be running, even if this one did nothing.
+            None => key_in_use || !not_applied,
+        };
+        Verdict::Failed { may_have_arrived, transient }
+    }
+
+    /// Whether `signal` may say that another request with the same key is still running.
+    fn may_mean_key_in_use(&self, signal: &Signal, in_doubt: bool) -> bool {
+        let Some(status) = signal.meant_status() else { return false };
+        let is_conflict = status == StatusCode::CONFLICT;
+        let is_declared = self.key.in_use.is_some_and(|statuses| statuses.contains(status));
+        if in_doubt || self.retrying_hop {
+            return is_conflict || is_declared;
+        }
+        (is_conflict && signal.hint.is_some()) || (is_declared && self.is_key_given)
     }
 }

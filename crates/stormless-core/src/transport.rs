@@ -34,6 +34,8 @@ struct State {
     downloading: AtomicBool,
     redirected: AtomicBool,
     succeeded: AtomicBool,
+    watches_body: AtomicBool,
+    body_polled: AtomicBool,
 }
 
 /// What a request is sent for.
@@ -55,6 +57,7 @@ impl Probe {
     #[doc(hidden)]
     pub fn new(purpose: Purpose, after_fault: bool, idle_timeout: Duration) -> Self {
         let (delivery, downloading, redirected, succeeded) = Default::default();
+        let (watches_body, body_polled) = Default::default();
         Self(Arc::new(State {
             purpose,
             after_fault,
@@ -63,6 +66,8 @@ impl Probe {
             downloading,
             redirected,
             succeeded,
+            watches_body,
+            body_polled,
         }))
     }
 
@@ -91,7 +96,8 @@ impl Probe {
     }
 
     /// Takes back one `release`: the request provably was not processed, as when HTTP/2 refuses
-    /// its stream.
+    /// its stream. A GOAWAY error from hyper is no such proof by itself, since hyper can report it
+    /// for a request that it has already sent.
     pub fn take_back(&self) {
         let _ = self.0.delivery.fetch_update(SeqCst, SeqCst, |state| state.checked_sub(SEND));
     }
@@ -129,6 +135,28 @@ impl Probe {
     #[doc(hidden)]
     pub fn follows_fault(&self) -> bool {
         self.0.after_fault
+    }
+
+    /// The transport is about to get the request, and will want to know whether its body was polled.
+    #[doc(hidden)]
+    pub fn watch_body(&self) {
+        self.0.body_polled.store(false, SeqCst);
+        self.0.watches_body.store(true, SeqCst);
+    }
+
+    #[doc(hidden)]
+    pub fn watches_body(&self) -> bool {
+        self.0.watches_body.load(SeqCst)
+    }
+
+    #[doc(hidden)]
+    pub fn note_body_polled(&self) {
+        self.0.body_polled.store(true, SeqCst);
+    }
+
+    #[doc(hidden)]
+    pub fn was_body_polled(&self) -> bool {
+        self.0.body_polled.load(SeqCst)
     }
 
     /// The head of a success has arrived, and the transport holds it back while it reads the body.
@@ -200,6 +228,35 @@ impl TransportError {
             Some(io) => Self::new(fault).detail(io.kind()),
             None => Self::new(fault),
         }
+    }
+
+    /// The server's refusal of the client's certificate, if `error` comes from a TLS alert that
+    /// says so. RFC 8446 (section 6.2) defines these alerts as failures of the handshake, after
+    /// which a server reads no request.
+    ///
+    /// The alert is recognised by rustls's words for it, as h2 passes on only an error's text.
+    #[doc(hidden)]
+    pub fn of_refused_certificate(error: &(dyn Error + 'static)) -> Option<Self> {
+        let text = Self::causes(error).last()?.to_string();
+        let alert = text.strip_prefix("received fatal alert: ")?;
+        let is_about_certificate = matches!(
+            alert,
+            "AccessDenied"
+                | "BadCertificate"
+                | "CertificateExpired"
+                | "CertificateRequired"
+                | "CertificateRevoked"
+                | "CertificateUnknown"
+                | "DecryptError"
+                | "UnknownCA"
+                | "UnsupportedCertificate"
+        );
+        if !is_about_certificate {
+            return None;
+        }
+        Some(Self::new(Fault::Certificate).detail(format_args!(
+            "the server refused ours ({alert}); check the client certificate"
+        )))
     }
 
     /// `error` and its sources, with those that `io::Error::source` skips.

@@ -23,6 +23,7 @@ pub struct Upstream {
     /// What it says counts wherever this upstream says nothing.
     pub(crate) preset: Option<Box<Upstream>>,
     pub(crate) not_applied: Option<StatusSet>,
+    pub(crate) retrying_hop: bool,
     pub(crate) key: KeyTerms,
     pub(crate) dialect: Dialect,
     pub(crate) shared_pause: Option<SharedPause>,
@@ -50,6 +51,7 @@ impl Upstream {
             policies: Vec::new(),
             preset: None,
             not_applied: None,
+            retrying_hop: false,
             key: KeyTerms::new(),
             dialect: Dialect::default(),
             shared_pause: None,
@@ -67,7 +69,8 @@ impl Upstream {
         self
     }
 
-    /// Adds a layer over the configuration's policy.
+    /// Adds a layer over the configuration's policy. Layers stack: a second call keeps what the first
+    /// stated, unless it states that too. [`Endpoint::policy`] differs in this.
     pub fn policy(mut self, policy: Policy) -> Self {
         self.policies.push(policy);
         self
@@ -76,6 +79,16 @@ impl Upstream {
     /// The statuses, 400 to 599, that all its endpoints send only before doing anything.
     pub fn not_applied(self, statuses: impl IntoIterator<Item = u16>) -> Self {
         Self { not_applied: Some(statuses.into_iter().collect()), ..self }
+    }
+
+    /// Declares that a balancer, gateway or service mesh on the way may send one request more than
+    /// once. Default: none does.
+    ///
+    /// A response is then that of one copy, and another copy may have been applied. So no refusal
+    /// of a write counts as proof: not `Stormless-Not-Applied`, [`not_applied`](Self::not_applied),
+    /// a 4xx or a redirect. A success, a replay, a status check and a failure to connect still do.
+    pub fn retrying_hop(self, may_resend: bool) -> Self {
+        Self { retrying_hop: may_resend, ..self }
     }
 
     /// How its endpoints take keys, wherever their own terms say nothing. This makes none of them

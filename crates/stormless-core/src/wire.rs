@@ -13,6 +13,9 @@ pub const FIRST_SENT: HeaderName = HeaderName::from_static("stormless-first-sent
 /// Request: the write that a look-up at the guard is about. It has the method, the key's header and
 /// the path below the look-up's own prefix, with spaces between them.
 pub const WRITE: HeaderName = HeaderName::from_static("stormless-write");
+/// Request and response: the key that a look-up at the guard is about. A hop may rewrite a path,
+/// so this wins over the key there.
+pub const KEY: HeaderName = HeaderName::from_static("stormless-key");
 /// Response: the id of an attempt that changed nothing.
 pub const NOT_APPLIED: HeaderName = HeaderName::from_static("stormless-not-applied");
 /// Response: the call's outcome.

@@ -1,14 +1,17 @@
 //! What is stored about a request, and its answer. `docs/stores.md` describes both formats.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::{Buf, BufMut, Bytes};
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode, header, request, response};
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
-use stormless_core::{Key, wire};
+use stormless_core::{Key, status::Found, wire};
 
 use crate::{Body, scope::Scope};
 
 const MAX_PATH: usize = 512;
+/// The header under which [`Answer::follow_up`] is stored.
+const FOLLOW_UP: HeaderName = HeaderName::from_static("stormless-follow-up");
 
 /// What is kept of a keyed request: enough to recognise it, and to look its write up.
 #[derive(Debug, Deserialize, Serialize)]
@@ -20,6 +23,28 @@ pub(crate) struct Summary {
     pub path: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub correlation_id: Option<String>,
+    /// The earlier requests with this key, whose redirects led to this one.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub redirects: Vec<Redirect>,
+}
+
+/// An earlier request with the same key, and the redirect that it got.
+#[derive(Debug, Deserialize, Serialize)]
+pub(crate) struct Redirect {
+    fingerprint: String,
+    pub path: String,
+    /// In base64.
+    answer: String,
+}
+
+impl Redirect {
+    pub(crate) fn new(fingerprint: String, path: String, answer: &[u8]) -> Self {
+        Self { fingerprint, path, answer: BASE64_STANDARD.encode(answer) }
+    }
+
+    pub(crate) fn answer(&self) -> Option<Bytes> {
+        BASE64_STANDARD.decode(&self.answer).ok().map(Into::into)
+    }
 }
 
 /// A path as it is stored: without the key, and no longer than it need be.
@@ -47,6 +72,7 @@ impl Summary {
             method: head.method.to_string(),
             path: masked(head.uri.path(), key),
             correlation_id: id.map(Into::into),
+            redirects: Vec::new(),
         }
     }
 
@@ -58,9 +84,18 @@ impl Summary {
         serde_json::from_str(text).ok()
     }
 
-    pub(crate) fn is_same_request(&self, other: &Self) -> bool {
-        self.fingerprint == other.fingerprint && self.binding == other.binding
+    /// The earlier request that had this fingerprint, if one did.
+    pub(crate) fn redirect_of(&self, fingerprint: &str) -> Option<&Redirect> {
+        self.redirects.iter().find(|earlier| earlier.fingerprint == fingerprint)
     }
+}
+
+/// Whether a stored answer with this status leaves its key unknown, for an operator to resolve. A
+/// 301 or 302 is left out, as it is the usual answer to a form that was taken.
+///
+/// The stores' indexes of doubtful answers have the same list.
+pub(crate) fn is_doubtful(status: StatusCode) -> bool {
+    matches!(status.as_u16(), 307 | 308 | 408 | 429 | 500..)
 }
 
 /// A service's answer, as it is replayed.
@@ -70,6 +105,8 @@ pub(crate) struct Answer {
     trailers: HeaderMap,
     /// None if it was too large to store.
     body: Option<Bytes>,
+    /// For a redirect, the fingerprint of the request that may follow it.
+    pub follow_up: Option<String>,
 }
 
 impl Answer {
@@ -91,20 +128,52 @@ impl Answer {
             fields
         };
         let mut headers = kept(&head.headers);
+        headers.remove(FOLLOW_UP);
         if content.is_none() {
             for name in [header::CONTENT_LENGTH, header::CONTENT_ENCODING, header::TRAILER] {
                 headers.remove(name);
             }
         }
         let trailers = content.map(|(_, trailers)| kept(trailers)).unwrap_or_default();
-        Self { status: head.status, headers, trailers, body: content.map(|(body, _)| body.clone()) }
+        let body = content.map(|(body, _)| body.clone());
+        Self { status: head.status, headers, trailers, body, follow_up: None }
     }
 
     pub(crate) fn status(&self) -> StatusCode {
         self.status
     }
 
-    pub(crate) fn encode(&self) -> Bytes {
+    /// The status of an encoded answer, without decoding the rest.
+    pub(crate) fn status_of(mut encoded: &[u8]) -> Option<StatusCode> {
+        StatusCode::from_u16(encoded.try_get_u16().ok()?).ok()
+    }
+
+    /// What it says about its write.
+    pub(crate) fn effect(&self) -> Found {
+        let found = Found::of_stored_status(self.status.as_u16());
+        // An outcome means that the service has relayed the answer to a call of its own. That call's
+        // refusal does not say what the service had done by then.
+        let is_relayed = wire::has(&self.headers, &wire::OUTCOME);
+        if self.says_unknown() || (is_relayed && found == Found::Refused) {
+            Found::Unknown
+        } else {
+            found
+        }
+    }
+
+    /// Whether its key counts as unknown to operators.
+    pub(crate) fn leaves_key_unknown(&self) -> bool {
+        is_doubtful(self.status) || self.says_unknown()
+    }
+
+    fn says_unknown(&self) -> bool {
+        wire::has_member(&self.headers, &wire::OUTCOME, "unknown")
+    }
+
+    pub(crate) fn encode(mut self) -> Bytes {
+        if let Some(Ok(fingerprint)) = self.follow_up.map(HeaderValue::try_from) {
+            self.headers.insert(FOLLOW_UP, fingerprint);
+        }
         let mut bytes = Vec::with_capacity(256 + self.body.as_ref().map_or(0, Bytes::len));
         bytes.put_u16(self.status.as_u16());
         bytes.put_u8(self.body.is_some().into());
@@ -138,8 +207,10 @@ impl Answer {
         }
         let status = StatusCode::from_u16(bytes.try_get_u16().ok()?).ok()?;
         let has_body = bytes.try_get_u8().ok()? == 1;
-        let (headers, trailers) = (fields(&mut bytes)?, fields(&mut bytes)?);
-        Some(Self { status, headers, trailers, body: has_body.then_some(bytes) })
+        let (mut headers, trailers) = (fields(&mut bytes)?, fields(&mut bytes)?);
+        let follow_up = wire::take(&mut headers, &FOLLOW_UP);
+        let follow_up = follow_up.and_then(|value| Some(value.to_str().ok()?.to_owned()));
+        Some(Self { status, headers, trailers, body: has_body.then_some(bytes), follow_up })
     }
 
     /// The answer to a later request, which has `key_line` in `key_header`.
@@ -148,7 +219,7 @@ impl Answer {
         key_header: &HeaderName,
         key_line: &HeaderValue,
     ) -> Response<Body<B>> {
-        let Self { status, mut headers, trailers, body } = self;
+        let Self { status, mut headers, trailers, body, .. } = self;
         if let Some(echo) = headers.get_mut(key_header) {
             *echo = key_line.clone();
         }

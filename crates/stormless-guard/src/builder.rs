@@ -7,8 +7,9 @@ use std::{
 };
 
 use http::{HeaderName, Method, request::Parts};
-use stormless_core::{policy::StatusSet, time::FOREVER, wire};
+use stormless_core::{time::FOREVER, wire};
 use tokio::sync::{Semaphore, watch};
+use tracing::Instrument;
 
 use crate::{
     admission::{Memory, Turns},
@@ -55,7 +56,8 @@ pub(crate) struct Settings {
     pub key_header: HeaderName,
     pub methods: Vec<Method>,
     pub require_key: bool,
-    pub release_on: StatusSet,
+    pub release_on: Vec<u16>,
+    pub retrying_hop: Option<RetryingHop>,
     pub retention: Duration,
     pub lease: Duration,
     pub run_timeout: Duration,
@@ -66,6 +68,31 @@ pub(crate) struct Settings {
     pub max_in_flight: Option<usize>,
     pub max_queued: usize,
     pub scope_advice: Option<String>,
+}
+
+/// Where a hop stands that may send one request more than once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum RetryingHop {
+    /// Between the callers and the guard. Another guard may have another copy of a request, so a
+    /// refusal comes with `Stormless-Outcome: unknown` in place of proof. Keys work as usual.
+    Front,
+    /// Between the guard and the service. Nothing that the service answers frees a key, and a 4xx
+    /// is stored with `Stormless-Outcome: unknown`. The guard cannot keep such a hop from running a
+    /// write twice.
+    Behind,
+    /// On both sides.
+    Both,
+}
+
+impl RetryingHop {
+    pub(crate) fn is_in_front(self) -> bool {
+        self != Self::Behind
+    }
+
+    pub(crate) fn is_behind(self) -> bool {
+        self != Self::Front
+    }
 }
 
 /// Builds a [`Guard`].
@@ -115,7 +142,8 @@ impl GuardBuilder {
             key_header: wire::IDEMPOTENCY_KEY,
             methods: vec![Method::POST, Method::PATCH],
             require_key: false,
-            release_on: [401, 403, 429].into_iter().collect(),
+            release_on: vec![401, 403, 429],
+            retrying_hop: None,
             retention: Duration::from_secs(24 * 3600),
             lease: Duration::from_secs(30),
             run_timeout: Duration::from_secs(300),
@@ -150,11 +178,20 @@ impl GuardBuilder {
         self.with(|settings| settings.require_key = is_required)
     }
 
-    /// The statuses, 400 to 599, that the service sends **only before doing anything**. They are
-    /// not stored, and they free the key. Other numbers are ignored.
+    /// The statuses that the service sends **only before doing anything**: any from 400 to 599, 307
+    /// and 308. They are not stored, and they free the key. Other numbers are ignored.
     /// Default: 401, 403 and 429.
     pub fn release_on(self, statuses: impl IntoIterator<Item = u16>) -> Self {
-        self.with(|settings| settings.release_on = statuses.into_iter().collect())
+        let may_release = |status: &u16| matches!(status, 307 | 308 | 400..600);
+        self.with(|settings| {
+            settings.release_on = statuses.into_iter().filter(may_release).collect()
+        })
+    }
+
+    /// Declares a balancer, gateway or service mesh that may send one request more than once, so
+    /// that the refusal of one copy is not taken for proof. Default: there is none.
+    pub fn retrying_hop(self, hop: RetryingHop) -> Self {
+        self.with(|settings| settings.retrying_hop = Some(hop))
     }
 
     /// How long an answer is replayed. After that, its key runs as a new one. Default: 24 h.
@@ -238,12 +275,13 @@ impl GuardBuilder {
 }
 
 impl Shared {
-    /// Runs `work` to its end whatever becomes of the caller. A shutdown waits for it.
+    /// Runs `work` to its end whatever becomes of the caller, within the caller's tracing span. A
+    /// shutdown waits for it.
     pub(crate) fn spawn<T: Send + 'static>(
         &self,
         work: impl Future<Output = T> + Send + 'static,
     ) -> tokio::task::JoinHandle<T> {
-        let alive = self.work.subscribe();
+        let (alive, work) = (self.work.subscribe(), work.in_current_span());
         tokio::spawn(async move {
             let _alive = alive;
             work.await

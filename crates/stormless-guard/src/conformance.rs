@@ -65,6 +65,7 @@ pub async fn check<S: Store>(first: S, second: S) -> Checked {
     only_the_owner_changes_a_claim(a, b).await?;
     a_lapsed_claim_is_unknown_and_stays(a, b).await?;
     retention_ends_and_not_before(a, b).await?;
+    only_a_done_record_is_replaced_and_only_once(a, b).await?;
     listing_finds_every_record(&stores).await?;
     one_of_many_wins(&stores).await
 }
@@ -103,6 +104,30 @@ async fn is_powerless(store: &impl Store, claim: &Claim) -> Result<bool, Violati
     Ok(!(store.renew(id, token, Duration::ZERO).await?
         | store.finish(id, token, b"stale", LONG).await?
         | store.release(id, token).await?))
+}
+
+async fn only_a_done_record_is_replaced_and_only_once(a: &impl Store, b: &impl Store) -> Checked {
+    let first = claimed(a, LONG).await?;
+    let (second, third) = (rival(&first)?, rival(&first)?);
+    match b.replace(&first.token, &second).await {
+        Err(error) if error.is_unsupported() => return Ok(()),
+        replaced => expect(!replaced?, "a claimed record is not replaced")?,
+    }
+    a.finish(&first.id, &first.token, b"first", LONG).await?;
+    expect(!b.replace(&third.token, &second).await?, "replacing takes the record's token")?;
+    expect(b.replace(&first.token, &second).await?, "a done record can be replaced")?;
+    let record = a.get(&first.id).await?;
+    expect(
+        record.is_some_and(|record| {
+            (record.token, record.state, record.request)
+                == (second.token, State::Running, second.request)
+        }),
+        "a replaced record is the new claim",
+    )?;
+    b.finish(&second.id, &second.token, b"second", SHORT).await?;
+    expect(!a.replace(&first.token, &third).await?, "a record is replaced only once")?;
+    sleep(SHORT * 2).await;
+    expect(!a.replace(&second.token, &third).await?, "an expired record is not replaced")
 }
 
 async fn records_come_back_as_they_went_in(a: &impl Store, b: &impl Store) -> Checked {

@@ -2,39 +2,30 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use http::{HeaderValue, Request, Response, request::Parts};
 use stormless_core::{Key, time::FOREVER, wire};
 use tokio::time::{Instant, timeout};
 
 use crate::{
-    Body, CallerDeadline, NotApplied,
+    Body, CallerDeadline, NotApplied, RetryingHop,
     admission::{Reserved, Turn},
     answer::{Answer, Summary},
     body::{InnerBody, Unread},
     builder::Shared,
-    fingerprint::Subject,
     hold::{Claimed, timed},
     key,
+    keyed::Keyed,
     layer::InnerService,
     observe::{self, TARGET},
+    redirect::{self, Followed},
     refusal::Refusal,
     run::{self, Run},
     status,
-    store::{Claim, KeyId, Record, State, Token},
+    store::{Claim, Record, State, Token},
 };
 
-/// A larger body is hashed off the runtime's threads.
-const INLINE_HASH_LIMIT: usize = 64 << 10;
-
 type Handled<R> = Result<Response<Body<R>>, Refusal>;
-
-/// A keyed request, once its body has been read.
-pub(crate) struct Keyed {
-    pub id: KeyId,
-    pub summary: Summary,
-    key_line: HeaderValue,
-    _memory: Reserved,
-}
 
 pub(crate) async fn handle<S: InnerService<B>, B: InnerBody>(
     guard: Arc<Shared>,
@@ -48,10 +39,24 @@ pub(crate) async fn handle<S: InnerService<B>, B: InnerBody>(
     }
     let mut response =
         route(&guard, inner, request).await.unwrap_or_else(|refusal| refuse(&guard, refusal));
-    if let Some((NotApplied, id)) = response.extensions_mut().remove().zip(attempt_id) {
-        response.headers_mut().insert(wire::NOT_APPLIED, id);
-        // Lets a guard further out tell this proof from its own service's, should it be relayed.
-        response.headers_mut().entry(wire::OUTCOME).or_insert(HeaderValue::from_static("failed"));
+    let (hop, is_not_applied) =
+        (guard.settings.retrying_hop, response.extensions_mut().remove::<NotApplied>().is_some());
+    let headers = response.headers_mut();
+    if hop.is_some() {
+        // The service's own proof, for a request that was passed on, is about one copy too.
+        wire::take(headers, &wire::NOT_APPLIED);
+    }
+    match attempt_id.filter(|_| is_not_applied) {
+        // Another copy of this attempt may be running at another guard.
+        Some(_) if hop.is_some_and(RetryingHop::is_in_front) => {
+            headers.insert(wire::OUTCOME, HeaderValue::from_static("unknown"));
+        }
+        Some(id) => {
+            headers.insert(wire::NOT_APPLIED, id);
+            // Lets a guard further out tell this proof from its own service's, should it be relayed.
+            headers.entry(wire::OUTCOME).or_insert(HeaderValue::from_static("failed"));
+        }
+        None => {}
     }
     response
 }
@@ -107,7 +112,9 @@ async fn route<S: InnerService<B>, B: InnerBody>(
         Some(turn) => turn,
         None => {
             // A key that is already taken needs no turn.
-            if let Ok(Some(record)) = timed("look up", guard.keeper.store().get(&keyed.id)).await {
+            if let Ok(Some(record)) = timed("look up", guard.keeper.store().get(&keyed.id)).await
+                && redirect::followed_by(&keyed.summary, &record).is_none()
+            {
                 return answer_from(guard, &keyed, record);
             }
             guard.turns.wait(deadline).await?
@@ -144,50 +151,50 @@ async fn take_in<B: InnerBody>(
     key: &Key,
     body: B,
 ) -> Result<(Keyed, Body<B>), Refusal> {
-    let settings = &guard.settings;
     let scope = (guard.scope)(head).ok_or(Refusal::ScopeMissing)?;
     guard.memory.check()?;
     let (body, memory) = receive(guard, body).await?;
-    let (subject, data) = (Subject::of(head), body.whole().ok_or(Refusal::BodyTooLarge)?.0.clone());
-    let (fingerprint, memory) = if data.len() <= INLINE_HASH_LIMIT {
-        (subject.fingerprint(&data), memory)
-    } else {
-        // Both stay taken until the hash is done, even if the caller leaves.
-        let place = guard.hashers.clone().acquire_owned().await;
-        let hash = move || {
-            let _place = place;
-            (subject.fingerprint(&data), memory)
-        };
-        tokio::task::spawn_blocking(hash).await.map_err(|_| Refusal::Overloaded)?
-    };
-    let keyed = Keyed {
-        id: scope.id_of(key),
-        summary: Summary::new(head, key, &scope, fingerprint),
-        key_line: head.headers.get(&settings.key_header).unwrap_or(key.header_value()).clone(),
-        _memory: memory,
-    };
-    Ok((keyed, body))
+    let data = body.whole().ok_or(Refusal::BodyTooLarge)?.0.clone();
+    Ok((Keyed::new(guard, head, (key, &scope), (data, memory)).await?, body))
 }
 
 async fn claim_and_run<S: InnerService<B>, B: InnerBody>(
     guard: Arc<Shared>,
     inner: S,
     request: Request<Body<B>>,
-    keyed: Keyed,
+    mut keyed: Keyed,
     turn: Turn,
 ) -> Handled<S::Body> {
     if run::is_too_late(&request) {
         return Err(Refusal::CallerGone);
     }
-    let token = Token::random().ok_or(Refusal::StoreUnavailable)?;
-    let claim = Claim::running(keyed.id, token, keyed.summary.encode(), guard.settings.lease);
-    match guard.keeper.claim(&guard, claim).await.map_err(|_| Refusal::StoreUnavailable)? {
+    let mut claimed = claim(&guard, &keyed, None).await?;
+    if let Claimed::Taken(record) = &claimed
+        && let Some((followed, redirects)) = redirect::followed_by(&keyed.summary, record)
+    {
+        keyed.summary.redirects = redirects;
+        claimed = claim(&guard, &keyed, Some(followed)).await?;
+    }
+    match claimed {
         Claimed::Ours(hold) => Ok(Run { guard: &guard, keyed: Some(&keyed), hold, turn }
             .complete(inner, request)
             .await),
         Claimed::Taken(record) => answer_from(&guard, &keyed, record),
         Claimed::Busy => Err(Refusal::KeyInUse),
     }
+}
+
+async fn claim(
+    guard: &Arc<Shared>,
+    keyed: &Keyed,
+    followed: Option<Followed>,
+) -> Result<Claimed, Refusal> {
+    let token = Token::random().ok_or(Refusal::StoreUnavailable)?;
+    let claim = Claim::running(keyed.id, token, keyed.summary.encode(), guard.settings.lease);
+    guard.keeper.claim(guard, claim, followed).await.map_err(|error| {
+        // In a store that cannot replace a record, the key stays with its first request.
+        if error.is_unsupported() { Refusal::KeyReused } else { Refusal::StoreUnavailable }
+    })
 }
 
 /// The answer to a request whose key has a record. Nothing about that record shows unless the
@@ -197,11 +204,32 @@ fn answer_from<R>(guard: &Shared, keyed: &Keyed, record: Record) -> Handled<R> {
         tracing::error!(target: TARGET, id = %keyed.id, "a key's record cannot be read");
         Refusal::RecordDamaged
     };
+    let replay = |answer: Bytes| {
+        guard.memory.check()?;
+        let mut memory = Reserved::default();
+        guard.memory.overdraw(&mut memory, answer.len());
+        let answer = Answer::decode(answer).ok_or_else(damaged)?;
+        observe::request("replayed");
+        let replay = answer.replay(&guard.settings.key_header, &keyed.key_line);
+        Ok(replay.map(|body| body.counted(memory)))
+    };
     // A cancellation has never seen the request.
-    if record.state != State::Cancelled
-        && !Summary::decode(&record.request).ok_or_else(damaged)?.is_same_request(&keyed.summary)
-    {
-        return Err(Refusal::KeyReused);
+    if record.state != State::Cancelled {
+        let stored = Summary::decode(&record.request).ok_or_else(damaged)?;
+        // This comes first, so that another caller cannot learn whether its request matches.
+        if stored.binding != keyed.summary.binding {
+            return Err(Refusal::OtherCredentials);
+        }
+        if let Some(earlier) = stored.redirect_of(&keyed.summary.fingerprint) {
+            return replay(earlier.answer().ok_or_else(damaged)?);
+        }
+        // Another copy of this follow-up took the key first, and has given it back since.
+        if redirect::followed_by(&keyed.summary, &record).is_some() {
+            return Err(Refusal::KeyInUse);
+        }
+        if stored.fingerprint != keyed.summary.fingerprint {
+            return Err(Refusal::KeyReused);
+        }
     }
     match record.state {
         State::Running => Err(Refusal::KeyInUse),
@@ -210,15 +238,7 @@ fn answer_from<R>(guard: &Shared, keyed: &Keyed, record: Record) -> Handled<R> {
             run::log_unknown(keyed, "a caller retried a key whose first run's fate is unknown");
             Err(Refusal::KeyUnknown)
         }
-        State::Done(answer) => {
-            guard.memory.check()?;
-            let mut memory = Reserved::default();
-            guard.memory.overdraw(&mut memory, answer.len());
-            let answer = Answer::decode(answer).ok_or_else(damaged)?;
-            observe::request("replayed");
-            let replay = answer.replay(&guard.settings.key_header, &keyed.key_line);
-            Ok(replay.map(|body| body.counted(memory)))
-        }
+        State::Done(answer) => replay(answer),
     }
 }
 

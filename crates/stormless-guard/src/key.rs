@@ -21,10 +21,18 @@ pub(crate) fn read(headers: &HeaderMap, name: &HeaderName) -> Result<Option<Key>
 /// The key in its quoted or its bare form.
 fn parse(line: &str) -> Result<Key, Malformed> {
     if !line.starts_with('"') {
-        return line.parse().map_err(|_| Malformed);
+        return of_text(line);
     }
     // Ignoring a key that does not parse would silently take the protection away.
-    Key::unquote(line).and_then(|text| text.parse().ok()).ok_or(Malformed)
+    of_text(&Key::unquote(line).ok_or(Malformed)?)
+}
+
+/// The key that is exactly `text`.
+pub(crate) fn of_text(text: &str) -> Result<Key, Malformed> {
+    if text.len() > 255 || !text.bytes().all(|byte| byte.is_ascii_graphic()) {
+        return Err(Malformed);
+    }
+    text.parse().map_err(|_| Malformed)
 }
 
 #[cfg(test)]

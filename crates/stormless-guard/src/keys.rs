@@ -7,12 +7,12 @@ use std::{
 
 use bytes::Bytes;
 use http::{HeaderMap, Response, StatusCode};
-use stormless_core::wire;
+use stormless_core::{status::Found, wire};
 
 use crate::{
     answer::{Answer, Summary},
     refusal::mark_final,
-    store::{KeyId, Record, State, Store, StoreError},
+    store::{Claim, KeyId, Record, State, Store, StoreError, Token},
 };
 
 pub(crate) const PURGE_BATCH: u32 = 1000;
@@ -23,7 +23,8 @@ pub(crate) const PURGE_BATCH: u32 = 1000;
 pub enum KeyState {
     /// It is claimed, and its lease has not lapsed.
     Running,
-    /// Its run broke off, or its guard died. It waits to be [resolved](resolve).
+    /// Its run broke off, its guard died, or its stored answer, such as a 5xx, does not say whether
+    /// the write happened. It waits to be [resolved](resolve).
     Unknown,
     /// Its answer is stored.
     Done,
@@ -86,16 +87,15 @@ impl Entry {
             Some(summary) => (Some(summary.method), Some(summary.path), summary.correlation_id),
             None => (None, None, None),
         };
-        let state = KeyState::of(&record.state);
-        let status = if let State::Done(answer) = record.state {
-            Answer::decode(answer).map(|answer| answer.status())
-        } else {
-            None
+        let answer = stored_answer(&record);
+        let state = match &answer {
+            Some(answer) if answer.leaves_key_unknown() => KeyState::Unknown,
+            _ => KeyState::of(&record.state),
         };
         Self {
             id,
             state,
-            status,
+            status: answer.map(|answer| answer.status()),
             method,
             path,
             correlation_id,
@@ -103,6 +103,10 @@ impl Entry {
             ends_at: record.ends_at,
         }
     }
+}
+
+fn stored_answer(record: &Record) -> Option<Answer> {
+    if let State::Done(answer) = &record.state { Answer::decode(answer.clone()) } else { None }
 }
 
 /// What an operator has found out about an unknown key.
@@ -168,9 +172,13 @@ pub async fn list(
     only_claimed: bool,
     mut visit: impl FnMut(Entry) -> bool,
 ) -> Result<(), StoreError> {
-    let mut cursor = None;
+    let (mut cursor, mut lists_doubtful) = (None, false);
     loop {
-        let page = store.list(only_claimed, cursor.as_deref()).await?;
+        let page = if lists_doubtful {
+            store.list_doubtful(cursor.as_deref()).await?
+        } else {
+            store.list(only_claimed, cursor.as_deref()).await?
+        };
         for id in page.ids {
             if show(store, id).await?.is_some_and(|entry| !visit(entry)) {
                 return Ok(());
@@ -178,12 +186,16 @@ pub async fn list(
         }
         cursor = page.next;
         if cursor.is_none() {
-            return Ok(());
+            if lists_doubtful || !only_claimed {
+                return Ok(());
+            }
+            lists_doubtful = true;
         }
     }
 }
 
-/// Settles an unknown key. Its late owner, should it wake, can then change nothing.
+/// Settles an unknown key, or one whose stored answer does not say whether the write happened. Its
+/// late owner, should it wake, can then change nothing.
 ///
 /// # Errors
 ///
@@ -193,10 +205,13 @@ pub async fn resolve(
     id: KeyId,
     resolution: Resolution,
 ) -> Result<(), ResolveError> {
-    let token = match store.get(&id).await.map_err(ResolveError::Store)? {
-        Some(record) if record.state == State::Unknown => record.token,
-        Some(record) => return Err(ResolveError::NotUnknown(KeyState::of(&record.state))),
-        None => return Err(ResolveError::Absent),
+    let record = store.get(&id).await.map_err(ResolveError::Store)?.ok_or(ResolveError::Absent)?;
+    let token = if record.state == State::Unknown {
+        record.token
+    } else if stored_answer(&record).is_some_and(|answer| answer.effect() == Found::Unknown) {
+        reopen(store, id, record).await?
+    } else {
+        return Err(ResolveError::NotUnknown(KeyState::of(&record.state)));
     };
     let is_settled = match resolution {
         Resolution::NotApplied => store.release(&id, &token).await,
@@ -219,7 +234,20 @@ pub async fn resolve(
     }
 }
 
-/// Removes every expired record now, and says how many. Unknown keys never expire.
+/// Turns a done record into a claim whose lease has ended, and returns its token. That is new, so
+/// of two operators only one gets through. If the next step fails, the key is still unknown.
+async fn reopen(store: &dyn Store, id: KeyId, record: Record) -> Result<Token, ResolveError> {
+    let token = Token::random()
+        .ok_or_else(|| ResolveError::Store(StoreError::new("the system gives no random bytes")))?;
+    let claim = Claim::running(id, token, record.request, Duration::ZERO);
+    if store.replace(&record.token, &claim).await.map_err(ResolveError::Store)? {
+        Ok(token)
+    } else {
+        Err(ResolveError::AlreadySettled)
+    }
+}
+
+/// Removes every expired record now, and says how many. A key whose run broke off never expires.
 ///
 /// # Errors
 ///

@@ -49,9 +49,11 @@ mod handler;
 mod hash;
 mod hold;
 mod key;
+mod keyed;
 pub mod keys;
 mod layer;
 mod observe;
+mod redirect;
 mod refusal;
 mod run;
 pub mod scope;
@@ -59,7 +61,7 @@ mod status;
 pub mod store;
 
 pub use body::{Body, InnerBody};
-pub use builder::{Guard, GuardBuilder};
+pub use builder::{Guard, GuardBuilder, RetryingHop};
 pub use handler::{CallerDeadline, InDoubt, NotApplied};
 #[cfg(feature = "postgres")]
 pub use hold::transaction::{Transaction, TransactionEnded, TransactionLock};

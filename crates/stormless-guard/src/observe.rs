@@ -62,9 +62,14 @@ pub(crate) async fn count_unknown(store: &dyn crate::store::Store) {
     {
         /// An alert needs no more, and the count costs a look-up for each.
         const MOST: u32 = 1000;
+        /// A redirect's follow-up comes within this time, if it comes at all.
+        const FOLLOW_UP_TIME: Duration = Duration::from_secs(60);
         let mut unknown = 0;
         let visit = |entry: crate::keys::Entry| {
-            unknown += u32::from(entry.state == crate::keys::KeyState::Unknown);
+            let awaits_follow_up = entry.status.is_some_and(crate::redirect::asks_for_resend)
+                && entry.claimed_at.elapsed().unwrap_or_default() < FOLLOW_UP_TIME;
+            unknown +=
+                u32::from(entry.state == crate::keys::KeyState::Unknown && !awaits_follow_up);
             unknown < MOST
         };
         if crate::hold::timed("count the unknown keys", crate::keys::list(store, true, visit))

@@ -16,6 +16,7 @@ pub(crate) enum Refusal {
     BodyBroken,
     BodyTooSlow,
     KeyReused,
+    OtherCredentials,
     KeyInUse,
     KeyUnknown,
     KeyCancelled,
@@ -56,7 +57,7 @@ impl Refusal {
             Self::BodyTooSlow => {
                 (408, "request-stalled", "The request's body did not arrive in time")
             }
-            Self::KeyReused => (
+            Self::KeyReused | Self::OtherCredentials => (
                 422,
                 "key-reused",
                 "This key was used for another request, or with other credentials",
@@ -101,17 +102,23 @@ impl Refusal {
 
     pub(crate) fn problem(self) -> Problem {
         let (status, code, title) = self.terms();
-        Problem::new(
-            StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR),
-            code,
-            title,
+        let status = StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        let problem = Problem::new(status, code, title);
+        if self != Self::OtherCredentials {
+            return problem;
+        }
+        problem.with(
+            "detail",
+            "this key was first sent with other credentials, and that request may have been applied; if it was yours, do not use a new key: send it again with the first credentials, or look it up",
         )
     }
 
     pub(crate) fn into_response<B>(self) -> Response<Body<B>> {
         let mut response = self.problem().into_response().map(Body::of_bytes);
         match self {
-            Self::KeyUnknown | Self::RecordDamaged => mark_unknown(response.headers_mut()),
+            Self::KeyUnknown | Self::OtherCredentials | Self::RecordDamaged => {
+                mark_unknown(response.headers_mut())
+            }
             Self::MethodNotAllowed => {
                 response
                     .headers_mut()

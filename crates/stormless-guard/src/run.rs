@@ -13,16 +13,17 @@ use stormless_core::wire;
 use tokio::time::{Instant, timeout};
 
 use crate::{
-    Body, CallerDeadline, InDoubt, NotApplied,
+    Body, CallerDeadline, InDoubt, NotApplied, RetryingHop,
     admission::{Reserved, Turn},
     answer::Answer,
     body::InnerBody,
     builder::Shared,
-    flow::Keyed,
     hash::hex,
     hold::{Hold, Settled, Settlement},
+    keyed::Keyed,
     layer::InnerService,
     observe::{self, TARGET},
+    redirect,
     refusal::{Refusal, mark_final, mark_unknown},
     store::Token,
 };
@@ -71,27 +72,43 @@ impl Run<'_> {
         observe::ran(started.elapsed());
         drop(turn);
 
+        let mut is_answer_doubtful = false;
         let (settlement, mut response) = match ran {
             Ran::Answered(response) => {
                 let (mut head, body) = response.into_parts();
                 if head.status.as_u16() >= 500 {
                     mark_final(&mut head.headers);
                 }
-                let answer = Answer::new(&head, body.whole(), &settings.key_header).encode();
-                (Settlement::Keep(answer), Response::from_parts(head, body))
+                let mut answer = Answer::new(&head, body.whole(), &settings.key_header);
+                if let Some(keyed) = keyed {
+                    answer.follow_up =
+                        redirect::next_fingerprint(guard, keyed, head.status, &head.headers).await;
+                }
+                // A redirect needs nobody's attention while its follow-up is on the way.
+                is_answer_doubtful = answer.leaves_key_unknown() && answer.follow_up.is_none();
+                (Settlement::Keep(answer.encode()), Response::from_parts(head, body))
             }
             Ran::NotApplied(response) => (Settlement::Release, response),
             Ran::Lost(response) => (Settlement::Abandon, response),
         };
         let settled = hold.settle(settlement).await;
         observe::request(match settled {
+            Settled::Kept if is_answer_doubtful => "unknown",
             Settled::Kept => "ran",
             Settled::Released => "released",
             Settled::Unknown => "unknown",
             Settled::Uncertain => Refusal::CommitUncertain.code(),
         });
         match settled {
-            Settled::Kept => {}
+            Settled::Kept => {
+                if let Some(keyed) = keyed.filter(|_| is_answer_doubtful) {
+                    let status = response.status().as_u16();
+                    let what = format!(
+                        "the service answered {status}, which does not say whether it wrote, so the key is unknown"
+                    );
+                    log_unknown(keyed, &what);
+                }
+            }
             // What was rolled back must not pass for a success.
             Settled::Released
                 if response.status().as_u16() < 400
@@ -137,18 +154,21 @@ async fn capture<S: InnerService<B>, B: InnerBody>(
 
     let (mut head, body) = call(inner, request).await?.into_parts();
     let echo = head.headers.remove(wire::NOT_APPLIED);
-    let is_own = !is_relayed(&head.headers);
-    let gives_proof = is_own && echo.is_some() && echo == attempt_id && head.status.as_u16() >= 400;
-    let is_refusal = is_own && guard.settings.release_on.contains(head.status);
     if head.extensions.get::<InDoubt>().is_some() {
         return Ok(Ran::Lost(Response::from_parts(head, Body::passed(body))));
     }
-    if gives_proof
-        || is_refusal
-        || head.extensions.get::<NotApplied>().is_some()
-        || !hold.keeps(head.status)
-    {
+    let may_have_copies = guard.settings.retrying_hop.is_some_and(RetryingHop::is_behind);
+    let gives_proof = echo.is_some() && echo == attempt_id && head.status.as_u16() >= 400;
+    let is_refusal = gives_proof || guard.settings.release_on.contains(&head.status.as_u16());
+    // A refusal must be the service's own, and be about the only copy of this run.
+    if (is_refusal && !is_relayed(&head.headers) && !may_have_copies) || !hold.keeps(head.status) {
+        head.extensions.insert(NotApplied);
+    }
+    if head.extensions.get::<NotApplied>().is_some() {
         return Ok(Ran::NotApplied(Response::from_parts(head, Body::passed(body))));
+    }
+    if may_have_copies && head.status.is_client_error() {
+        mark_unknown(&mut head.headers);
     }
     let mut memory = Reserved::default();
     let count = |bytes| {

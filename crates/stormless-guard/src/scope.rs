@@ -18,7 +18,7 @@
 
 use std::fmt;
 
-use http::{HeaderName, request::Parts};
+use http::{HeaderName, header::COOKIE, request::Parts};
 use stormless_core::Key;
 
 use crate::{
@@ -92,19 +92,42 @@ pub fn header(name: HeaderName) -> impl Fn(&Parts) -> Option<Scope> + Clone + Se
 pub fn credentials(
     names: impl IntoIterator<Item = HeaderName>,
 ) -> impl Fn(&Parts) -> Option<Scope> + Clone + Send + Sync {
-    let mut names: Vec<_> = names.into_iter().collect();
+    from_headers(names.into_iter().collect(), None)
+}
+
+/// As [`credentials`], but of all a request's cookies only the one called `cookie` counts. A retry
+/// then still replays after some other cookie has changed.
+pub fn credentials_with_cookie(
+    names: impl IntoIterator<Item = HeaderName>,
+    cookie: impl Into<String>,
+) -> impl Fn(&Parts) -> Option<Scope> + Clone + Send + Sync {
+    from_headers(names.into_iter().chain([COOKIE]).collect(), Some(cookie.into() + "="))
+}
+
+/// `cookie_start` is the name and the `=` of the only cookie that counts.
+fn from_headers(
+    mut names: Vec<HeaderName>,
+    cookie_start: Option<String>,
+) -> impl Fn(&Parts) -> Option<Scope> + Clone + Send + Sync {
     names.sort_by(|a, b| a.as_str().cmp(b.as_str()));
     names.dedup();
     move |head| {
         let mut found = Vec::new();
         for name in &names {
-            let lines: Vec<_> = head
+            let mut lines: Vec<_> = head
                 .headers
                 .get_all(name)
                 .iter()
                 .map(|line| line.as_bytes().trim_ascii())
                 .filter(|line| !line.is_empty())
                 .collect();
+            if let Some(start) = cookie_start.as_ref().filter(|_| name == COOKIE) {
+                let cookies = lines.into_iter().flat_map(|line| line.split(|byte| *byte == b';'));
+                lines = cookies
+                    .map(<[u8]>::trim_ascii)
+                    .filter(|cookie| cookie.starts_with(start.as_bytes()))
+                    .collect();
+            }
             if !lines.is_empty() {
                 // HTTP/2 may split a cookie that HTTP/1.1 sends in one line.
                 found.extend(

@@ -3,13 +3,14 @@
 use http::{HeaderValue, Method, Response, StatusCode, header, request::Parts};
 use percent_encoding::percent_decode_str;
 use serde_json::json;
-use stormless_core::{Key, wire};
+use stormless_core::{Key, status::Found, wire};
 
 use crate::{
     Body,
     answer::{Answer, Summary, masked},
     builder::Shared,
     hold::Seen,
+    key::{self, Malformed},
     observe,
     refusal::Refusal,
     store::{Claim, State, Token},
@@ -33,10 +34,7 @@ pub(crate) async fn answer<R>(
     if !matches!(head.method, Method::GET | Method::HEAD | Method::DELETE) {
         return Err(Refusal::MethodNotAllowed);
     }
-    let text = percent_decode_str(segment).decode_utf8().map_err(|_| Refusal::KeyMalformed)?;
-    // A leading quote could be the header's or the key's own, and a wrong guess cancels another key.
-    let key =
-        text.parse::<Key>().ok().filter(|_| !text.starts_with('"')).ok_or(Refusal::KeyMalformed)?;
+    let key = named_key(head, segment).map_err(|_| Refusal::KeyMalformed)?;
     let scope = (guard.scope)(head).ok_or(Refusal::ScopeMissing)?;
     let write = Write::named_by(guard, head, &key)?;
     let id = scope.id_of(&key);
@@ -62,26 +60,37 @@ pub(crate) async fn answer<R>(
             // A key that is cancelled will run for nobody, whoever cancelled it.
             if record.state != State::Cancelled {
                 let stored = Summary::decode(&record.request).ok_or(Refusal::RecordDamaged)?;
-                if stored.binding != scope.binding(&key)
-                    || write.is_some_and(|write| !write.is(&stored))
-                {
+                if stored.binding != scope.binding(&key) {
+                    return Err(Refusal::OtherCredentials);
+                }
+                if write.is_some_and(|write| !write.is(&stored)) {
                     return Err(Refusal::KeyReused);
                 }
             }
-            let status = match &record.state {
-                State::Running => StatusCode::ACCEPTED,
-                State::Unknown => StatusCode::CONFLICT,
-                State::Cancelled => StatusCode::GONE,
+            let in_state = |status| (status, json!({ "state": record.state.as_str() }));
+            match &record.state {
+                State::Running => in_state(StatusCode::ACCEPTED),
+                State::Unknown => in_state(StatusCode::CONFLICT),
+                State::Cancelled => in_state(StatusCode::GONE),
                 State::Done(answer) => {
-                    return Ok(done(
-                        Answer::decode(answer.clone()).ok_or(Refusal::RecordDamaged)?.status(),
-                    ));
+                    done(&Answer::decode(answer.clone()).ok_or(Refusal::RecordDamaged)?)
                 }
-            };
-            (status, json!({ "state": record.state.as_str() }))
+            }
         }
     };
-    Ok(respond(status, &document))
+    let mut response = respond(status, &document);
+    response.headers_mut().insert(wire::KEY, Key::quote(key.expose()));
+    Ok(response)
+}
+
+/// The key that a look-up is about. The header wins, since a hop may have rewritten the path.
+fn named_key(head: &Parts, segment: &str) -> Result<Key, Malformed> {
+    if let Some(key) = key::read(&head.headers, &wire::KEY)? {
+        return Ok(key);
+    }
+    let text = percent_decode_str(segment).decode_utf8().map_err(|_| Malformed)?;
+    // A leading quote could be the header's or the key's own, and a wrong guess cancels another key.
+    if text.starts_with('"') { Err(Malformed) } else { key::of_text(&text) }
 }
 
 /// The write that a caller says it is asking about.
@@ -112,19 +121,22 @@ impl<'a> Write<'a> {
     }
 
     fn is(&self, stored: &Summary) -> bool {
+        let mut paths = stored.redirects.iter().map(|earlier| &earlier.path).chain([&stored.path]);
         self.method == stored.method
-            && self.path.trim_end_matches('/') == stored.path.trim_end_matches('/')
+            && paths.any(|path| path.trim_end_matches('/') == self.path.trim_end_matches('/'))
     }
 }
 
-/// A caller that reads only the status must not take a declined write, or a 5xx, for an applied one.
-fn done<R>(stored: StatusCode) -> Response<Body<R>> {
-    let status = match stored.as_u16() {
-        ..400 => StatusCode::OK,
-        400..500 => StatusCode::GONE,
-        _ => StatusCode::CONFLICT,
+/// A caller that reads only the status must not take a declined or doubtful write for an applied one.
+fn done(answer: &Answer) -> (StatusCode, serde_json::Value) {
+    let stored = answer.status().as_u16();
+    let (status, state) = match answer.effect() {
+        Found::Applied => (StatusCode::OK, "done"),
+        Found::Refused => (StatusCode::GONE, "done"),
+        _ if stored >= 500 => (StatusCode::CONFLICT, "done"),
+        _ => (StatusCode::CONFLICT, "unknown"),
     };
-    respond(status, &json!({ "state": "done", "status": stored.as_u16() }))
+    (status, json!({ "state": state, "status": stored }))
 }
 
 fn respond<R>(status: StatusCode, document: &serde_json::Value) -> Response<Body<R>> {

@@ -208,6 +208,7 @@ pub(crate) async fn drive<F: Face>(
             }
         };
         let may_be_applied = call.may_be_applied(&tried.signal);
+        let is_final = call.is_final(&tried.signal);
         let (pause, ending) = match call.record(now, &tried.signal, &mut Asked(plan.engine, face)) {
             Next::Retry(pause) => (Some(pause), None),
             Next::Check(_) => (None, None),
@@ -231,6 +232,9 @@ pub(crate) async fn drive<F: Face>(
             is_reply_a_success |= tried.status.is_some_and(|status| status.as_u16() < 400);
             let is_kept = match reply.as_mut().filter(|_| tried.has_reply) {
                 Some(last) if ending.is_some() => face.hand_back(last, turn.until).await,
+                // Only the doubt keeps this from being the call's answer, and a status check may yet
+                // clear that. So it is kept as it is, however slow or large its body.
+                Some(_) if is_final => true,
                 Some(discarded) => {
                     face.set_aside(discarded, now + DRAIN_TIME.min(left(now) / 2)).await
                 }

@@ -39,7 +39,7 @@ use hyper_util::client::legacy::{
 };
 use tower_service::Service;
 
-use crate::{BoxError, Probe, RequestBody, TransportError, exchange::failure::hyper::describe};
+use crate::{BoxError, Probe, RequestBody, TransportError, exchange::hyper_error::diagnose};
 
 /// hyper-util's client, reporting to the engine whether each request has left. Other layers may
 /// stand between the two.
@@ -67,6 +67,7 @@ where
 
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let probe = request.extensions_mut().remove::<Probe>().unwrap_or_else(Probe::unwatched);
+        probe.watch_body();
         let connection = capture_connection(&mut request);
         let mut sent = self.0.request(request);
         probe.hold();
@@ -86,11 +87,11 @@ where
                 polled.map(Ok::<_, TransportError>)
             });
             let response = result.await?.map_err(|error| {
-                let (described, is_unprocessed) = describe(&error, error.is_connect());
-                if is_released && is_unprocessed {
+                let diagnosis = diagnose(&error, probe.was_body_polled());
+                if is_released && diagnosis.is_unprocessed {
                     probe.take_back();
                 }
-                described
+                diagnosis.error
             })?;
             if response.status().is_redirection() {
                 probe.note_redirect();

@@ -1,11 +1,16 @@
 //! What applies to one call.
 
-use std::{hash::BuildHasher, ops::Deref, time::Instant};
+use std::{
+    hash::BuildHasher,
+    ops::Deref,
+    time::{Instant, SystemTime},
+};
 
 use http::{HeaderValue, Method};
 use stormless_core::{
     KeyTerms,
     call::Call,
+    date,
     policy::Limits,
     routes::Route,
     status::{Checking, Template},
@@ -14,7 +19,9 @@ use stormless_core::{
     time::later,
 };
 
-use crate::{Overrides, Safety, StatusCheck, StopReason, engine::Shared};
+use crate::{
+    Key, Overrides, Safety, StatusCheck, StopReason, engine::Shared, ids, report::Identity,
+};
 
 /// The lines of each header that tells callers apart.
 pub(crate) type Credentials = Vec<Vec<HeaderValue>>;
@@ -28,6 +35,8 @@ pub(crate) struct Plan<'a> {
     pub key: Layered<'a, KeyTerms>,
     /// How the write is looked up, if the face can do that.
     pub checking: Option<Checking>,
+    /// Whether the caller chose the key.
+    is_key_given: bool,
     /// When the call began, if it has already waited for its body.
     pub began: Option<Instant>,
     /// Why the call stops, if it is refused before its first attempt.
@@ -66,6 +75,7 @@ impl<'a> Plan<'a> {
             limits: limits.map_or(Layered::Stated(&contract.limits), Layered::Overridden),
             key: key.map_or(Layered::Stated(&contract.key), Layered::Overridden),
             checking: None,
+            is_key_given: false,
             began: None,
             refusal_stop: StopReason::NotTransient,
         }
@@ -93,10 +103,36 @@ impl<'a> Plan<'a> {
         applies.then_some(check)
     }
 
-    /// Whether the engine should make a key if the caller gave none. A new key would make a write
-    /// that is taken up look like a new one.
-    pub(crate) fn may_make_key(&self) -> bool {
-        self.wants_key() && self.overrides.first_sent.is_none()
+    /// Chooses the call's key, and checks it and the first-sent time. Every face starts here.
+    ///
+    /// `given` is the caller's key. Without one, a key is made if the contract wants one and the
+    /// request `has_room` for it.
+    pub(crate) fn prepare_key(&mut self, given: Option<Key>, has_room: bool) -> Identity {
+        self.is_key_given = given.is_some();
+        let mut identity = Identity { key: given, ..Identity::default() };
+        // A new key would make a write that is taken up look like a new one.
+        let is_taken_up = self.overrides.first_sent.is_some();
+        if !self.is_key_given && has_room && self.wants_key() && !is_taken_up {
+            identity.key = ids::new_key(self.key.longest());
+            identity.made_in = Some(self.key.header_name().clone());
+        }
+        identity.refusal = self.check_key(identity.key.as_ref()).err().map(Into::into);
+        identity
+    }
+
+    fn check_key(&self, key: Option<&Key>) -> Result<(), String> {
+        if self.overrides.first_sent.is_some_and(|time| date::is_future(time, SystemTime::now())) {
+            return Err("the first-sent time is in the future".into());
+        }
+        // A server that cut the key short could take two writes for one. A look-up sends no write.
+        let longest = self.key.longest();
+        let is_too_long = key.is_some_and(|key| key.bare().len() > longest);
+        if is_too_long && self.wants_key() && self.overrides.look_up.is_none() {
+            return Err(format!(
+                "the key is longer than the {longest} characters that the endpoint takes"
+            ));
+        }
+        Ok(())
     }
 
     /// Gives up the protection of a key that will not reach the server as it should.
@@ -132,6 +168,8 @@ impl<'a> Plan<'a> {
             safety: self.route.safety,
             key: &self.key,
             not_applied: self.route.not_applied,
+            retrying_hop: self.route.site.retrying_hop,
+            is_key_given: self.is_key_given,
             limits: &self.limits,
         };
         let mut call = Call::new(terms, storm, now, self.deadline(now));

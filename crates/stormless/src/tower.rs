@@ -33,12 +33,9 @@ use std::{
     task::{Context, Poll},
 };
 
-use http::{Extensions, HeaderMap, Request, Response, Uri, request::Parts, uri::Scheme};
+use http::{Extensions, HeaderMap, Request, Response, Uri, request::Parts};
 use http_body::Body;
-use stormless_core::{
-    routes::{Origin, Target},
-    upstream::default_port,
-};
+use stormless_core::routes::{Origin, Target};
 use tower_layer::Layer;
 use tower_service::Service;
 
@@ -218,13 +215,7 @@ impl<R> std::fmt::Debug for ResponseFuture<R> {
 }
 
 fn target(uri: &Uri, home: Option<usize>) -> Target<'_> {
-    let tls = uri.scheme() == Some(&Scheme::HTTPS);
-    let origin = uri.host().map(|host| Origin {
-        tls,
-        host,
-        port: uri.port_u16().unwrap_or(default_port(tls)),
-    });
-    Target { origin, home, path: uri.path() }
+    Target { origin: Origin::of_uri(uri), home, path: uri.path() }
 }
 
 struct Inner<'a, S> {
@@ -269,7 +260,7 @@ where
     ) -> impl Future<Output = Result<Response<R>, Failure>> {
         let Sendable { aside, headers, body, probe, .. } = sendable;
         let sent = self.uri(aside).map(|uri| {
-            let mut request = Request::new(body.reader());
+            let mut request = Request::new(body.reader().reporting_to(probe, &self.head.method));
             *request.method_mut() = aside.map_or(&self.head.method, |aside| &aside.method).clone();
             (*request.uri_mut(), *request.version_mut()) = (uri, self.head.version);
             std::mem::swap(request.headers_mut(), headers);

@@ -6,12 +6,12 @@ use std::io::Write;
 
 use http::{HeaderName, request::Parts};
 use stormless_core::{
-    file::values::{Count, Header, Limit, Listen, MethodName, Size, Status, Whole},
+    file::values::{Count, Header, Limit, Listen, MethodName, Size, Whole},
     upstream::{BaseUrl, Network},
     wire,
 };
 use stormless_guard::{
-    Guard, GuardBuilder,
+    Guard, GuardBuilder, RetryingHop,
     scope::{self, Scope},
     store::{PostgresStore, Store},
 };
@@ -67,7 +67,7 @@ pub struct Args {
 #[command(next_help_heading = "Whose a key is")]
 struct ScopeArgs {
     /// The header with the caller's stable identity, which a trusted gateway sets
-    #[arg(long, value_name = "NAME", conflicts_with_all = ["credential_headers", "anonymous"])]
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["credential_headers", "credential_cookie", "anonymous"])]
     scope_header: Option<Header>,
     /// Without --scope-header, a key is bound to the values of these headers
     #[arg(
@@ -77,6 +77,9 @@ struct ScopeArgs {
         default_value = "Authorization,Cookie,X-Api-Key"
     )]
     credential_headers: Vec<Header>,
+    /// Of a request's cookies, bind a key only to the one with this name
+    #[arg(long, value_name = "NAME", value_parser = parse_cookie_name)]
+    credential_cookie: Option<String>,
     /// Let callers with none of those headers share one scope
     #[arg(long)]
     anonymous: bool,
@@ -97,8 +100,18 @@ struct ContractArgs {
     key_header: Option<Header>,
     /// The statuses that the service sends only before doing anything; with no value, none
     /// [default: 401,403,429]
-    #[arg(long, value_name = "STATUSES", value_delimiter = ',', num_args = 0..=1)]
-    release_on: Option<Vec<Status>>,
+    #[arg(
+        long,
+        value_name = "STATUSES",
+        value_delimiter = ',',
+        num_args = 0..=1,
+        value_parser = parse_releasing_status
+    )]
+    release_on: Option<Vec<u16>>,
+    /// A balancer or mesh on this side of the guard may send a request more than once, so one copy's
+    /// refusal proves nothing; with no value, both
+    #[arg(long, value_name = "SIDE", num_args = 0..=1, default_missing_value = "both")]
+    retrying_hop: Option<Side>,
     /// How long an answer is replayed [default: 24h]
     #[arg(long, value_name = "DURATION")]
     retention: Option<Limit>,
@@ -128,6 +141,39 @@ struct ContractArgs {
     max_queued: Option<Whole>,
 }
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Side {
+    /// Between the callers and the guard
+    Front,
+    /// Between the guard and the service
+    Behind,
+    /// On both sides
+    Both,
+}
+
+impl Side {
+    fn hop(&self) -> RetryingHop {
+        match self {
+            Self::Front => RetryingHop::Front,
+            Self::Behind => RetryingHop::Behind,
+            Self::Both => RetryingHop::Both,
+        }
+    }
+}
+
+fn parse_releasing_status(text: &str) -> Result<u16, &'static str> {
+    let status = text.trim().parse().ok().filter(|status| matches!(status, 307 | 308 | 400..600));
+    status.ok_or("expected an HTTP status from 400 to 599, 307 or 308")
+}
+
+fn parse_cookie_name(text: &str) -> Result<String, &'static str> {
+    // A cookie's name is a token, as a header's is, but its letter case counts.
+    match text.trim().parse::<HeaderName>() {
+        Ok(_) => Ok(text.trim().to_owned()),
+        Err(_) => Err("expected a cookie's name, without `=` or its value"),
+    }
+}
+
 impl ScopeArgs {
     fn builder(&self, store: impl Store) -> GuardBuilder {
         if let Some(Header(name)) = &self.scope_header {
@@ -137,14 +183,29 @@ impl ScopeArgs {
         }
         let names: Vec<HeaderName> =
             self.credential_headers.iter().map(|name| name.0.clone()).collect();
+        let mut needed: Vec<_> = names.iter().map(HeaderName::to_string).collect();
+        if let Some(cookie) = &self.credential_cookie {
+            needed.retain(|name| name != "cookie");
+            needed.push(format!("cookie with `{cookie}`"));
+        }
         let advice = format!(
             "a keyed request needs one of these headers: {}; or start the guard with --scope-header, --credential-headers or --anonymous",
-            names.iter().map(HeaderName::as_str).collect::<Vec<_>>().join(", ")
+            needed.join(", ")
         );
-        let (credentials, anonymous) = (scope::credentials(names), self.anonymous);
-        let scope =
-            move |head: &Parts| credentials(head).or_else(|| anonymous.then(Scope::anonymous));
-        Guard::builder(store, scope).scope_advice(advice)
+        let builder = match self.credential_cookie.clone() {
+            Some(cookie) => self.or_anonymous(store, scope::credentials_with_cookie(names, cookie)),
+            None => self.or_anonymous(store, scope::credentials(names)),
+        };
+        builder.scope_advice(advice)
+    }
+
+    fn or_anonymous(
+        &self,
+        store: impl Store,
+        credentials: impl Fn(&Parts) -> Option<Scope> + Send + Sync + 'static,
+    ) -> GuardBuilder {
+        let anonymous = self.anonymous.then(Scope::anonymous);
+        Guard::builder(store, move |head: &Parts| credentials(head).or_else(|| anonymous.clone()))
     }
 }
 
@@ -173,7 +234,8 @@ impl ContractArgs {
         state!(max_queued => |count: &Whole| count.0);
         state!(key_header => |name: &Header| name.0.clone());
         state!(methods => |methods: &[MethodName]| methods.iter().map(|method| method.0.clone()).collect::<Vec<_>>());
-        state!(release_on => |statuses: &[Status]| statuses.iter().map(|status| status.0).collect::<Vec<_>>());
+        state!(release_on => <[u16]>::to_vec);
+        state!(retrying_hop => Side::hop);
         guard.require_key(self.require_key)
     }
 }

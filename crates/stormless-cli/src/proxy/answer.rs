@@ -1,7 +1,7 @@
 //! Tells the proxy's caller how its call ended.
 
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
-use stormless::{Fault, Outcome, Report, StopReason};
+use stormless::{Fault, Key, Outcome, Report, StopReason};
 use stormless_core::{date, wire};
 use stormless_net::Problem;
 
@@ -29,12 +29,20 @@ pub fn problem(report: &Report) -> Problem {
         }
         Some(_) => (StatusCode::BAD_GATEWAY, "upstream-failed", "The upstream gave no answer"),
     };
-    Problem::new(status, code, title)
+    let problem = Problem::new(status, code, title)
         .with("detail", report.to_string())
         .with("outcome", report.outcome().as_str())
         .with("stop", report.stop_reason().map(StopReason::as_str))
         .with("attempts", report.attempts().len())
-        .with("correlation_id", report.correlation_id())
+        .with("correlation_id", report.correlation_id());
+    // Many SDKs show an error's body and drop its headers. These two are needed to find out what
+    // became of the write, and go only to its own caller.
+    match report.first_sent() {
+        Some(time) => problem
+            .with("key", report.key().map(Key::expose))
+            .with("first_sent", date::format(time)),
+        None => problem,
+    }
 }
 
 /// Sets the headers that describe this call, in place of any that describe one further upstream.

@@ -74,7 +74,7 @@ impl Service<Request<Incoming>> for Proxy {
         let forwarder = self.0.load_full();
         let mut call = match forwarder.take(request) {
             Ok(call) => call,
-            Err(problem) => return Box::pin(ready(Ok(own_answer(problem)))),
+            Err(problem) => return Box::pin(ready(Ok(refusal(problem)))),
         };
         Box::pin(async move { Ok(forwarder.forward(&mut call).await) })
     }
@@ -126,6 +126,16 @@ impl Forwarder {
         );
         response
     }
+}
+
+/// The answer to a request for which no call is made.
+fn refusal(problem: Problem) -> Answer {
+    let mut response = own_answer(problem);
+    // This tells a layer further out that the 421 is ours, should a service relay it.
+    if response.status() == StatusCode::MISDIRECTED_REQUEST {
+        response.headers_mut().insert(wire::OUTCOME, HeaderValue::from_static("failed"));
+    }
+    response
 }
 
 fn own_answer(problem: Problem) -> Answer {

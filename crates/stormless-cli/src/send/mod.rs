@@ -139,6 +139,12 @@ impl ContractArgs {
             hop.headers.remove(key_header);
         }
         if let Some(text) = self.idempotency_key.as_deref().filter(|text| *text != "auto") {
+            // A write that is taken up keeps its key as it was. A new one gets a key that any server takes.
+            let is_portable = text.len() <= 255 && text.bytes().all(|byte| byte.is_ascii_graphic());
+            if !is_portable && self.first_sent.is_none() {
+                let problem = "a key is 1 to 255 visible ASCII characters, with no spaces";
+                return Err(Usage::of("--idempotency-key", problem));
+            }
             let key: stormless::Key =
                 text.parse().map_err(|error| Usage::of("--idempotency-key", error))?;
             if is_in_body {

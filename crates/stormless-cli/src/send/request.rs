@@ -6,7 +6,7 @@ use http::{
     HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, Uri, header,
 };
 use stormless_core::{
-    Config,
+    Config, Upstream,
     file::values::MethodName,
     routes::{Origin, Route, Routes, Target},
     upstream::{BaseUrl, Network},
@@ -123,6 +123,28 @@ impl Hop {
             headers.entry(header::AUTHORIZATION).or_insert(credentials);
         }
         Ok(Self { url, uri, origin, method, headers, payload, has_left_origin })
+    }
+
+    /// If this request is addressed to the proxy of an upstream in `config`, the request that the
+    /// proxy would make for it. Otherwise it stays as it is.
+    pub fn past_proxy(self, config: &Config, routes: &Routes) -> Result<Self, Usage> {
+        let is_its_proxy = |upstream: &&Upstream| {
+            upstream.network().listen.is_some_and(|listen| Origin::of(&self.origin).is_at(listen))
+        };
+        let upstream = config.upstreams().iter().find(is_its_proxy);
+        let is_listed = self.route(routes).site.index.is_some();
+        let Some(base) = upstream.and_then(Upstream::base_url).filter(|_| !is_listed) else {
+            return Ok(self);
+        };
+        let url = Url::parse(&format!("{base}{}", &self.url[Position::BeforePath..]))
+            .map_err(|error| Usage::new(format!("the upstream's URL is not valid: {error}")))?;
+        let Self { method, mut headers, payload, .. } = self;
+        // The proxy sets the host, and adds the credentials that are in the upstream's URL.
+        headers.remove(header::HOST);
+        if let Some(credentials) = basic_auth(base) {
+            headers.entry(header::AUTHORIZATION).or_insert(credentials);
+        }
+        Self::new(url, method, headers, payload, false)
     }
 
     pub fn route<'a>(&self, routes: &'a Routes) -> Route<'a> {

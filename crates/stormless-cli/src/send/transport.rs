@@ -123,7 +123,7 @@ async fn save(
         tokio::time::timeout(idle_timeout, body.frame()).await.map_err(silent)?
     {
         if let Ok(data) = frame
-            .map_err(|error| TransportError::caused_by(Fault::ResponseCut, &error))?
+            .map_err(|error| TransportError::caused_by(Fault::ResponseCut, &*error))?
             .into_data()
         {
             file.write_all(&data).await.map_err(unwritable)?;

@@ -137,8 +137,15 @@ async fn requests_reach_only_the_upstream_and_stay_below_its_base_path() {
     let elsewhere = other.addr();
     for (line, status, reached) in [
         ("GET /a?b".to_owned(), 200, Some("/v1/a?b".to_owned())),
-        (format!("GET http://{elsewhere}/a"), 200, Some("/v1/a".into())),
-        (format!("GET http://{elsewhere}"), 200, Some("/v1/".into())),
+        (format!("POST http://{elsewhere}/v1/a"), 421, None),
+        (format!("GET http://{elsewhere}"), 421, None),
+        (format!("GET http://{}/v1/a?b", upstream.addr()), 200, Some("/v1/a?b".into())),
+        (format!("GET https://{}/v1/a", upstream.addr()), 421, None),
+        (format!("GET http://{}/v1x", upstream.addr()), 421, None),
+        (format!("GET http://{}/v1/../admin", upstream.addr()), 421, None),
+        (format!("GET http://{}/a", proxy.addr), 200, Some("/v1/a".into())),
+        (format!("GET http://LOCALHOST:{}", proxy.addr.port()), 200, Some("/v1/".into())),
+        (format!("GET http://orders.example:{}/a", proxy.addr.port()), 421, None),
         (format!("GET //{elsewhere}/a"), 200, Some(format!("/v1//{elsewhere}/a"))),
         (format!("GET @{elsewhere}"), 400, None),
         (format!("CONNECT {elsewhere}"), 405, None),

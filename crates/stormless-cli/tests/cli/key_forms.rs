@@ -137,3 +137,16 @@ async fn the_proxy_adds_a_key_to_a_sized_or_a_streamed_body_and_tells_the_caller
         assert_eq!((answer.status, bodies), (201, vec![expected; 2]));
     }
 }
+
+#[tokio::test]
+async fn a_reported_key_with_a_space_takes_its_write_up() {
+    let server = server([Step::status(500), Step::status(201)]);
+    let (sandbox, url) =
+        (Sandbox::with_config(&crate::support::keyed(&server)), server.url("/orders"));
+    let report = sandbox.send(&["-d", "a", "-H", "Idempotency-Key: order 17", &url]).await.report;
+    let [key, time] = ["key", "first_sent"].map(|name| report[name].as_str().unwrap());
+    let ran =
+        sandbox.send(&["-d", "a", "--idempotency-key", key, "--first-sent", time, &url]).await;
+    assert_eq!(ran.summary(), "exit 0 answered - x1");
+    assert_eq!(server.requests()[1].header("idempotency-key"), Some("order 17"));
+}

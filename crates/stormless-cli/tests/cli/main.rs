@@ -23,6 +23,7 @@ mod limits;
 mod operations;
 mod plan;
 mod presets;
+mod proofs;
 mod secrets;
 mod send;
 mod settling;

@@ -73,3 +73,37 @@ async fn a_proxy_that_gives_up_says_so_in_the_vendors_own_header() {
         Proxy::with_config(&config(&server, "stripe"), &[]).await.post("/v1/charges").await;
     assert_eq!((answer.status, answer.header("stripe-should-retry")), (502, Some("false")));
 }
+
+#[tokio::test]
+async fn a_keyed_payment_is_retried_as_its_vendor_documents() {
+    let status = Step::status;
+    let replayed = |code| status(code).header("idempotent-replayed", "true");
+    let told_not_to = status(500).header("stripe-should-retry", "false");
+    for (preset, key, script, expected) in [
+        ("stripe", "auto", vec![status(429), status(402)], "exit 1 answered - x2"),
+        ("stripe", "mine", vec![status(409), replayed(200)], "exit 0 answered - x2"),
+        ("stripe", "mine", vec![status(409)], "exit 3 unknown max-attempts x4"),
+        ("stripe", "mine", vec![replayed(409)], "exit 1 answered - x1"),
+        ("stripe", "auto", vec![status(500), status(200)], "exit 0 answered - x2"),
+        ("stripe", "auto", vec![told_not_to], "exit 3 unknown server-refused x1"),
+        ("paypal", "auto", vec![status(500), status(200)], "exit 0 answered - x2"),
+        ("paypal", "mine", vec![status(409), status(200)], "exit 0 answered - x2"),
+        ("adyen", "mine", vec![status(409)], "exit 3 unknown max-attempts x4"),
+        // No other request can be using a key that this call has made.
+        ("paypal", "auto", vec![status(409)], "exit 1 answered - x1"),
+    ] {
+        let server = server(script.clone());
+        let args = ["-d", "a=1", "--idempotency-key", key, &server.url("/v1/charges")];
+        let ran = Sandbox::with_config(&config(&server, preset)).send(&args).await;
+        assert_eq!(ran.summary(), expected, "{preset}, {key}: {script:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_call_that_a_preset_covers_is_not_logged_as_unlisted() {
+    let server = server([Step::status(500), Step::status(200)]);
+    let proxy = Proxy::with_config(&config(&server, "stripe"), &[]).await;
+    proxy.post("/v1/charges").await;
+    proxy.process.until_logged("POST /{*rest}").await;
+    assert!(!proxy.process.stderr().contains("unlisted"));
+}

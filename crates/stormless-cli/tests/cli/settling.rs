@@ -415,3 +415,48 @@ async fn a_success_that_was_cut_is_never_absent_and_its_confirmation_goes_to_the
         );
     }
 }
+
+#[tokio::test]
+async fn a_rejection_whose_body_is_slow_or_large_is_whole_once_a_check_has_cleared_the_doubt() {
+    let large = "x".repeat(400_000);
+    for pieces in [["no ", "such sku"], ["", &large]] {
+        let rejection = Step::status(400).chunks(pieces.map(str::to_owned), ms(300));
+        let script = || [Step::close(), rejection.clone(), Step::status(404)];
+        let lines = "safety = 'key'\nstatus_check = { path = '/orders/{key}', settle = '1ms' }";
+        let service = server(script());
+        let proxy = Proxy::with_config(&contract(&service, "POST", "/orders", lines), &[]).await;
+        let answer = proxy.post("/orders").await;
+        assert_eq!(answer.summary(), "400 answered - x2");
+        assert_eq!(answer.body, pieces.concat());
+
+        let service = server(script());
+        let config = contract(&service, "POST", "/orders", lines);
+        let response = through_reqwest(&config, &service.url("/orders")).send().await.unwrap();
+        assert_eq!(response.outcome(), Some(Outcome::Answered));
+        assert_eq!(response.text().await.unwrap(), pieces.concat());
+    }
+}
+
+#[tokio::test]
+async fn the_proxys_document_has_all_that_reconcile_needs_at_the_proxys_url() {
+    let service = server([Step::close(), Step::status(500), Step::status(200)]);
+    let lines = "safety = 'status-check'\nstatus_check = { path = '/orders/{key}', settle = '1ms' }
+        policy = { max_attempts = 1 }";
+    let config = contract(&service, "POST", "/orders", lines)
+        .replace(&service.url(""), &format!("http://ann:pw@{}/v1", service.addr()));
+    let proxy = Proxy::with_config(&config, &[]).await;
+    let answer = proxy.post("/orders").await;
+    let document: serde_json::Value = serde_json::from_slice(&answer.body).unwrap();
+    let [key, first_sent] = ["key", "first_sent"].map(|name| document[name].as_str().unwrap());
+    assert_eq!(Some(key), service.requests()[0].header("idempotency-key"));
+    assert_eq!(Some(first_sent), answer.header("stormless-first-sent"));
+
+    let (url, listen) = (proxy.url("/orders"), format!("listen = {}", proxy.addr.port()));
+    proxy.kill().await;
+    let sandbox = Sandbox::with_config(&config.replace("listen = 0", &listen));
+    let ran = sandbox.run(&["reconcile", "--key", key, "--first-sent", first_sent, &url]).await;
+    assert_eq!(ran.text(), "applied\n", "{}", ran.stderr);
+    let check = &service.requests()[2];
+    assert_eq!(check.uri().path(), format!("/v1/orders/{key}"));
+    assert_eq!(check.header("authorization"), Some("Basic YW5uOnB3"));
+}

@@ -93,3 +93,11 @@ async fn help_and_completions_name_the_flags() {
         assert!(ran.code == 0 && ran.text().contains("--max-attempts"), "{args:?}");
     }
 }
+
+#[test]
+fn the_crates_require_one_another_at_exactly_this_version() {
+    let manifest = include_str!("../../../../Cargo.toml");
+    let ours: Vec<_> = manifest.lines().filter(|line| line.contains("path = \"crates/")).collect();
+    let exact = concat!("version = \"=", env!("CARGO_PKG_VERSION"), "\"");
+    assert!(!ours.is_empty() && ours.iter().all(|line| line.contains(exact)), "{ours:#?}");
+}

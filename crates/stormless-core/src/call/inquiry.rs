@@ -50,10 +50,9 @@ pub(super) struct Inquiry {
 enum Stage {
     Attempts,
     Asking,
-    /// The guard has an answer stored, which the keyed request brings.
-    Fetching {
-        is_success: bool,
-    },
+    /// The guard has an answer stored, which the keyed request brings. This is what that answer's
+    /// status says about the write.
+    Fetching(Found),
 }
 
 /// An attempt that did not end the call.
@@ -143,9 +142,11 @@ impl Call<'_> {
                 self.plan_check(now, hint.unwrap_or_default(), was_cleared)
             }
             Stage::Asking => self.stay_unknown(now),
-            Stage::Fetching { .. } if was_rejected => self.stay_unknown(now),
-            Stage::Fetching { is_success: true } => self.end(Outcome::Applied),
-            Stage::Fetching { is_success: false } => self.fail(now, StopReason::NotTransient),
+            Stage::Fetching(Found::Applied) if !was_rejected => self.end(Outcome::Applied),
+            Stage::Fetching(Found::Refused) if !was_rejected => {
+                self.fail(now, StopReason::NotTransient)
+            }
+            Stage::Fetching(_) => self.stay_unknown(now),
         }
     }
 
@@ -162,8 +163,10 @@ impl Call<'_> {
         let will_settle = self.will_settle();
         let Some(inquiry) = &mut self.inquiry else { return self.stay_unknown(now) };
         match (inquiry.how, seen.found) {
-            (Checking::Guard, Found::Applied | Found::Refused) => {
-                inquiry.stage = Stage::Fetching { is_success: seen.found == Found::Applied };
+            (Checking::Guard, found)
+                if seen.has_unclear_answer || matches!(found, Found::Applied | Found::Refused) =>
+            {
+                inquiry.stage = Stage::Fetching(found);
                 if !(inquiry.may_send && driver.is_replayable()) || self.room(now).is_zero() {
                     return self.stop(now, StopReason::BodyNotReplayable);
                 }

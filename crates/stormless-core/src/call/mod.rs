@@ -15,7 +15,7 @@ use http::StatusCode;
 pub use self::inquiry::Ask;
 use self::inquiry::{Inquiry, Setback};
 use crate::{
-    Outcome, Signal, StopReason, backoff,
+    Outcome, Safety, Signal, StopReason, backoff,
     rule::{self, Situation},
     storm::{Place, Storm},
     terms::{Terms, Verdict},
@@ -153,6 +153,11 @@ impl<'a> Call<'a> {
         self.arrived && self.is_write
     }
 
+    /// Whether the operation may be sent again after an attempt that may have arrived.
+    pub fn permits_repeat(&self) -> bool {
+        self.terms.permit_repeat()
+    }
+
     /// When the call must end.
     pub fn deadline(&self) -> Instant {
         self.deadline
@@ -245,6 +250,12 @@ impl<'a> Call<'a> {
         self.tell_the_others(now, signal, driver);
         let verdict = self.terms.judge(signal, self.in_doubt());
         let (may_have_arrived, transient) = match verdict {
+            Verdict::Rejected if self.terms.may_have_copies() => {
+                // One more attempt can settle a keyed write: a replay speaks for every copy.
+                let asks_for_replay = self.terms.safety == Safety::Key && !self.arrived;
+                self.arrived = true;
+                (true, asks_for_replay)
+            }
             Verdict::Rejected if self.in_doubt() => (false, false),
             Verdict::Settled | Verdict::Rejected => return self.answered(),
             Verdict::Failed { may_have_arrived, transient } => {

@@ -6,6 +6,8 @@ use crate::{ConfigError, config_error::Excerpt};
 
 /// A longer line is cut, around the fault.
 const MAX_COLUMNS: usize = 160;
+/// TOML's punctuation.
+const MARKS: &str = "[]{},=#";
 
 /// Rewrites the messages of serde and toml in the file's own terms.
 pub(super) fn reword(error: &toml::de::Error, text: &str) -> ConfigError {
@@ -57,7 +59,12 @@ pub(super) fn locate(mut error: ConfigError, text: &str, path: &Path) -> ConfigE
     let start = text.floor_char_boundary(span.start);
     let line_start = text[..start].rfind('\n').map_or(0, |newline| newline + 1);
     let line = text[..line_start].matches('\n').count() + 1;
-    error.excerpt = Some(Box::new(excerpt(text, path, (line, line_start), start..span.end)));
+    let mut excerpt = excerpt(text, path, (line, line_start), start..span.end);
+    // A key that is known in another table is still unknown in this one.
+    if error.message.starts_with("unknown key") {
+        excerpt.text = mask_values_from(&excerpt.text, excerpt.columns.end);
+    }
+    error.excerpt = Some(Box::new(excerpt));
     error
 }
 
@@ -82,63 +89,44 @@ pub(super) fn excerpt(
     }
 }
 
+/// The keys whose values are never secret, apart from the credentials and the query of a URL, and
+/// the keys of the tables that hold them.
+const OPEN_KEYS: &str = "absent applied attempt_timeout base breaker budget cap concurrent \
+    connect_timeout deadline endpoint failure_rate header idle_timeout in_use jitter json key listen \
+    max_attempts max_in_flight max_length max_queued method min_attempt_time min_calls name \
+    not_applied open_for path per_success policy preset protocol quoted replay_limit retention \
+    retry_on retrying_hop safety scope settle shared_pause status_check throttle_wait throttled_on \
+    tokens upstream url";
+
+/// The keys among those that hold a table. Anything else that is written there may be a secret, as
+/// in `key = "…"`.
+const TABLE_KEYS: [&str; 5] = ["endpoint", "key", "policy", "status_check", "upstream"];
+
+/// What `mask` does with the next word of a line.
+#[derive(Clone, Copy, PartialEq)]
+enum Showing {
+    /// Keys are shown, and values are not.
+    Keys,
+    /// Values are shown too.
+    KeysAndValues,
+    /// A key that may hold a secret has been passed. Where its value ends is not certain.
+    Nothing,
+}
+
 /// The line with a `*` for each character that could be part of a secret, and without its comment.
 ///
-/// A value is shown only if its key is, or looks like, one whose values are never secret. In those
-/// that are shown, the credentials and query of a URL are masked.
+/// A value is shown only if its key is one of [`OPEN_KEYS`], exactly. From any other key on,
+/// nothing is.
 fn mask(line: &str) -> String {
-    const OPEN: &[&str] = &[
-        "absent",
-        "applied",
-        "attempt_timeout",
-        "base",
-        "breaker",
-        "budget",
-        "cap",
-        "concurrent",
-        "connect_timeout",
-        "deadline",
-        "failure_rate",
-        "header",
-        "idle_timeout",
-        "jitter",
-        "json",
-        "listen",
-        "max_attempts",
-        "max_in_flight",
-        "max_length",
-        "max_queued",
-        "method",
-        "min_attempt_time",
-        "min_calls",
-        "name",
-        "not_applied",
-        "open_for",
-        "path",
-        "per_success",
-        "preset",
-        "protocol",
-        "quoted",
-        "replay_limit",
-        "retention",
-        "retry_on",
-        "safety",
-        "scope",
-        "settle",
-        "shared_pause",
-        "throttle_wait",
-        "throttled_on",
-        "url",
-    ];
     let is_open = |key: &str| {
-        OPEN.iter().any(|open| strsim::normalized_damerau_levenshtein(key, open) >= 0.75)
+        key.split('.').all(|part| OPEN_KEYS.split_ascii_whitespace().any(|open| open == part))
     };
-    let is_heading = line.trim_start().starts_with('[');
-    let mut shown = String::new();
-    let mut value_is_open = is_heading;
-    let mut rest = line;
+    // A line of a nested list starts with a bracket too, and has quotes.
+    let is_heading = line.trim_start().starts_with('[') && !line.contains(['"', '\'']);
+    let mut showing = if is_heading { Showing::KeysAndValues } else { Showing::Keys };
+    let (mut shown, mut rest, mut may_be_key) = (String::new(), line, true);
     while let Some(first) = rest.chars().next() {
-        let is_mark = |c: char| c.is_whitespace() || "[]{},=#".contains(c);
+        let is_mark = |c: char| c.is_whitespace() || MARKS.contains(c);
         let length = match first {
             '#' => break,
             '"' | '\'' => closing_quote(rest, first),
@@ -157,18 +145,35 @@ fn mask(line: &str) -> String {
         rest = after;
         if is_mark(first) {
             shown.push(if first.is_whitespace() { ' ' } else { first });
-        } else if after.trim_start().starts_with('=') && token.len() <= 40 {
-            value_is_open = is_open(token.rsplit('.').next().unwrap_or(token)) || token == "tokens";
-            shown.push_str(token);
-        } else if value_is_open {
-            shown.push_str(&mask_url(token));
-        } else {
-            shown.extend(
+            may_be_key |= "{,".contains(first);
+            continue;
+        }
+        let is_key = may_be_key && after.trim_start().starts_with('=') && token.len() <= 40;
+        may_be_key = false;
+        match showing {
+            Showing::Keys | Showing::KeysAndValues if is_key => {
+                shown.push_str(token);
+                showing = if !is_open(token) {
+                    Showing::Nothing
+                } else if TABLE_KEYS.contains(&token.rsplit('.').next().unwrap_or(token)) {
+                    Showing::Keys
+                } else {
+                    Showing::KeysAndValues
+                };
+            }
+            Showing::KeysAndValues => shown.push_str(&mask_url(token)),
+            Showing::Keys | Showing::Nothing => shown.extend(
                 token.chars().map(|c| if c == first && "\"'".contains(c) { c } else { '*' }),
-            );
+            ),
         }
     }
     shown.trim_end().replace(char::is_control, " ")
+}
+
+/// `shown` with everything but its punctuation masked, from the character at `column` on.
+fn mask_values_from(shown: &str, column: usize) -> String {
+    let is_kept = |at, c: char| at < column || MARKS.contains(c) || " \"'".contains(c);
+    shown.chars().enumerate().map(|(at, c)| if is_kept(at, c) { c } else { '*' }).collect()
 }
 
 /// The length of the string that opens `text`, quotes included.

@@ -91,6 +91,8 @@ struct UpstreamTable {
     client_key: Option<PathBuf>,
     /// The statuses that all its endpoints send only before doing anything.
     not_applied: Statuses,
+    /// Whether a balancer or gateway on the way may send one request more than once. Default: false.
+    retrying_hop: Opt<Flag>,
     /// How its endpoints take keys, wherever their own terms say nothing.
     key: Option<KeyTable>,
     /// A header of its own that means what `X-Should-Retry` does.
@@ -199,6 +201,8 @@ struct KeyTable {
     scope: Opt<KeyScope>,
     /// Whether two requests with one key can run at once.
     concurrent: Opt<Concurrent>,
+    /// The statuses that say that another request with the key is still running.
+    in_use: Statuses,
 }
 
 #[derive(Deserialize)]
@@ -286,6 +290,7 @@ impl UpstreamTable {
         let mut upstream = Upstream {
             url: url.map(Ok),
             not_applied: statuses(self.not_applied),
+            retrying_hop: self.retrying_hop.is_some_and(|Parsed(Flag(is_set))| is_set),
             key: KeyTable::into_terms(self.key)?,
             dialect: Dialect {
                 should_retry_header: self.should_retry_header.map(|Parsed(Header(name))| name),
@@ -394,6 +399,7 @@ impl KeyTable {
             retention: table.retention.map(|Parsed(Limit(retention))| retention),
             scope: table.scope.map(|Parsed(scope)| scope),
             concurrent: table.concurrent.map(|Parsed(concurrent)| concurrent),
+            in_use: statuses(table.in_use),
         })
     }
 }

@@ -5,14 +5,16 @@ mod site;
 use std::{
     borrow::Cow,
     cmp::{Ordering, Reverse},
+    net::{IpAddr, SocketAddr},
 };
 
-use http::Method;
+use http::{Method, Uri, uri::Scheme};
 
 pub use self::site::{Contract, Site};
 use crate::{
-    Config, ConfigError, Endpoint, Safety, StatusCheck, Upstream, path, policy::StatusSet,
-    upstream::BaseUrl,
+    Config, ConfigError, Endpoint, Safety, StatusCheck, Upstream, path,
+    policy::StatusSet,
+    upstream::{BaseUrl, default_port},
 };
 
 /// What logs and metrics call an upstream or an endpoint that the configuration does not list.
@@ -87,6 +89,15 @@ impl Routes {
             }
             sites.push(Site::new(Some(index), upstream, &config.policies)?);
         }
+        // Two upstreams with one URL are reached through the same hops.
+        let behind_hops: Vec<BaseUrl> = sites
+            .iter()
+            .filter(|site| site.retrying_hop)
+            .filter_map(|site| site.url.clone())
+            .collect();
+        for site in &mut sites {
+            site.retrying_hop |= site.url.as_ref().is_some_and(|url| behind_hops.contains(url));
+        }
         let are_all_plain = sites.iter().all(|site| site.is_plain);
         Ok(Self {
             are_all_plain,
@@ -158,6 +169,31 @@ impl<'a> Origin<'a> {
     /// The origin of `url`.
     pub fn of(url: &'a BaseUrl) -> Self {
         Self { tls: url.is_tls(), host: url.host(), port: url.port() }
+    }
+
+    /// The origin of `uri`, if it has a host.
+    pub fn of_uri(uri: &'a Uri) -> Option<Self> {
+        let tls = uri.scheme() == Some(&Scheme::HTTPS);
+        Some(Self { tls, host: uri.host()?, port: uri.port_u16().unwrap_or(default_port(tls)) })
+    }
+
+    /// Whether `other` is the same origin, in any spelling of its host.
+    pub fn is(self, other: Origin<'_>) -> bool {
+        let (host, others) = (self.host.trim_end_matches('.'), other.host.trim_end_matches('.'));
+        self.tls == other.tls && self.port == other.port && host.eq_ignore_ascii_case(others)
+    }
+
+    /// Whether it names a sidecar on this machine that listens on `address`.
+    pub fn is_at(self, address: SocketAddr) -> bool {
+        let ip = address.ip().to_canonical();
+        let is_host = match self.host.trim_matches(['[', ']']).parse::<IpAddr>() {
+            Ok(named) => named == ip || (named.is_loopback() && ip.is_unspecified()),
+            Err(_) => {
+                self.host.eq_ignore_ascii_case("localhost")
+                    && (ip.is_loopback() || ip.is_unspecified())
+            }
+        };
+        is_host && !self.tls && self.port == address.port()
     }
 }
 

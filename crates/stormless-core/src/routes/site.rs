@@ -38,6 +38,8 @@ pub struct Site {
     pub credential_headers: Vec<HeaderName>,
     /// What its answers mean beyond the usual.
     pub dialect: Dialect,
+    /// Whether a hop on the way to it may send one request more than once.
+    pub retrying_hop: bool,
     /// Its URL, if it has one.
     pub url: Option<BaseUrl>,
     loose_base: String,
@@ -62,6 +64,8 @@ struct MethodRoutes {
 pub struct Contract {
     /// The method and the path's template, unless the endpoint is not listed.
     pub name: Option<Arc<str>>,
+    /// Its name in logs and metrics, if it is listed or a preset covers it.
+    pub label: Option<Arc<str>>,
     /// How it takes keys.
     pub key: KeyTerms,
     /// Its policy.
@@ -118,8 +122,10 @@ impl Contract {
                 parameters.insert(Router::new()).insert(encoded(path), ()).map_err(explain)?;
             }
         }
+        let name: Arc<str> = format!("{} {path}", endpoint.method).into();
         Ok(Self {
-            name: Some(format!("{} {path}", endpoint.method).into()),
+            name: Some(name.clone()),
+            label: Some(name),
             key,
             limits: self.limits.with(&endpoint.policy),
             on_unknown: endpoint.on_unknown.as_deref().map(Into::into),
@@ -178,6 +184,7 @@ impl Site {
             name: upstream.name.as_str().into(),
             storm: storm::Settings { shared_pause, ..upstream.storm },
             dialect: upstream.dialect.over(&preset.dialect),
+            retrying_hop: upstream.retrying_hop,
             credential_headers: [&CREDENTIAL_HEADERS[..], &upstream.credential_headers].concat(),
             is_plain: base.is_empty() || path::is_plain(base),
             loose_base: path::loosen(base).trim_end_matches('/').to_owned(),
@@ -187,6 +194,7 @@ impl Site {
             preset: Vec::new(),
             fallback: Contract {
                 name: None,
+                label: None,
                 key: upstream.key.over(&preset.key),
                 limits: layers.fold(Limits::default(), |under, over| under.with(over)),
                 on_unknown: None,
@@ -303,13 +311,6 @@ impl Site {
     }
 
     pub(super) fn has_origin(&self, origin: Origin<'_>) -> bool {
-        self.url.as_ref().is_some_and(|url| {
-            url.is_tls() == origin.tls
-                && url.port() == origin.port
-                && url
-                    .host()
-                    .trim_end_matches('.')
-                    .eq_ignore_ascii_case(origin.host.trim_end_matches('.'))
-        })
+        self.url.as_ref().is_some_and(|url| origin.is(Origin::of(url)))
     }
 }

@@ -31,6 +31,20 @@ pub enum Found {
 }
 
 impl Found {
+    /// What an answer that the guard has stored says about its write, by its status alone.
+    #[doc(hidden)]
+    pub const fn of_stored_status(status: u16) -> Self {
+        match status {
+            200..300 | 303 => Self::Applied,
+            // Some servers send a 408 or 429 after the work. The guard stores a 401 or 403 only
+            // where its operator has said that the service may do the same with those.
+            401 | 403 | 408 | 429 => Self::Unknown,
+            400..500 => Self::Refused,
+            // A 302 may lead to the new order or to a login page, and a 307 asks for a resend.
+            _ => Self::Unknown,
+        }
+    }
+
     /// The name used in reports, logs and metrics.
     pub const fn as_str(self) -> &'static str {
         match self {
@@ -54,11 +68,14 @@ pub struct Sighting {
     pub hint: Option<Duration>,
     /// Whether another check could show more.
     pub may_ask_again: bool,
+    /// The guard has stored a final answer, such as a redirect, that does not say whether the write
+    /// was applied. The caller can still be given that answer.
+    pub has_unclear_answer: bool,
 }
 
 impl From<Found> for Sighting {
     fn from(found: Found) -> Self {
-        Self { found, hint: None, may_ask_again: true }
+        Self { found, hint: None, may_ask_again: true, has_unclear_answer: false }
     }
 }
 
@@ -70,6 +87,7 @@ impl Sighting {
             found: Found::Nothing,
             hint: signal.hint,
             may_ask_again: !signal.refused && signal.transient.unwrap_or(is_transient),
+            has_unclear_answer: false,
         }
     }
 }
@@ -79,8 +97,14 @@ impl StatusCheck {
     #[doc(hidden)]
     pub fn read(&self, signal: &Signal, headers: &HeaderMap, body: &[u8]) -> Sighting {
         let status = signal.status().filter(|_| !signal.says_unknown).map_or(0, Into::into);
+        let mut has_unclear_answer = false;
         let found = match self.checking {
-            Checking::Guard => of_guard(status, body),
+            Checking::Guard => {
+                let (found, stored) = of_guard(status, body);
+                has_unclear_answer =
+                    found == Found::Unknown && stored.is_some_and(|stored| stored < 500);
+                found
+            }
             _ if self.applied.contains(&status) => Found::Applied,
             _ if self.absent.contains(&status) => Found::Absent,
             _ if status == 202 => Found::Running,
@@ -89,24 +113,30 @@ impl StatusCheck {
         // A cache that ignored `no-cache` shows how things were before.
         let is_stale = headers.get(header::AGE).is_some_and(|age| age != "0");
         let found = if is_stale && found == Found::Absent { Found::Nothing } else { found };
-        Sighting { found, ..Sighting::nothing(signal) }
+        Sighting { found, has_unclear_answer, ..Sighting::nothing(signal) }
     }
 }
 
+/// What the guard found, and the status of the answer that it has stored.
+///
 /// Any service answers 404, and some answer 200, to a path that they do not know. So the status
 /// counts only beside the `state` that goes with it.
-fn of_guard(status: u16, body: &[u8]) -> Found {
+fn of_guard(status: u16, body: &[u8]) -> (Found, Option<u16>) {
     let member = |name: &str| name.parse().map_or(Value::Unusable, |at: Pointer| at.read(body));
-    let Value::Text(state) = member("/state") else { return Found::Nothing };
+    let Value::Text(state) = member("/state") else { return (Found::Nothing, None) };
     let stored =
         if let Value::Number(digits) = member("/status") { digits.parse().ok() } else { None };
-    match (state.as_str(), status, stored) {
-        ("done", 200, Some(200..400u16)) => Found::Applied,
-        ("done", 410, Some(400..500)) => Found::Refused,
+    let found = match (state.as_str(), status, stored) {
+        // An older guard answers 200 for any redirect and 410 for any 4xx, so the stored status is
+        // judged here too.
+        ("done", 200, Some(stored @ 200..400)) | ("done", 410, Some(stored @ 400..500)) => {
+            Found::of_stored_status(stored)
+        }
         ("done", 409, Some(500..)) | ("unknown", 409, _) => Found::Unknown,
         ("running", 202, _) => Found::Running,
         ("absent", 404, _) => Found::Absent,
         ("cancelled", 410, _) => Found::Cancelled,
         _ => Found::Nothing,
-    }
+    };
+    (found, stored)
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 pub use self::{
     answer::{Found, Sighting},
-    template::{Template, Values},
+    template::{Template, Trust, Values},
 };
 use crate::{ConfigError, time::FOREVER};
 

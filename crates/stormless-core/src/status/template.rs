@@ -34,6 +34,36 @@ pub struct Values<'a> {
     pub body: &'a [u8],
 }
 
+/// How far the answer to a status check can be believed. A hop such as nginx decodes a path and
+/// merges its slashes, so the server may be asked about another value than the write's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Trust {
+    /// The path could turn into that of another write, or of any other resource.
+    None,
+    /// The path could turn into one that the server does not know, so absence proves nothing.
+    PresenceOnly,
+    /// No hop rewrites the path.
+    Full,
+}
+
+impl Trust {
+    /// The trust in a check that has `key` as a segment of its path.
+    pub fn of_key(key: &str) -> Self {
+        if collapses(key) || key.contains(['%', '?', '#', ';']) || key.ends_with('.') {
+            Self::None
+        } else if key.contains(['/', '\\']) {
+            Self::PresenceOnly
+        } else {
+            Self::Full
+        }
+    }
+}
+
+/// Whether `value`, once decoded in a path, has a segment that normalising the path removes.
+fn collapses(value: &str) -> bool {
+    value.split(['/', '\\']).any(|segment| matches!(segment, "" | "." | ".."))
+}
+
 impl fmt::Debug for Values<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Values").finish_non_exhaustive()
@@ -106,6 +136,24 @@ impl Template {
             Piece::Parameter(name) => Some(name.as_str()),
             _ => None,
         })
+    }
+
+    /// How far the answer for `values` can be believed, given that a hop may decode the path.
+    pub fn trust(&self, values: &Values<'_>) -> Trust {
+        let in_path = self
+            .0
+            .iter()
+            .take_while(|piece| !matches!(piece, Piece::Text(text) if text.contains('?')));
+        let trust_in = |piece: &Piece| match piece {
+            Piece::Key => values.key.map_or(Trust::Full, Trust::of_key),
+            // The contract's author knows what such a value holds, and whether the server reads it.
+            Piece::Json(pointer) => match pointer.read(values.body) {
+                Value::Text(text) if collapses(&text) => Trust::None,
+                _ => Trust::Full,
+            },
+            Piece::Text(_) | Piece::Parameter(_) => Trust::Full,
+        };
+        in_path.map(trust_in).min().unwrap_or(Trust::Full)
     }
 
     /// The path and query below `base`. No value can add a segment or a query to it.

@@ -206,3 +206,27 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn the_value_of_an_unknown_key_is_never_shown() {
+    for line in [
+        r#"headers = ["Authorization: Bearer hunter2"]"#,
+        r#"headers = { name = "hunter2", path = "hunter2" }"#,
+        r#"headers.name = "hunter2""#,
+        r#"headers = { name = "hunter2""#,
+        r#"pat = "hunter2""#,
+        r#"pat = hunter2=="#,
+        r#""pat" = "hunter2"#,
+        r#"token = "hunter2""#,
+        r#"key = "hunter2""#,
+        r#"path = "hunter2""#,
+        r#"policy = { name = "hunter2" }"#,
+        r#"key = { header = "A", secret = "hunter2" }"#,
+        "headers = [\n[\"Authorization\" \"hunter2\"],\n]",
+    ] {
+        let error =
+            Config::from_toml(&format!("[[upstream]]\nurl = 'http://a'\n{line}")).unwrap_err();
+        assert!(error.line().is_some(), "{error}");
+        assert!(!format!("{error} {error:?}").contains("hunter2"), "{error}");
+    }
+}

@@ -239,3 +239,38 @@ fn results_without_a_status_are_judged_like_their_http_kin() {
     expect(Key, &[LOST, Signal::rejection().replayed()], "2 answered -");
     expect(Never, &[Signal::success().in_doubt()], "1 unknown unknown-result");
 }
+
+#[test]
+fn a_redirect_clears_no_doubt_unless_it_is_the_keys_stored_answer() {
+    for code in [301, 302, 307, 308] {
+        expect(Never, &[head(code, &[])], "1 answered -");
+        expect(Read, &[LOST, head(code, &[])], "2 answered -");
+        expect(Idempotent, &[LOST, head(code, &[])], "2 unknown not-transient");
+        expect(Key, &[LOST, head(code, &[])], "2 unknown not-transient");
+        expect(Key, &[LOST, head(code, &[("idempotent-replayed", "true")])], "2 answered -");
+    }
+    expect(Key, &[LOST, head(303, &[])], "2 answered -");
+}
+
+#[test]
+fn behind_a_retrying_hop_no_response_proves_that_a_write_was_not_applied() {
+    let proof = head(503, &[("stormless-not-applied", "mine")]);
+    let replay = head(402, &[("idempotent-replayed", "true")]);
+    for (safety, signals, expected) in [
+        (Never, &[proof][..], "1 unknown unknown-result"),
+        (Never, &[status(429)], "1 unknown unknown-result"),
+        (Never, &[status(409)], "1 unknown unknown-result"),
+        (Never, &[status(307)], "1 unknown unknown-result"),
+        (Idempotent, &[status(412)], "1 unknown not-transient"),
+        (Key, &[proof], "4 unknown max-attempts"),
+        (Key, &[status(402)], "2 unknown not-transient"),
+        (Key, &[status(402), replay], "2 answered -"),
+        (Key, &[status(409), status(409), status(201)], "3 answered -"),
+        (Never, &[REFUSED], "4 failed max-attempts"),
+        (Never, &[REFUSED, status(201)], "2 answered -"),
+        (Read, &[status(404)], "1 answered -"),
+    ] {
+        let setup = Setup { retrying_hop: true, not_applied: vec![429], ..Setup::new(safety) };
+        assert_eq!(setup.run(signals).summary(), expected, "{safety}: {signals:?}");
+    }
+}

@@ -29,6 +29,8 @@ pub struct Setup {
     pub safety: Safety,
     pub key: KeyTerms,
     pub not_applied: Vec<u16>,
+    pub retrying_hop: bool,
+    pub is_key_given: bool,
     pub policy: Policy,
     pub taken_up_after: Option<Duration>,
     pub replayable: bool,
@@ -83,6 +85,8 @@ impl Setup {
             safety,
             key: KeyTerms::new(),
             not_applied: Vec::new(),
+            retrying_hop: false,
+            is_key_given: false,
             policy: Policy::new(),
             taken_up_after: None,
             replayable: true,
@@ -100,7 +104,8 @@ impl Setup {
 
     pub fn terms<'a>(&'a self, limits: &'a Limits) -> Terms<'a> {
         let not_applied = self.not_applied.iter().copied().collect();
-        Terms { safety: self.safety, key: &self.key, not_applied, limits }
+        let Self { safety, retrying_hop, is_key_given, .. } = *self;
+        Terms { safety, key: &self.key, not_applied, retrying_hop, is_key_given, limits }
     }
 
     /// Answers each attempt with the next signal, and repeats the last.

@@ -94,6 +94,10 @@ fn the_guard_is_believed_only_with_a_state_that_fits_the_status() {
         (200, r#"{"state":"done","status":402}"#, Found::Nothing),
         (410, r#"{"state":"done","status":402}"#, Found::Refused),
         (409, r#"{"state":"done","status":500}"#, Found::Unknown),
+        (200, r#"{"state":"done","status":303}"#, Found::Applied),
+        (200, r#"{"state":"done","status":307}"#, Found::Unknown),
+        (200, r#"{"state":"done","status":302}"#, Found::Unknown),
+        (410, r#"{"state":"done","status":429}"#, Found::Unknown),
     ] {
         let signal = Signal::from_status(status.try_into().unwrap());
         assert_eq!(

@@ -2,14 +2,17 @@
 
 mod json;
 
-use http::{header, request::Parts};
+use http::{Method, Uri, header, request::Parts};
 
 use crate::hash::{Fields, hex};
 
 /// What the fingerprint takes from a request's head.
+#[derive(Clone)]
 pub(crate) struct Subject {
-    fields: Fields,
+    method: Method,
+    pub uri: Uri,
     essence: String,
+    parameters: String,
     boundary: Option<String>,
 }
 
@@ -42,22 +45,28 @@ impl Subject {
             }
         }
         parameters.sort();
-        let fields = Fields::new("stormless fingerprint 1")
-            .and(head.method.as_str())
-            .and(head.uri.path())
-            .and(head.uri.query().unwrap_or_default())
-            .and(&essence)
-            .and(parameters.join(";"));
-        Self { fields, essence, boundary: boundary.filter(|boundary| !boundary.is_empty()) }
+        Self {
+            method: head.method.clone(),
+            uri: head.uri.clone(),
+            essence,
+            parameters: parameters.join(";"),
+            boundary: boundary.filter(|boundary| !boundary.is_empty()),
+        }
     }
 
-    pub(crate) fn fingerprint(self, body: &[u8]) -> String {
-        let Self { fields, essence, boundary } = self;
+    pub(crate) fn fingerprint(&self, body: &[u8]) -> String {
+        let Self { method, uri, essence, parameters, boundary } = self;
+        let fields = Fields::new("stormless fingerprint 1")
+            .and(method.as_str())
+            .and(uri.path())
+            .and(uri.query().unwrap_or_default())
+            .and(essence)
+            .and(parameters);
         let is_json = essence == "application/json" || essence.ends_with("+json");
         let fields = if let Some(canonical) = is_json.then(|| json::canonical(body)).flatten() {
             fields.and("json").and(canonical)
         } else if let Some(boundary) = boundary {
-            parts(fields.and("multipart"), body, &boundary)
+            parts(fields.and("multipart"), body, boundary)
         } else {
             fields.and("bytes").and(body)
         };

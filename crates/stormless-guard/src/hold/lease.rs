@@ -3,6 +3,7 @@
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
+use bytes::Bytes;
 use tokio::time::{Instant, sleep};
 
 use super::{Claimed, Hold, Keeper, Seen, Settled, Settlement, insisting};
@@ -10,6 +11,7 @@ use crate::{
     admission::Reserved,
     builder::Shared,
     observe::TARGET,
+    redirect::Followed,
     store::{Claim, KeyId, Store, StoreError, Token},
 };
 
@@ -40,12 +42,26 @@ impl Keeper for Leases {
         .await
     }
 
-    async fn claim(&self, guard: &Arc<Shared>, claim: Claim) -> Result<Claimed, StoreError> {
-        let lease = || Lease { guard: guard.clone(), id: claim.id, token: claim.token };
+    async fn claim(
+        &self,
+        guard: &Arc<Shared>,
+        claim: Claim,
+        followed: Option<Followed>,
+    ) -> Result<Claimed, StoreError> {
+        let lease = || Lease {
+            guard: guard.clone(),
+            id: claim.id,
+            token: claim.token,
+            redirect: followed.as_ref().map(|followed| followed.answer.clone()),
+        };
         let contend = || async {
             // A record can be released, or expire, between the two steps.
             for _ in 0..3 {
-                if self.0.claim(&claim).await? {
+                let is_ours = match &followed {
+                    Some(followed) => self.0.replace(&followed.token, &claim).await?,
+                    None => self.0.claim(&claim).await?,
+                };
+                if is_ours {
                     return Ok(Claimed::Ours(Box::new(lease())));
                 }
                 match self.0.get(&claim.id).await? {
@@ -59,9 +75,11 @@ impl Keeper for Leases {
             }
             Ok(Claimed::Busy)
         };
-        insisting("take a claim", contend).await.inspect_err(|_| {
+        insisting("take a claim", contend).await.inspect_err(|error| {
             // The claim may be stored though nothing will run, and would turn unknown.
-            if let Ok(place) = guard.cleanups.clone().try_acquire_owned() {
+            if !error.is_unsupported()
+                && let Ok(place) = guard.cleanups.clone().try_acquire_owned()
+            {
                 tokio::spawn(lease().withdraw(place));
             }
         })
@@ -72,21 +90,26 @@ struct Lease {
     guard: Arc<Shared>,
     id: KeyId,
     token: Token,
+    /// The stored redirect that this claim has replaced. That run did happen, so a release puts it
+    /// back and does not free the key.
+    redirect: Option<Bytes>,
 }
 
 impl Lease {
     /// Returns whether the claim was still ours.
     async fn write(&self, settlement: &Settlement) -> Result<bool, StoreError> {
         let (store, id, token) = (self.guard.keeper.store(), &self.id, &self.token);
-        match settlement {
-            Settlement::Keep(answer) => {
+        match (settlement, &self.redirect) {
+            (Settlement::Keep(answer), _) | (Settlement::Release, Some(answer)) => {
                 insisting("record an answer", || {
                     store.finish(id, token, answer, self.guard.settings.retention)
                 })
                 .await
             }
-            Settlement::Release => insisting("release a key", || store.release(id, token)).await,
-            Settlement::Abandon => {
+            (Settlement::Release, None) => {
+                insisting("release a key", || store.release(id, token)).await
+            }
+            (Settlement::Abandon, _) => {
                 insisting("end a lease", || store.renew(id, token, Duration::ZERO)).await
             }
         }

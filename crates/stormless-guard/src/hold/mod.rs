@@ -13,6 +13,7 @@ use http::{Extensions, StatusCode};
 use crate::{
     builder::Shared,
     observe::{self, TARGET},
+    redirect::Followed,
     store::{Claim, KeyId, Record, Store, StoreError},
 };
 
@@ -24,7 +25,13 @@ const MAX_TRIES: u32 = 32;
 pub(crate) trait Keeper: Send + Sync {
     fn store(&self) -> &dyn Store;
 
-    async fn claim(&self, guard: &Arc<Shared>, claim: Claim) -> Result<Claimed, StoreError>;
+    /// Takes a key that is absent, or else takes it over from the redirect that is `followed`.
+    async fn claim(
+        &self,
+        guard: &Arc<Shared>,
+        claim: Claim,
+        followed: Option<Followed>,
+    ) -> Result<Claimed, StoreError>;
 
     /// How far a key has come, after `cancellation` has been stored if the key was absent.
     async fn look(&self, id: &KeyId, cancellation: Option<&Claim>) -> Result<Seen, StoreError>;

@@ -16,6 +16,7 @@ use super::{Claimed, Hold, Keeper, STORE_TIMEOUT, Seen, Settled, Settlement, ins
 use crate::{
     Guard, GuardBuilder,
     builder::Shared,
+    redirect::Followed,
     scope::Scope,
     store::{Claim, KeyId, PostgresStore, Store, StoreError, Token, postgres},
 };
@@ -128,11 +129,21 @@ impl Keeper for Transactions {
         &self.0
     }
 
-    async fn claim(&self, guard: &Arc<Shared>, claim: Claim) -> Result<Claimed, StoreError> {
+    async fn claim(
+        &self,
+        guard: &Arc<Shared>,
+        claim: Claim,
+        followed: Option<Followed>,
+    ) -> Result<Claimed, StoreError> {
         insisting("take a claim", || async {
             let mut open = self.0.pool().begin_with(BEGIN).await?;
             let is_locked = try_lock(&mut open, &claim.id, guard.settings.run_timeout).await?;
-            if is_locked && postgres::claim(&mut open, &claim).await? {
+            let is_ours = match &followed {
+                _ if !is_locked => false,
+                Some(followed) => postgres::replace(&mut open, &followed.token, &claim).await?,
+                None => postgres::claim(&mut open, &claim).await?,
+            };
+            if is_ours {
                 return Ok(Claimed::Ours(held(guard, open, Some((claim.id, claim.token)))));
             }
             let record = postgres::get(&mut open, &claim.id).await?;

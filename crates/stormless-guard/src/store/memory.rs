@@ -11,6 +11,7 @@ use stormless_core::time::FOREVER;
 use tokio::time::Instant;
 
 use super::{Claim, KeyId, Page, Record, Store, StoreError, Token, async_trait, row};
+use crate::answer::{Answer, is_doubtful};
 
 /// Keys in this process's memory, for tests. **A restart forgets them**, which brings duplicates
 /// back. When it is full it refuses new claims; it never evicts a live key. Clones share the keys.
@@ -30,6 +31,17 @@ struct Entry {
 }
 
 impl Entry {
+    fn of(claim: &Claim) -> Self {
+        Self {
+            token: claim.token,
+            request: claim.request.clone(),
+            claimed_at: row::now(),
+            state: claim.state(),
+            answer: None,
+            ends: after(claim.lasts),
+        }
+    }
+
     fn is_expired(&self) -> bool {
         self.state != "running" && self.ends <= Instant::now()
     }
@@ -79,19 +91,19 @@ impl Store for MemoryStore {
         if entries.len() >= self.capacity {
             return Err(StoreError::new("it is full"));
         }
-        let (token, request) = (claim.token, claim.request.clone());
-        entries.insert(
-            claim.id,
-            Entry {
-                token,
-                request,
-                claimed_at: row::now(),
-                state: claim.state(),
-                answer: None,
-                ends: after(claim.lasts),
-            },
-        );
+        entries.insert(claim.id, Entry::of(claim));
         Ok(true)
+    }
+
+    async fn replace(&self, token: &Token, claim: &Claim) -> Result<bool, StoreError> {
+        let mut entries = self.entries();
+        let is_replaced = entries.get(&claim.id).is_some_and(|entry| {
+            entry.state == "done" && entry.token == *token && !entry.is_expired()
+        });
+        if is_replaced {
+            entries.insert(claim.id, Entry::of(claim));
+        }
+        Ok(is_replaced)
     }
 
     async fn get(&self, id: &KeyId) -> Result<Option<Record>, StoreError> {
@@ -138,6 +150,14 @@ impl Store for MemoryStore {
     async fn list(&self, only_claimed: bool, _cursor: Option<&str>) -> Result<Page, StoreError> {
         let entries = self.entries();
         let listed = entries.iter().filter(|(_, entry)| !only_claimed || entry.state == "running");
+        Ok(Page::new(listed.map(|(id, _)| *id).collect(), None))
+    }
+
+    async fn list_doubtful(&self, _cursor: Option<&str>) -> Result<Page, StoreError> {
+        let entries = self.entries();
+        let listed = entries.iter().filter(|(_, entry)| {
+            entry.answer.as_deref().and_then(Answer::status_of).is_some_and(is_doubtful)
+        });
         Ok(Page::new(listed.map(|(id, _)| *id).collect(), None))
     }
 

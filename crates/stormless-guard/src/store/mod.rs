@@ -1,6 +1,6 @@
 //! Where keys are kept.
 //!
-//! A [`Store`] is a table of records with a handful of atomic operations. It never looks inside a
+//! A [`Store`] is a table of records with a handful of atomic operations. It need not look inside a
 //! request's summary or an answer. To write your own, implement the trait and run the
 //! `conformance` checks on it.
 
@@ -78,6 +78,27 @@ pub trait Store: Send + Sync + 'static {
     /// Removes up to `limit` expired records, and says how many. A store in which they vanish by
     /// themselves returns 0.
     async fn purge(&self, limit: u32) -> Result<u32, StoreError>;
+
+    /// Stores `claim` in place of the record of its id, if that is done, has `token` and has not
+    /// expired, and says whether it did.
+    ///
+    /// This one is optional. Without it, the follow-up to a 307 or 308 gets a 422, and a stored 5xx
+    /// cannot be resolved.
+    async fn replace(&self, token: &Token, claim: &Claim) -> Result<bool, StoreError> {
+        let _ = (token, claim);
+        Err(StoreError { kind: Kind::Unsupported, ..StoreError::new("it cannot replace a record") })
+    }
+
+    /// As [`list`](Self::list), for the done records whose answer leaves their write in doubt. An
+    /// answer starts with its status, in two bytes, big-endian, and these have 307, 308, 408, 429 or
+    /// any from 500. It must be quick however many other records there are.
+    ///
+    /// This one is optional. Without it, such records are not counted among the unknown keys, and
+    /// only a listing of all records shows them.
+    async fn list_doubtful(&self, cursor: Option<&str>) -> Result<Page, StoreError> {
+        let _ = cursor;
+        Ok(Page::new(Vec::new(), None))
+    }
 }
 
 #[async_trait]
@@ -114,6 +135,14 @@ impl<S: Store + ?Sized> Store for Arc<S> {
 
     async fn purge(&self, limit: u32) -> Result<u32, StoreError> {
         (**self).purge(limit).await
+    }
+
+    async fn replace(&self, token: &Token, claim: &Claim) -> Result<bool, StoreError> {
+        (**self).replace(token, claim).await
+    }
+
+    async fn list_doubtful(&self, cursor: Option<&str>) -> Result<Page, StoreError> {
+        (**self).list_doubtful(cursor).await
     }
 }
 
@@ -312,23 +341,35 @@ impl fmt::Debug for State {
 #[derive(Clone, Debug)]
 pub struct StoreError {
     message: String,
-    is_disconnect: bool,
+    kind: Kind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    Disconnect,
+    /// The store lacks an optional operation.
+    Unsupported,
+    Other,
 }
 
 impl StoreError {
     /// An error with this message.
     pub fn new(message: impl fmt::Display) -> Self {
-        Self { message: message.to_string(), is_disconnect: false }
+        Self { message: message.to_string(), kind: Kind::Other }
     }
 
     /// A connection that had been open turned out to be lost. The guard tries again at once, as the
     /// store itself may be well.
     pub fn disconnected(message: impl fmt::Display) -> Self {
-        Self { is_disconnect: true, ..Self::new(message) }
+        Self { kind: Kind::Disconnect, ..Self::new(message) }
     }
 
     pub(crate) fn is_disconnect(&self) -> bool {
-        self.is_disconnect
+        self.kind == Kind::Disconnect
+    }
+
+    pub(crate) fn is_unsupported(&self) -> bool {
+        self.kind == Kind::Unsupported
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use sqlx::{
-    ConnectOptions, Connection, PgConnection, PgPool,
+    AssertSqlSafe, ConnectOptions, Connection, PgConnection, PgPool,
     postgres::{PgConnectOptions, PgPoolOptions},
 };
 
@@ -17,6 +17,13 @@ use crate::{hold::STORE_TIMEOUT, observe::TARGET};
 /// The advisory lock under which the schema is made: "stormles".
 const SETUP_LOCK: i64 = 0x7374_6f72_6d6c_6573;
 const POOL_SIZE: u32 = 16;
+/// The records whose answer starts with the status 307, 308, 408, 429, or any from 500. The schema's
+/// index has the same condition.
+const IS_DOUBTFUL: &str = r"(substr(answer, 1, 2) >= '\x01f4' OR substr(answer, 1, 2) IN ('\x0133', '\x0134', '\x0198', '\x01ad'))";
+/// A table up to this size gets a missing index at start. Writes wait while that is built.
+const MAX_BYTES_TO_INDEX: u32 = 64 << 20;
+
+type Statement<'q> = sqlx::query::Query<'q, sqlx::Postgres, sqlx::postgres::PgArguments>;
 
 /// Keys in PostgreSQL, for any number of guards. Leases use the database's clock.
 ///
@@ -26,6 +33,8 @@ pub struct PostgresStore {
     pool: PgPool,
     /// None with a pool of the user's own, whose limits must hold.
     lanes: Option<Arc<Lanes>>,
+    /// Without their index, only an operator's tool reads the whole table for the doubtful answers.
+    lists_doubtful: bool,
 }
 
 impl PostgresStore {
@@ -68,8 +77,8 @@ impl PostgresStore {
             .acquire_timeout(STORE_TIMEOUT)
             .test_before_acquire(false);
         let pool = pool.connect_lazy_with(options);
-        set_up(&pool, opening).await.map_err(unusable)?;
-        Ok(Self { pool, lanes: Some(Arc::new(Lanes::new(POOL_SIZE))) })
+        let lists_doubtful = set_up(&pool, opening).await.map_err(unusable)?;
+        Ok(Self { pool, lanes: Some(Arc::new(Lanes::new(POOL_SIZE))), lists_doubtful })
     }
 
     /// Uses your own pool, and makes the tables unless they are there. Any number of guards may do
@@ -79,13 +88,23 @@ impl PostgresStore {
     ///
     /// If the tables cannot be made, or are of a newer format or another program's.
     pub async fn with_pool(pool: PgPool) -> Result<Self, StoreError> {
-        set_up(&pool, Opening::OrCreate).await.map_err(unusable)?;
-        Ok(Self { pool, lanes: None })
+        let lists_doubtful = set_up(&pool, Opening::OrCreate).await.map_err(unusable)?;
+        Ok(Self { pool, lanes: None, lists_doubtful })
     }
 
     /// The pool, for the service's own queries.
     pub fn pool(&self) -> &PgPool {
         &self.pool
+    }
+
+    /// A page of the ids whose records meet `condition`.
+    async fn list_where(&self, condition: &str, cursor: Option<&str>) -> Result<Page, StoreError> {
+        let select = sqlx::query_scalar(AssertSqlSafe(format!(
+            "SELECT id FROM stormless_keys WHERE {condition} AND id > $1 ORDER BY id LIMIT $2"
+        )));
+        row::page(
+            select.bind(row::after(cursor)?).bind(row::PAGE_SIZE).fetch_all(&self.pool).await?,
+        )
     }
 }
 
@@ -93,7 +112,8 @@ fn unusable(error: StoreError) -> StoreError {
     StoreError::new(format!("cannot use PostgreSQL as a key store: {error}"))
 }
 
-async fn set_up(pool: &PgPool, opening: Opening) -> Result<(), StoreError> {
+/// Returns whether the doubtful answers are to be listed.
+async fn set_up(pool: &PgPool, opening: Opening) -> Result<bool, StoreError> {
     // Whatever the default is, each statement must see what the guard before it has committed.
     let mut setup = pool.begin_with("BEGIN ISOLATION LEVEL READ COMMITTED").await?;
     sqlx::query("SELECT pg_advisory_xact_lock($1)").bind(SETUP_LOCK).execute(&mut *setup).await?;
@@ -113,11 +133,38 @@ async fn set_up(pool: &PgPool, opening: Opening) -> Result<(), StoreError> {
         .await?;
     check_format(format.unwrap_or_default())?;
     get(&mut setup, &KeyId::from_bytes([0; 32])).await?;
+    let lists_doubtful = match opening {
+        Opening::OrCreate => index_doubtful(&mut setup).await?,
+        Opening::Existing => true,
+    };
     setup.commit().await?;
     if !is_durable {
         tracing::warn!(target: TARGET, "PostgreSQL has fsync or synchronous_commit off, so a crash can lose keys and bring duplicates back");
     }
-    Ok(())
+    Ok(lists_doubtful)
+}
+
+/// Adds the index of doubtful answers to tables that an older version made, if that is quick and the
+/// role may do it. Returns whether the index is there.
+async fn index_doubtful(db: &mut PgConnection) -> Result<bool, StoreError> {
+    let index = format!("stormless_keys_doubtful ON stormless_keys (id) WHERE {IS_DOUBTFUL}");
+    let add = format!(
+        "DO $$ BEGIN
+             IF to_regclass('stormless_keys_doubtful') IS NULL
+                 AND pg_total_relation_size('stormless_keys') <= {MAX_BYTES_TO_INDEX} THEN
+                 SET LOCAL lock_timeout = '1s';
+                 CREATE INDEX {index};
+             END IF;
+         EXCEPTION WHEN insufficient_privilege OR lock_not_available THEN NULL;
+         END $$"
+    );
+    sqlx::raw_sql(AssertSqlSafe(add)).execute(&mut *db).await?;
+    let exists = sqlx::query_scalar("SELECT to_regclass('stormless_keys_doubtful') IS NOT NULL");
+    let exists: bool = exists.fetch_one(db).await?;
+    if !exists {
+        tracing::warn!(target: TARGET, "stored 5xx answers are not counted among the unknown keys until you run this and restart the guard: CREATE INDEX CONCURRENTLY {index}");
+    }
+    Ok(exists)
 }
 
 impl From<sqlx::Error> for StoreError {
@@ -154,12 +201,30 @@ pub(crate) async fn claim(db: &mut PgConnection, claim: &Claim) -> Result<bool, 
              claimed_at = excluded.claimed_at, ends_at = excluded.ends_at
          WHERE old.state <> 'running' AND old.ends_at <= clock_timestamp()",
     );
-    let insert = insert
+    Ok(bind_claim(insert, claim).execute(db).await?.rows_affected() == 1)
+}
+
+pub(crate) async fn replace(
+    db: &mut PgConnection,
+    token: &Token,
+    claim: &Claim,
+) -> Result<bool, StoreError> {
+    let update = sqlx::query(
+        "UPDATE stormless_keys SET token = $2, state = $3, request = $4, answer = NULL,
+             claimed_at = clock_timestamp(), ends_at = clock_timestamp() + $5 * interval '1 ms'
+         WHERE id = $1 AND token = $6 AND state = 'done' AND ends_at > clock_timestamp()",
+    );
+    Ok(bind_claim(update, claim).bind(token.as_bytes()).execute(db).await?.rows_affected() == 1)
+}
+
+/// Binds `$1` to `$5`.
+fn bind_claim<'q>(query: Statement<'q>, claim: &Claim) -> Statement<'q> {
+    query
         .bind(claim.id.as_bytes())
         .bind(claim.token.as_bytes())
         .bind(claim.state())
-        .bind(&claim.request);
-    Ok(insert.bind(millis(claim.lasts)).execute(db).await?.rows_affected() == 1)
+        .bind(&claim.request)
+        .bind(millis(claim.lasts))
 }
 
 pub(crate) async fn get(db: &mut PgConnection, id: &KeyId) -> Result<Option<Record>, StoreError> {
@@ -250,15 +315,18 @@ impl Store for PostgresStore {
     }
 
     async fn list(&self, only_claimed: bool, cursor: Option<&str>) -> Result<Page, StoreError> {
-        let select = sqlx::query_scalar(match only_claimed {
-            true => {
-                "SELECT id FROM stormless_keys WHERE state = 'running' AND id > $1 ORDER BY id LIMIT $2"
-            }
-            false => "SELECT id FROM stormless_keys WHERE id > $1 ORDER BY id LIMIT $2",
-        });
-        row::page(
-            select.bind(row::after(cursor)?).bind(row::PAGE_SIZE).fetch_all(&self.pool).await?,
-        )
+        self.list_where(if only_claimed { "state = 'running'" } else { "TRUE" }, cursor).await
+    }
+
+    async fn list_doubtful(&self, cursor: Option<&str>) -> Result<Page, StoreError> {
+        if !self.lists_doubtful {
+            return Ok(Page::new(Vec::new(), None));
+        }
+        self.list_where(IS_DOUBTFUL, cursor).await
+    }
+
+    async fn replace(&self, token: &Token, claim: &Claim) -> Result<bool, StoreError> {
+        replace(&mut *self.pool.acquire().await?, token, claim).await
     }
 
     async fn purge(&self, limit: u32) -> Result<u32, StoreError> {

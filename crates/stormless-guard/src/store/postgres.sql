@@ -16,3 +16,6 @@ CREATE TABLE stormless_keys (
 );
 CREATE INDEX stormless_keys_by_expiry ON stormless_keys (ends_at) WHERE state <> 'running';
 CREATE INDEX stormless_keys_claimed ON stormless_keys (id) WHERE state = 'running';
+-- The answers that leave a write in doubt: those that start with 307, 308, 408, 429, or 500 and up.
+CREATE INDEX stormless_keys_doubtful ON stormless_keys (id)
+    WHERE (substr(answer, 1, 2) >= '\x01f4' OR substr(answer, 1, 2) IN ('\x0133', '\x0134', '\x0198', '\x01ad'));

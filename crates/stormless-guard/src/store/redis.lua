@@ -1,5 +1,5 @@
 -- Every operation on one key's record, atomically. ARGV is the operation, then its arguments.
-local record, claimed, operation, token = KEYS[1], KEYS[3], ARGV[1], ARGV[2]
+local record, claimed, doubtful, operation, token = KEYS[1], KEYS[3], KEYS[4], ARGV[1], ARGV[2]
 -- Without this mark the server has lost its keys, and each of them would run again.
 if redis.call("GET", KEYS[2]) ~= "1" then
     return redis.error_reply("LOST it was emptied or upgraded under this guard; restart the guard to accept that")
@@ -10,6 +10,10 @@ local now = time[1] * 1000 + math.floor(time[2] / 1000)
 
 local function after(millis)
     return string.format("%.0f", now + millis)
+end
+
+if operation == "trim" then
+    return redis.call("ZREMRANGEBYSCORE", doubtful, "-inf", after(0))
 end
 
 if operation == "get" then
@@ -23,14 +27,20 @@ end
 
 local found = redis.call("HMGET", record, "token", "state", "ends_at")
 
-if operation == "claim" then
-    if found[1] and (found[2] == "running" or tonumber(found[3]) > now) then
+if operation == "claim" or operation == "replace" then
+    local is_present = found[1] and (found[2] == "running" or tonumber(found[3]) > now)
+    if operation == "claim" and is_present then
+        return 0
+    elseif operation == "replace" and not (is_present and found[2] == "done" and found[1] == ARGV[6]) then
         return 0
     end
     -- HSET comes first: a server that is out of memory refuses only a script's first write.
     local state, ends = ARGV[4], after(ARGV[3])
     redis.call("HSET", record, "token", token, "state", state, "request", ARGV[5], "claimed_at", after(0), "ends_at", ends)
-    redis.call("HDEL", record, "answer")
+    if found[1] then
+        redis.call("HDEL", record, "answer")
+        redis.call("ZREM", doubtful, record)
+    end
     if state == "running" then
         redis.call("PERSIST", record)
         redis.call("SADD", claimed, record)
@@ -48,6 +58,10 @@ elseif operation == "finish" then
     redis.call("HSET", record, "state", "done", "answer", ARGV[4], "ends_at", after(ARGV[3]))
     redis.call("PEXPIREAT", record, after(ARGV[3]))
     redis.call("SREM", claimed, record)
+    local status = (ARGV[4]:byte(1) or 0) * 256 + (ARGV[4]:byte(2) or 0)
+    if status >= 500 or status == 307 or status == 308 or status == 408 or status == 429 then
+        redis.call("ZADD", doubtful, after(ARGV[3]), record)
+    end
 elseif operation == "release" then
     redis.call("DEL", record)
     redis.call("SREM", claimed, record)

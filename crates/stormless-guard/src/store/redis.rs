@@ -17,6 +17,8 @@ use crate::{hold::STORE_TIMEOUT, observe::TARGET};
 const FORMAT_KEY: &str = "stormless:format";
 /// The set of the names of the claimed records.
 const CLAIMED_KEY: &str = "stormless:claimed";
+/// The names of the records whose answer leaves a write in doubt, sorted by when they expire.
+const DOUBTFUL_KEY: &str = "stormless:doubtful";
 const RECORD_PREFIX: &str = "stormless:key:";
 
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("redis.lua")));
@@ -133,11 +135,22 @@ impl RedisStore {
         invocation
             .key(FORMAT_KEY)
             .key(CLAIMED_KEY)
+            .key(DOUBTFUL_KEY)
             .arg(arguments)
             .invoke_async(&mut self.0.clone())
             .await
             .map_err(failed)
     }
+}
+
+fn arguments(claim: &Claim) -> (&[u8], i64, &str, &str) {
+    (claim.token.as_bytes(), millis(claim.lasts), claim.state(), &claim.request)
+}
+
+/// The page of a scan that found these `names` of records, and goes on at `next`.
+fn page<'a>(next: String, names: impl Iterator<Item = &'a String>) -> Result<Page, StoreError> {
+    let ids = names.map(|name| name.trim_start_matches(RECORD_PREFIX).parse());
+    Ok(Page::new(ids.collect::<Result<_, _>>()?, (next != "0").then_some(next)))
 }
 
 /// A reply of the wrong type is quoted in its error, and may be a stored answer.
@@ -156,17 +169,11 @@ fn failed(error: RedisError) -> StoreError {
 #[async_trait]
 impl Store for RedisStore {
     async fn claim(&self, claim: &Claim) -> Result<bool, StoreError> {
-        self.run(
-            &claim.id,
-            (
-                "claim",
-                &claim.token.as_bytes()[..],
-                millis(claim.lasts),
-                claim.state(),
-                &claim.request,
-            ),
-        )
-        .await
+        self.run(&claim.id, ("claim", arguments(claim))).await
+    }
+
+    async fn replace(&self, token: &Token, claim: &Claim) -> Result<bool, StoreError> {
+        self.run(&claim.id, ("replace", arguments(claim), &token.as_bytes()[..])).await
     }
 
     async fn get(&self, id: &KeyId) -> Result<Option<Record>, StoreError> {
@@ -197,16 +204,20 @@ impl Store for RedisStore {
         scan.arg("MATCH").arg(format!("{RECORD_PREFIX}*")).arg("COUNT").arg(row::PAGE_SIZE);
         let (next, names): (String, Vec<String>) =
             scan.query_async(&mut self.0.clone()).await.map_err(failed)?;
-        let ids = names
-            .iter()
-            .map(|name| name.trim_start_matches(RECORD_PREFIX).parse())
-            .collect::<Result<_, _>>()?;
-        Ok(Page::new(ids, (next != "0").then_some(next)))
+        page(next, names.iter())
     }
 
-    /// The server expires records by itself.
+    async fn list_doubtful(&self, cursor: Option<&str>) -> Result<Page, StoreError> {
+        let mut scan = cmd("ZSCAN");
+        scan.arg(DOUBTFUL_KEY).arg(cursor.unwrap_or("0")).arg("COUNT").arg(row::PAGE_SIZE);
+        let (next, names_and_scores): (String, Vec<String>) =
+            scan.query_async(&mut self.0.clone()).await.map_err(failed)?;
+        page(next, names_and_scores.iter().step_by(2))
+    }
+
+    /// The server expires records by itself. Only their names in the doubtful set are left to remove.
     async fn purge(&self, _limit: u32) -> Result<u32, StoreError> {
-        Ok(0)
+        self.run::<u64>(&KeyId::from_bytes([0; 32]), "trim").await.map(|_| 0)
     }
 }
 

@@ -180,3 +180,35 @@ async fn uploads_are_bounded_in_size_time_and_total_memory_and_claim_nothing() {
         "201 no key, so no limit"
     );
 }
+
+#[tokio::test]
+async fn a_handler_runs_within_its_callers_span() {
+    use tracing::Instrument;
+
+    let _subscriber = tracing::subscriber::set_default(tracing_subscriber::registry());
+    let rig = Rig::new(in_memory().max_in_flight(1), |_, _| async {
+        reply(200, tracing::Span::current().metadata().map_or("none", |span| span.name()))
+    });
+    for key in ["k", ""] {
+        assert_eq!(rig.post(key).instrument(tracing::info_span!("caller")).await, "200 caller");
+    }
+}
+
+#[tokio::test]
+async fn the_operators_futures_can_be_spawned() {
+    use stormless_guard::{
+        keys,
+        store::{KeyId, MemoryStore},
+    };
+
+    let (store, guard) = (MemoryStore::new(1), in_memory().build());
+    let found = tokio::spawn(async move {
+        let id = KeyId::from_bytes([0; 32]);
+        keys::list(&store, true, |_| true).await.unwrap();
+        keys::resolve(&store, id, keys::Resolution::NotApplied).await.unwrap_err();
+        keys::purge(&store).await.unwrap();
+        guard.drained().await;
+        keys::show(&store, id).await.unwrap()
+    });
+    assert!(found.await.unwrap().is_none());
+}

@@ -237,3 +237,20 @@ async fn a_cancel_that_races_the_original_leaves_one_truth() {
     }
     assert_eq!(shop.counts().await, (applied, 1000));
 }
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL: run .ci/with-stores"]
+async fn a_follow_up_that_rolls_back_leaves_its_redirect_stored() {
+    let shop = Shop::open().await;
+    let rig = Rig::new(shop.guard(), |run, request| async move {
+        write(request, INSERT).await;
+        let mut response = reply([307, 500, 201][run], "x");
+        response.headers_mut().insert("location", "/orders/".try_into().unwrap());
+        response
+    });
+    let follow_up = async || rig.send(post("k").uri("/orders/"), "sku").await.summary();
+    assert_eq!([rig.post("k").await, follow_up().await], ["307 x", "500 x proof"]);
+    assert_eq!([rig.post("k").await, follow_up().await], ["307 x replayed", "201 x"]);
+    assert_eq!([rig.post("k").await, follow_up().await], ["307 x replayed", "201 x replayed"]);
+    assert_eq!(shop.counts().await, (2, 1));
+}

@@ -13,7 +13,6 @@ use stormless_core::{
     signal::read_head,
     status::Checking,
     time::parse_duration,
-    upstream::default_port,
 };
 
 use super::{
@@ -118,10 +117,7 @@ fn route<'a>(
     };
     let origin = match (uri.scheme_str(), uri.host()) {
         _ if url.starts_with('/') => None,
-        (Some(scheme @ ("http" | "https")), Some(host)) => {
-            let tls = scheme == "https";
-            Some(Origin { tls, host, port: uri.port_u16().unwrap_or(default_port(tls)) })
-        }
+        (Some("http" | "https"), Some(_)) => Origin::of_uri(&uri),
         _ => return Err(EXPECTED.into()),
     };
     let path = if origin.is_some() { uri.path() } else { &whole };
@@ -181,7 +177,7 @@ impl Settings<'_> {
             for term in ["key.retention", "key.scope", "key.concurrent"] {
                 self.add_written(term, Some("not stated"));
             }
-            for term in ["key.quoted", "key.max_length", "key.first_sent_header"] {
+            for term in ["key.quoted", "key.max_length", "key.first_sent_header", "key.in_use"] {
                 self.add_written(term, None);
             }
         }
@@ -227,6 +223,7 @@ impl Settings<'_> {
         let tokens = stormless_core::storm::Storm::new(&route.site.storm).budget.tokens();
         self.add("budget", tokens.map_or("off".into(), |tokens| format!("{tokens} tokens")));
         for key in [
+            "retrying_hop",
             "shared_pause",
             "breaker",
             "max_in_flight",

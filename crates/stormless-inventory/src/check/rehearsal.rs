@@ -86,7 +86,14 @@ impl Scene {
     /// Makes a call to `route`, whose upstream's storm control is fresh and set by `settings`.
     pub fn play(mut self, route: Route<'_>, settings: &Settings) -> Run {
         let (key, limits) = (&route.contract.key, &route.contract.limits);
-        let terms = Terms { safety: route.safety, key, not_applied: route.not_applied, limits };
+        let terms = Terms {
+            safety: route.safety,
+            key,
+            not_applied: route.not_applied,
+            retrying_hop: route.site.retrying_hop,
+            is_key_given: false,
+            limits,
+        };
         let (storm, start) = (Storm::new(settings), Instant::now());
         let mut call = Call::new(terms, &storm, start, later(start, limits.deadline));
         if let Some(check) = route.status_check.filter(|_| route.safety.is_write()) {
@@ -112,7 +119,7 @@ impl Scene {
                 }
                 Step::Check(_) => {
                     checks += 1;
-                    let seen = Sighting { found: self.found, hint: None, may_ask_again: true };
+                    let seen = Sighting::from(self.found);
                     call.record_check(now, &seen, &mut self);
                     if !call.in_doubt() {
                         (was_cleared, unsettled) = (true, 0);

@@ -22,6 +22,7 @@ pub struct Subject {
     pub(super) checking: Option<Checking>,
     key: KeyTerms,
     not_applied: StatusSet,
+    retrying_hop: bool,
 }
 
 impl Subject {
@@ -38,12 +39,14 @@ impl Subject {
             storm: route.site.storm,
             key: route.contract.key.clone(),
             not_applied: route.not_applied,
+            retrying_hop: route.site.retrying_hop,
         }
     }
 
     pub(super) fn terms(&self) -> Terms<'_> {
-        let Self { safety, not_applied, .. } = *self;
-        Terms { safety, key: &self.key, not_applied, limits: &self.limits }
+        let Self { safety, not_applied, retrying_hop, .. } = *self;
+        let (key, limits) = (&self.key, &self.limits);
+        Terms { safety, key, not_applied, retrying_hop, is_key_given: false, limits }
     }
 }
 

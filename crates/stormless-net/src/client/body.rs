@@ -9,17 +9,23 @@ use std::{
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
+use http_body_util::Either;
 use hyper::body::Incoming;
 
 use super::{
+    http2::Download,
     multiplex::Stream,
     pool::{Exclusive, Pool},
 };
+use crate::BoxError;
+
+/// A body as it comes from an HTTP/1 or an HTTP/2 connection.
+pub(super) type Received = Either<Incoming, Download>;
 
 /// An upstream's response body. At its end its connection returns to the pool; dropped sooner, it
 /// closes the connection.
 pub struct ClientBody<B> {
-    body: Incoming,
+    body: Received,
     /// Gone once the body has ended.
     lease: Option<Lease<B>>,
     is_read_out: bool,
@@ -47,7 +53,7 @@ pub(super) enum Lease<B> {
 }
 
 impl<B> ClientBody<B> {
-    pub(super) fn new(body: Incoming, lease: Option<Lease<B>>) -> Self {
+    pub(super) fn new(body: Received, lease: Option<Lease<B>>) -> Self {
         Self { is_read_out: body.is_end_stream(), body, lease, last: None }
     }
 
@@ -70,12 +76,12 @@ impl<B> ClientBody<B> {
 
 impl<B> Body for ClientBody<B> {
     type Data = Bytes;
-    type Error = hyper::Error;
+    type Error = BoxError;
 
     fn poll_frame(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         if !self.is_read_out {
             match ready!(Pin::new(&mut self.body).poll_frame(cx)).transpose() {
                 Ok(Some(frame)) if frame.is_data() && !self.body.is_end_stream() => {

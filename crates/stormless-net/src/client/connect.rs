@@ -23,16 +23,19 @@ use stormless_core::{
     Fault, TransportError,
     upstream::{BaseUrl, Network, Protocol},
 };
-use tokio::net::TcpStream;
-use tokio_rustls::{TlsConnector, client::TlsStream};
+use tokio_rustls::TlsConnector;
 use tower_service::Service;
 
-use super::{Boxed, SetupError, faults, tls};
+use super::{
+    Boxed, SetupError, faults,
+    socket::{Socket, TlsSocket},
+    tls,
+};
 use crate::BoxError;
 
 pub(super) enum Stream {
-    Plain(TcpStream),
-    Tls(Box<TlsStream<TcpStream>>),
+    Plain(Socket),
+    Tls(Box<TlsSocket>),
 }
 
 pub(super) struct Connector {
@@ -107,8 +110,9 @@ impl Connector {
                 call(tunnel, self.origin.clone()).await.map_err(|error| faults::tunnelling(&*error))
             }
         }?;
+        let socket = Socket::new(tcp.into_inner());
         let Some(tls) = &self.tls else {
-            return Ok((Stream::Plain(tcp.into_inner()), protocol == Protocol::Http2));
+            return Ok((Stream::Plain(socket), protocol == Protocol::Http2));
         };
         let connector = match protocol {
             Protocol::Auto => &tls.auto,
@@ -116,7 +120,7 @@ impl Connector {
             Protocol::Http2 => &tls.http2,
         };
         let stream = connector
-            .connect(tls.name.clone(), tcp.into_inner())
+            .connect(tls.name.clone(), socket)
             .await
             .map_err(|error| faults::handshaking(&error))?;
         let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
@@ -125,7 +129,7 @@ impl Connector {
                 .detail("the server does not offer HTTP/2")
                 .permanent());
         }
-        Ok((Stream::Tls(Box::new(stream)), is_http2))
+        Ok((Stream::Tls(Box::new(TlsSocket::new(stream))), is_http2))
     }
 }
 

@@ -6,8 +6,10 @@
 mod body;
 mod connect;
 mod faults;
+mod http2;
 mod multiplex;
 mod pool;
+mod socket;
 mod tasks;
 mod tls;
 mod version;
@@ -28,10 +30,8 @@ use std::{
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http::{HeaderValue, Request, Response, StatusCode, header};
 use http_body::Body;
-use hyper::{
-    body::Incoming,
-    client::conn::{http1, http2},
-};
+use http_body_util::Either;
+use hyper::{body::Incoming, client::conn::http1};
 use hyper_util::rt::TokioIo;
 use stormless_core::{
     Fault, Probe, TransportError,
@@ -43,9 +43,10 @@ use tower_service::Service;
 
 pub use self::body::ClientBody;
 use self::{
-    body::Lease,
+    body::{Lease, Received},
     connect::{Connector, Stream},
     pool::{Exclusive, Pool},
+    socket::CertificateRefusal,
     tasks::Tasks,
 };
 use crate::BoxError;
@@ -98,7 +99,27 @@ struct Inner<B> {
 
 enum Connection<B> {
     Http1(Exclusive<B>),
-    Http2((http2::SendRequest<B>, multiplex::Stream)),
+    Http2(multiplex::Stream),
+}
+
+/// Why a connection gave no response to a request.
+enum Failure<B> {
+    /// It had closed, and hands the request back untouched.
+    Unsent(TransportError, Box<Request<B>>),
+    /// The server provably did not process the request.
+    Unprocessed(TransportError),
+    /// The server may have processed it.
+    InDoubt(TransportError),
+}
+
+impl<B> Failure<B> {
+    /// A refused certificate is the cause of whatever else went wrong on its connection.
+    fn or_refusal(self, refusal: Option<&CertificateRefusal>) -> Self {
+        match refusal.and_then(|refusal| refusal.get()) {
+            Some(refusal) => Self::Unprocessed(refusal.clone()),
+            None => self,
+        }
+    }
 }
 
 /// The `Host` header of requests to `url`.
@@ -190,53 +211,82 @@ impl<B: Payload> Inner<B> {
         let probe = request.extensions_mut().remove().unwrap_or_else(Probe::unwatched);
         probe.hold();
         let is_upgrade = wire::has(request.headers(), &header::UPGRADE);
-        // An upload of unknown length may be waiting for the response to end.
-        let is_sized_upload = request.body().size_hint().exact().is_some_and(|size| size > 0);
         let mut response = loop {
             let (connection, is_new) = match self.pooled(&probe, is_upgrade) {
                 Some(connection) => (connection, false),
                 // Boxed, so that calls which find a connection do not carry this future's bulk.
                 None => Box::pin(self.connect(is_upgrade)).await?,
             };
-            let mut error = match connection {
-                Connection::Http1(mut connection) => {
+            let exchanged = match connection {
+                Connection::Http1(connection) => {
                     version::to_http1(&mut request, &self.host);
                     probe.release()?;
-                    match connection.sender.try_send_request(request).await {
-                        Ok(response) => {
-                            break self.lease(response, connection, is_upgrade, is_sized_upload)?;
-                        }
-                        Err(error) => error,
-                    }
+                    self.over_http1(connection, request, is_upgrade, &probe).await
                 }
-                Connection::Http2((mut sender, stream)) => {
+                Connection::Http2(stream) => {
                     version::to_http2(&mut request, &self.url)?;
                     probe.release()?;
-                    match sender.try_send_request(request).await {
-                        Ok(response) => {
-                            break hold(
-                                response,
-                                Some(Lease::Http2 { _stream: stream.answered() }),
-                            );
-                        }
-                        Err(error) => {
-                            if error.message().is_some() {
-                                stream.retire();
-                            }
-                            error
-                        }
-                    }
+                    self.over_http2(stream, request).await
                 }
             };
-            let returned = error.take_message();
-            let (described, is_unprocessed) = faults::sending(&error.into_error(), is_new);
-            if is_unprocessed || returned.is_some() {
-                probe.take_back();
+            match exchanged {
+                Ok(response) => break response,
+                Err(Failure::Unsent(_, returned)) if !is_new => {
+                    probe.take_back();
+                    request = *returned;
+                }
+                Err(Failure::Unsent(error, _) | Failure::Unprocessed(error)) => {
+                    probe.take_back();
+                    return Err(error);
+                }
+                Err(Failure::InDoubt(error)) => return Err(error),
             }
-            request = returned.filter(|_| !is_new).ok_or(described)?;
         };
         poll_fn(|cx| response.body_mut().poll_if_empty(cx)).await;
         Ok(response)
+    }
+
+    async fn over_http1(
+        &self,
+        mut connection: Exclusive<B>,
+        request: Request<B>,
+        is_upgrade: bool,
+        probe: &Probe,
+    ) -> Result<Response<ClientBody<B>>, Failure<B>> {
+        // An upload of unknown length may be waiting for the response to end.
+        let is_sized_upload = request.body().size_hint().exact().is_some_and(|size| size > 0);
+        let response = connection.sender.try_send_request(request).await.map_err(|mut error| {
+            // hyper hands a request back only if it never left its queue.
+            let failure = match error.take_message() {
+                Some(request) => Failure::Unsent(faults::of_http1(error.error()), request.into()),
+                None => Failure::InDoubt(faults::of_http1(error.error())),
+            };
+            failure.or_refusal(connection.refusal.as_ref())
+        })?;
+        if has_unknown_coding(&response) {
+            if response.status().is_success() {
+                probe.note_success();
+            }
+            let detail = "the answer has a transfer coding other than chunked";
+            return Err(Failure::InDoubt(
+                TransportError::new(Fault::Other).detail(detail).permanent(),
+            ));
+        }
+        self.lease(response, connection, is_upgrade, is_sized_upload).map_err(Failure::InDoubt)
+    }
+
+    async fn over_http2(
+        &self,
+        mut stream: multiplex::Stream,
+        request: Request<B>,
+    ) -> Result<Response<ClientBody<B>>, Failure<B>> {
+        match http2::exchange(&mut stream, request, &self.tasks).await {
+            Ok(response) => {
+                let lease = Lease::Http2 { _stream: stream.answered() };
+                Ok(hold(response.map(Either::Right), Some(lease)))
+            }
+            Err(failure) => Err(failure.or_refusal(stream.certificate_refusal())),
+        }
     }
 
     fn pooled(&self, probe: &Probe, is_upgrade: bool) -> Option<Connection<B>> {
@@ -267,10 +317,12 @@ impl<B: Payload> Inner<B> {
         }
         let (stream, is_http2) = self.connector.connect(protocol).await?;
         let connection = match stream {
-            Stream::Plain(stream) => self.handshake(stream, is_http2).await,
-            Stream::Tls(stream) => self.handshake(stream, is_http2).await,
+            Stream::Plain(stream) => self.handshake(stream, None, is_http2).await?,
+            Stream::Tls(stream) => {
+                let refusal = stream.refusal.clone();
+                self.handshake(stream, Some(refusal), is_http2).await?
+            }
         };
-        let connection = connection.map_err(|error| faults::sending(&error, true).0)?;
         if !is_upgrade {
             self.expects_http2.store(is_http2, Relaxed);
         }
@@ -280,17 +332,24 @@ impl<B: Payload> Inner<B> {
     async fn handshake(
         &self,
         stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        refusal: Option<CertificateRefusal>,
         is_http2: bool,
-    ) -> hyper::Result<Connection<B>> {
+    ) -> Result<Connection<B>, TransportError> {
         if is_http2 {
-            return self.pool.multiplex.add(stream, &self.tasks).await.map(Connection::Http2);
+            let added = self.pool.multiplex.add(stream, refusal, &self.tasks).await;
+            return added.map(Connection::Http2).map_err(|error| faults::of_http2(&error));
         }
+        // RFC 9112 (section 5) has a proxy mend these two slips. Refusing the response would leave
+        // its write unknown.
         let (sender, connection) = http1::Builder::new()
             .max_headers(MAX_RESPONSE_HEADERS)
+            .allow_spaces_after_header_name_in_responses(true)
+            .allow_obsolete_multiline_headers_in_responses(true)
             .handshake(TokioIo::new(stream))
-            .await?;
+            .await
+            .map_err(|error| faults::of_http1(&error))?;
         let task = Some(self.tasks.spawn(connection.with_upgrades()));
-        Ok(Connection::Http1(Exclusive { sender, task }))
+        Ok(Connection::Http1(Exclusive { sender, task, refusal }))
     }
 
     fn lease(
@@ -300,6 +359,7 @@ impl<B: Payload> Inner<B> {
         is_upgrade: bool,
         is_sized_upload: bool,
     ) -> Result<Response<ClientBody<B>>, TransportError> {
+        let response = response.map(Either::Left);
         if response.status() != StatusCode::SWITCHING_PROTOCOLS {
             let awaits_upload = is_sized_upload && response.status().is_success();
             return Ok(hold(
@@ -318,7 +378,17 @@ impl<B: Payload> Inner<B> {
     }
 }
 
-fn hold<B>(response: Response<Incoming>, lease: Option<Lease<B>>) -> Response<ClientBody<B>> {
+/// hyper undoes only `chunked`, and no other coding was asked for. The header is not passed on, so
+/// the caller would get bytes that nothing says how to read.
+fn has_unknown_coding(response: &Response<Incoming>) -> bool {
+    let is_known = |coding: &[u8]| {
+        coding.eq_ignore_ascii_case(b"chunked") || coding.eq_ignore_ascii_case(b"identity")
+    };
+    !response.body().is_end_stream()
+        && !wire::members(response.headers(), &header::TRANSFER_ENCODING).all(is_known)
+}
+
+fn hold<B>(response: Response<Received>, lease: Option<Lease<B>>) -> Response<ClientBody<B>> {
     response.map(|body| ClientBody::new(body, lease))
 }
 

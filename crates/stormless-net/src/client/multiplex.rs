@@ -1,21 +1,24 @@
 //! The HTTP/2 connections to one upstream, which calls share.
 
 use std::{
-    future::poll_fn,
-    pin::Pin,
     sync::{
         Arc, Mutex,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
+    task::{Context, Poll, Waker},
     time::{Duration, Instant},
 };
 
-use hyper::client::conn::http2::{Builder, SendRequest};
-use hyper_util::rt::TokioIo;
+use bytes::Bytes;
+use h2::client::{Builder, SendRequest};
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use super::{Payload, tasks::Tasks};
+use super::{socket::CertificateRefusal, tasks::Tasks};
 use crate::lock;
+
+/// The streams that may be opened before the server has said how many it allows. RFC 9113 asks
+/// servers to allow at least this many.
+const ASSUMED_MAX_STREAMS: usize = 100;
 
 /// A connection that left a request unanswered is replaced only once it is this old, so that many
 /// such requests do not each open their own.
@@ -25,12 +28,12 @@ const MIN_AGE: Duration = Duration::from_secs(1);
 struct State {
     opened: Instant,
     is_retired: AtomicBool,
-    /// How many streams the server allows at once.
-    capacity: Box<dyn Fn() -> usize + Send + Sync>,
+    refusal: Option<CertificateRefusal>,
 }
 
 /// A call's place on a connection, until its response has ended.
 pub(super) struct Stream {
+    pub sender: SendRequest<Bytes>,
     state: Arc<State>,
     is_answered: bool,
 }
@@ -41,8 +44,21 @@ impl Stream {
         self
     }
 
+    /// Whether the connection still takes requests. It does not after a GOAWAY or an error.
+    pub(super) fn is_open(&mut self) -> bool {
+        let is_open = takes_requests(&mut self.sender);
+        if !is_open {
+            self.retire();
+        }
+        is_open
+    }
+
+    pub(super) fn certificate_refusal(&self) -> Option<&CertificateRefusal> {
+        self.state.refusal.as_ref()
+    }
+
     /// Gives the connection no new calls. Those that it has run on.
-    pub(super) fn retire(&self) {
+    fn retire(&self) {
         self.state.is_retired.store(true, Relaxed);
     }
 }
@@ -56,59 +72,64 @@ impl Drop for Stream {
     }
 }
 
-struct Entry<B> {
-    sender: SendRequest<B>,
+/// A handle that has opened no stream never has to wait, so this needs no waker.
+fn takes_requests(sender: &mut SendRequest<Bytes>) -> bool {
+    matches!(sender.poll_ready(&mut Context::from_waker(Waker::noop())), Poll::Ready(Ok(())))
+}
+
+struct Entry {
+    sender: SendRequest<Bytes>,
     state: Arc<State>,
     used: Instant,
 }
 
-impl<B> Entry<B> {
-    fn open_stream(&mut self) -> (SendRequest<B>, Stream) {
+impl Entry {
+    fn open_stream(&mut self) -> Stream {
         self.used = Instant::now();
-        (self.sender.clone(), Stream { state: self.state.clone(), is_answered: false })
+        Stream { sender: self.sender.clone(), state: self.state.clone(), is_answered: false }
     }
 
-    fn is_usable(&self) -> bool {
-        !self.sender.is_closed() && !self.state.is_retired.load(Relaxed)
+    fn is_usable(&mut self) -> bool {
+        !self.state.is_retired.load(Relaxed) && takes_requests(&mut self.sender)
     }
-}
 
-pub(super) struct Multiplex<B>(Mutex<Vec<Entry<B>>>);
-
-impl<B> Default for Multiplex<B> {
-    fn default() -> Self {
-        Self(Mutex::default())
+    fn has_room(&self) -> bool {
+        Arc::strong_count(&self.state) <= self.sender.current_max_send_streams()
     }
 }
 
-impl<B: Payload> Multiplex<B> {
-    /// A stream on a connection that has room for one. A request that waited for room inside
-    /// hyper could not be told from one that had left.
-    pub(super) fn take(&self) -> Option<(SendRequest<B>, Stream)> {
+#[derive(Default)]
+pub(super) struct Multiplex(Mutex<Vec<Entry>>);
+
+impl Multiplex {
+    /// A stream on a connection that has room for one. A request that waited for room inside h2
+    /// could not be told from one that had left.
+    pub(super) fn take(&self) -> Option<Stream> {
         let mut entries = lock(&self.0);
-        entries.retain(Entry::is_usable);
-        let has_room =
-            |entry: &&mut Entry<B>| Arc::strong_count(&entry.state) <= (entry.state.capacity)();
-        entries.iter_mut().find(has_room).map(Entry::open_stream)
+        entries.retain_mut(Entry::is_usable);
+        entries.iter_mut().find(|entry| entry.has_room()).map(Entry::open_stream)
     }
 
     /// Speaks HTTP/2 on `socket`, and returns the first stream.
     pub(super) async fn add(
         &self,
         socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        refusal: Option<CertificateRefusal>,
         tasks: &Tasks,
-    ) -> hyper::Result<(SendRequest<B>, Stream)> {
-        let mut builder = Builder::new(tasks.clone());
-        let (sender, connection) =
-            builder.max_header_list_size(256 << 10).handshake(TokioIo::new(socket)).await?;
-        let connection = Arc::new(Mutex::new(connection));
-        let asked = Arc::downgrade(&connection);
-        tasks.spawn(poll_fn(move |cx| Pin::new(&mut *lock(&connection)).poll(cx)));
-        let capacity = Box::new(move || {
-            asked.upgrade().map_or(0, |connection| lock(&connection).current_max_send_streams())
-        });
+    ) -> Result<Stream, h2::Error> {
+        // The protocol's own windows, of 64 KiB, would slow every large response down.
+        let handshake = Builder::new()
+            .initial_max_send_streams(ASSUMED_MAX_STREAMS)
+            .initial_window_size(2 << 20)
+            .initial_connection_window_size(5 << 20)
+            .max_send_buffer_size(1 << 20)
+            .max_header_list_size(256 << 10)
+            .enable_push(false)
+            .handshake(socket);
+        let (sender, connection) = handshake.await?;
+        tasks.spawn(connection);
         let opened = Instant::now();
-        let state = Arc::new(State { opened, is_retired: AtomicBool::new(false), capacity });
+        let state = Arc::new(State { opened, is_retired: AtomicBool::new(false), refusal });
         let mut entry = Entry { sender, state, used: opened };
         let first = entry.open_stream();
         lock(&self.0).push(entry);
@@ -118,6 +139,6 @@ impl<B: Payload> Multiplex<B> {
     /// Lets go of the connections that have had no new call for `max_idle`. Each closes with its
     /// last stream.
     pub(super) fn sweep(&self, max_idle: Duration) {
-        lock(&self.0).retain(|entry| entry.is_usable() && entry.used.elapsed() < max_idle);
+        lock(&self.0).retain_mut(|entry| entry.is_usable() && entry.used.elapsed() < max_idle);
     }
 }

@@ -8,7 +8,7 @@ use std::{
 use hyper::client::conn::http1;
 use tokio::task::AbortHandle;
 
-use super::{Payload, multiplex::Multiplex};
+use super::{Payload, multiplex::Multiplex, socket::CertificateRefusal};
 use crate::lock;
 
 /// An HTTP/1.1 connection that returns while it is still uploading gets this long to finish.
@@ -20,6 +20,7 @@ const MAX_IDLE_CONNECTIONS: usize = 1024;
 pub(super) struct Exclusive<B> {
     pub sender: http1::SendRequest<B>,
     pub task: Option<AbortHandle>,
+    pub refusal: Option<CertificateRefusal>,
 }
 
 impl<B> Exclusive<B> {
@@ -40,7 +41,7 @@ impl<B> Drop for Exclusive<B> {
 pub(super) struct Pool<B> {
     /// The most recently used is last.
     idle: Mutex<Vec<(Exclusive<B>, Instant)>>,
-    pub multiplex: Multiplex<B>,
+    pub multiplex: Multiplex,
     max_idle: Duration,
 }
 

@@ -1,6 +1,5 @@
 //! The tasks that drive one client's connections.
 
-use hyper::rt::Executor;
 use tokio::{sync::watch, task::AbortHandle};
 
 /// Spawns tasks, and can wait until none of them is left.
@@ -19,11 +18,5 @@ impl Tasks {
 
     pub(super) async fn ended(&self) {
         self.0.closed().await;
-    }
-}
-
-impl<F: Future + Send + 'static> Executor<F> for Tasks {
-    fn execute(&self, task: F) {
-        self.spawn(task);
     }
 }

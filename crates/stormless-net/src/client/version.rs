@@ -1,7 +1,7 @@
 //! Puts a request in the form that its connection's HTTP version needs.
 
 use http::{
-    HeaderValue, Request, Uri, Version, header,
+    HeaderValue, Method, Request, Uri, Version, header,
     uri::{Authority, PathAndQuery},
 };
 use http_body::Body;
@@ -30,7 +30,10 @@ pub(super) fn to_http1(request: &mut Request<impl Body>, host: &HeaderValue) {
     }
 }
 
-pub(super) fn to_http2<B>(request: &mut Request<B>, url: &BaseUrl) -> Result<(), TransportError> {
+pub(super) fn to_http2(
+    request: &mut Request<impl Body>,
+    url: &BaseUrl,
+) -> Result<(), TransportError> {
     let invalid = || TransportError::new(Fault::Request).detail("its Host header is not valid");
     let authority = match request.headers_mut().remove(header::HOST) {
         Some(host) => Authority::from_maybe_shared(host).map_err(|_| invalid())?,
@@ -42,5 +45,23 @@ pub(super) fn to_http2<B>(request: &mut Request<B>, url: &BaseUrl) -> Result<(),
         .path_and_query(path_of(request.uri()));
     *request.uri_mut() = uri.build().map_err(|_| invalid())?;
     *request.version_mut() = Version::HTTP_2;
+
+    let expects_body =
+        !matches!(*request.method(), Method::GET | Method::HEAD | Method::DELETE | Method::OPTIONS);
+    let length = request.body().size_hint().exact().filter(|length| *length > 0 || expects_body);
+    let headers = request.headers_mut();
+    if let Some(length) = length {
+        headers.entry(header::CONTENT_LENGTH).or_insert_with(|| length.into());
+    }
+    // HTTP/2 forbids the fields that describe a connection, but for `TE: trailers` (RFC 9113,
+    // section 8.2.2). `Proxy-Authorization` is not one of them.
+    let takes_trailers = wire::has_member(headers, &header::TE, "trailers");
+    let proxy_credentials = wire::take(headers, &header::PROXY_AUTHORIZATION);
+    let named = wire::named_hop_by_hop(headers);
+    wire::remove_hop_by_hop(headers, &named);
+    headers.extend(proxy_credentials.map(|value| (header::PROXY_AUTHORIZATION, value)));
+    if takes_trailers {
+        headers.insert(header::TE, HeaderValue::from_static("trailers"));
+    }
     Ok(())
 }

@@ -7,12 +7,13 @@ use std::fmt;
 
 use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Uri, Version, header};
 use http_body::Body;
-use stormless_core::{path, upstream::BaseUrl, wire};
+use stormless_core::{path, routes::Origin, upstream::BaseUrl, wire};
 
 pub use self::{hop::Relayed, tunnel::Tunnel};
 use crate::{
     Problem,
     client::{SetupError, basic_auth, host_header},
+    server::AbsoluteForm,
 };
 
 /// A request that has passed this many sidecars is going round in a circle.
@@ -61,7 +62,12 @@ impl Gateway {
         let tunnel = Tunnel::asked_for(&mut request);
         let (mut head, body) = request.into_parts();
         let host = self.keeps_host.then(|| callers_host(&head)).flatten();
-        head.uri = self.target(head.uri)?;
+        // The guard stands for its service under any name, so it has no URL to check.
+        let base = match head.extensions.get::<AbsoluteForm>() {
+            Some(form) if !self.keeps_host => self.base_for_url(&head.uri, *form)?,
+            _ => self.url.path(),
+        };
+        head.uri = Self::target(base, head.uri)?;
         head.extensions.clear();
         let headers = &mut head.headers;
         let takes_trailers = wire::has_member(headers, &header::TE, "trailers");
@@ -84,9 +90,29 @@ impl Gateway {
         Ok((Request::from_parts(head, body), tunnel))
     }
 
-    fn target(&self, uri: Uri) -> Result<Uri, Problem> {
+    /// The base path to put before the path of `url`, which was on the request line.
+    ///
+    /// A client whose `HTTP_PROXY` names this proxy sends it the requests for every service. One for
+    /// another service must not reach this upstream, least of all with its credentials.
+    fn base_for_url(&self, url: &Uri, form: AbsoluteForm) -> Result<&str, Problem> {
+        let origin = Origin::of_uri(url);
+        let base = self.url.path();
+        if origin.is_some_and(|origin| origin.is(Origin::of(&self.url))) {
+            if path::below(url.path(), base).is_some_and(|rest| !path::climbs_out(rest)) {
+                return Ok("");
+            }
+        } else if origin.zip(form.local).is_some_and(|(origin, local)| origin.is_at(local)) {
+            return Ok(base);
+        }
+        let title = "The URL is not one that this proxy serves";
+        let detail = "this port serves one upstream, and is no forward proxy; use its address as your base URL, and not in HTTP_PROXY";
+        Err(Problem::new(StatusCode::MISDIRECTED_REQUEST, "misdirected", title)
+            .with("detail", detail))
+    }
+
+    fn target(base: &str, uri: Uri) -> Result<Uri, Problem> {
         let refuse = |detail| Problem::bad_request(StatusCode::BAD_REQUEST, detail);
-        let (base, path) = (self.url.path(), uri.path());
+        let path = uri.path();
         if !path.starts_with('/') {
             return Err(refuse("the request's target must be a path"));
         }

@@ -16,7 +16,7 @@ use http_body::{Body, Frame, SizeHint};
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
-    time::{Sleep, sleep},
+    time::{Instant, Sleep, sleep},
 };
 
 use crate::BoxError;
@@ -24,6 +24,12 @@ use crate::BoxError;
 /// hyper discards what it has not yet sent when a body fails. A caller that then gets no head at
 /// all may send its write again by itself, so the head is given this long to leave.
 const FLUSH_TIME: Duration = Duration::from_millis(50);
+
+/// Closing a socket that has unread data resets it, and a caller that is still uploading may then
+/// lose its response. So the rest of an upload is read first, for this long at most.
+const LINGER_TIME: Duration = Duration::from_secs(5);
+/// A caller that sends nothing for this long has finished, or has had time to read its response.
+const LINGER_SILENCE: Duration = Duration::from_millis(100);
 
 /// What one connection is doing.
 #[derive(Debug, Default)]
@@ -37,6 +43,8 @@ pub(super) struct Activity {
     /// HTTP/2 has traffic that starts no request.
     is_http2: AtomicBool,
     must_reset: AtomicBool,
+    /// Whether the latest request had a body, some of which may still be on its way.
+    had_upload: AtomicBool,
 }
 
 /// What a connection is waiting for.
@@ -60,7 +68,8 @@ impl Activity {
         (awaiting, self.progress.load(Relaxed))
     }
 
-    pub(super) fn begin(self: &Arc<Self>, version: Version) -> InProgress {
+    pub(super) fn begin(self: &Arc<Self>, version: Version, has_body: bool) -> InProgress {
+        self.had_upload.store(has_body, Relaxed);
         self.requests.fetch_add(1, Relaxed);
         self.between_requests.store(true, Relaxed);
         self.is_http2.store(version == Version::HTTP_2, Relaxed);
@@ -161,8 +170,33 @@ impl<B: Body<Error: Into<BoxError>> + Unpin> Body for WatchedBody<B> {
 
 /// A socket that reports when a request begins to arrive.
 pub(super) struct WatchedSocket {
-    pub stream: TcpStream,
-    pub activity: Arc<Activity>,
+    stream: TcpStream,
+    activity: Arc<Activity>,
+    /// Once it is closing: when to stop reading at the latest, and the timer for a silence.
+    lingering: Option<(Instant, Pin<Box<Sleep>>)>,
+}
+
+impl WatchedSocket {
+    pub(super) fn new(stream: TcpStream, activity: Arc<Activity>) -> Self {
+        Self { stream, activity, lingering: None }
+    }
+
+    /// Discards what the caller still sends.
+    fn poll_linger(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let Some((end, silence)) = &mut self.lingering else { return Poll::Ready(()) };
+        let mut discarded = [0; 16 << 10];
+        while Instant::now() < *end {
+            let mut buf = ReadBuf::new(&mut discarded);
+            match Pin::new(&mut self.stream).poll_read(cx, &mut buf) {
+                Poll::Ready(Ok(())) if !buf.filled().is_empty() => {
+                    silence.as_mut().reset(Instant::now() + LINGER_SILENCE);
+                }
+                Poll::Ready(_) => break,
+                Poll::Pending => return silence.as_mut().poll(cx),
+            }
+        }
+        Poll::Ready(())
+    }
 }
 
 impl Drop for WatchedSocket {
@@ -217,6 +251,13 @@ impl AsyncWrite for WatchedSocket {
         if self.activity.must_reset.load(Relaxed) {
             return Poll::Ready(Ok(()));
         }
-        Pin::new(&mut self.stream).poll_shutdown(cx)
+        if self.lingering.is_none() {
+            ready!(Pin::new(&mut self.stream).poll_shutdown(cx))?;
+            if self.activity.had_upload.load(Relaxed) {
+                let silence = Box::pin(sleep(LINGER_SILENCE));
+                self.lingering = Some((Instant::now() + LINGER_TIME, silence));
+            }
+        }
+        self.poll_linger(cx).map(Ok)
     }
 }

@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use http::{Request, Response, header};
+use http::{Request, Response, Version, header};
 use http_body::Body;
 use hyper::{body::Incoming, service::service_fn};
 use hyper_util::{
@@ -75,6 +75,14 @@ where
 pub(crate) struct Seat {
     _place: Arc<OwnedSemaphorePermit>,
     draining: watch::Receiver<bool>,
+}
+
+/// An extension of a request that has a whole URL on its request line, as a client sends it to a
+/// forward proxy.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct AbsoluteForm {
+    /// The address that the caller connected to.
+    pub local: Option<SocketAddr>,
 }
 
 /// A port that is bound, and not yet served.
@@ -205,9 +213,14 @@ async fn serve_connection(
 ) {
     // Without it the connection is only slower.
     let _ = stream.set_nodelay(true);
-    let activity = Arc::new(Activity::default());
+    let (activity, local) = (Arc::new(Activity::default()), stream.local_addr().ok());
     let respond = service_fn(|mut request: Request<Incoming>| {
-        let (in_progress, mut service) = (activity.begin(request.version()), service.clone());
+        let in_progress = activity.begin(request.version(), !request.body().is_end_stream());
+        let mut service = service.clone();
+        // In HTTP/2 every request has a host, which stands for `Host`.
+        if request.version() < Version::HTTP_2 && request.uri().scheme().is_some() {
+            request.extensions_mut().insert(AbsoluteForm { local });
+        }
         if wire::has(request.headers(), &header::UPGRADE) {
             request.extensions_mut().insert(seat.clone());
         }
@@ -217,7 +230,7 @@ async fn serve_connection(
             Ok::<_, Infallible>(response.map(|body| WatchedBody::new(body, in_progress)))
         }
     });
-    let socket = TokioIo::new(WatchedSocket { stream, activity: activity.clone() });
+    let socket = TokioIo::new(WatchedSocket::new(stream, activity.clone()));
     let mut connection = pin!(builder.serve_connection_with_upgrades(socket, respond));
 
     let mut draining = seat.draining.clone();

@@ -9,11 +9,11 @@ use std::{
 };
 
 use bytes::{Bytes, BytesMut};
-use http::HeaderMap;
+use http::{HeaderMap, Method};
 use http_body::{Body, Frame, SizeHint};
 
 use super::{Memory, into_bytes, memory::Share};
-use crate::{BoxError, Fault, TransportError, lock};
+use crate::{BoxError, Fault, Probe, TransportError, lock};
 
 /// A body is kept in blocks that double up to this size, so little is taken before it is needed.
 const MAX_BLOCK: u64 = 64 << 10;
@@ -22,7 +22,13 @@ type Polled<E> = Poll<Option<Result<Frame<Bytes>, E>>>;
 
 /// The body of one attempt, as the transport receives it. Every attempt of a call gets the same
 /// bytes.
-pub struct RequestBody(Reader);
+pub struct RequestBody {
+    reader: Reader,
+    /// For a write, where to note that the transport has polled the body.
+    probe: Option<Probe>,
+    /// Whether the request's method is one that servers expect a body with.
+    expects_body: bool,
+}
 
 enum Reader {
     Whole(Bytes),
@@ -125,7 +131,7 @@ impl Replay {
 
     /// The body for the present attempt.
     pub(crate) fn reader(&self) -> RequestBody {
-        RequestBody(match self {
+        RequestBody::new(match self {
             Self::Whole(bytes) => Reader::Whole(bytes.clone()),
             Self::Streamed(recording) => {
                 let Recording { generation, size, .. } = *lock(recording);
@@ -308,10 +314,30 @@ fn broken_off() -> Polled<TransportError> {
 }
 
 impl RequestBody {
+    fn new(reader: Reader) -> Self {
+        Self { reader, probe: None, expects_body: false }
+    }
+
+    /// Lets a transport that [watches](Probe::watch_body) learn whether this body was polled.
+    pub(crate) fn reporting_to(self, probe: &Probe, method: &Method) -> Self {
+        if !probe.is_write() {
+            return self;
+        }
+        let expects_body = matches!(*method, Method::POST | Method::PUT | Method::PATCH);
+        Self { probe: Some(probe.clone()), expects_body, ..self }
+    }
+
+    /// An empty body must not say that it has ended while a transport waits to see it polled, or it
+    /// never would be.
+    pub(crate) fn awaits_poll(&self) -> bool {
+        let is_awaited = |probe: &Probe| probe.watches_body() && !probe.was_body_polled();
+        self.expects_body && self.probe.as_ref().is_some_and(is_awaited)
+    }
+
     pub(crate) fn into_whole(self) -> Result<Bytes, Self> {
-        match self.0 {
+        match self.reader {
             Reader::Whole(bytes) => Ok(bytes),
-            streamed => Err(Self(streamed)),
+            reader => Err(Self { reader, ..self }),
         }
     }
 }
@@ -321,7 +347,10 @@ impl Body for RequestBody {
     type Error = TransportError;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled<TransportError> {
-        match &mut self.0 {
+        if let Some(probe) = &self.probe {
+            probe.note_body_polled();
+        }
+        match &mut self.reader {
             Reader::Whole(bytes) if bytes.is_empty() => Poll::Ready(None),
             Reader::Whole(bytes) => Poll::Ready(Some(Ok(Frame::data(std::mem::take(bytes))))),
             Reader::Streamed { recording, generation, left } => {
@@ -339,8 +368,8 @@ impl Body for RequestBody {
     }
 
     fn is_end_stream(&self) -> bool {
-        match &self.0 {
-            Reader::Whole(bytes) => bytes.is_empty(),
+        match &self.reader {
+            Reader::Whole(bytes) => bytes.is_empty() && !self.awaits_poll(),
             Reader::Streamed { recording, generation, .. } => {
                 let recording = lock(recording);
                 recording.generation == *generation && recording.is_read_out()
@@ -349,7 +378,7 @@ impl Body for RequestBody {
     }
 
     fn size_hint(&self) -> SizeHint {
-        match &self.0 {
+        match &self.reader {
             Reader::Whole(bytes) => SizeHint::with_exact(bytes.len() as u64),
             Reader::Streamed { left, .. } => left.map(SizeHint::with_exact).unwrap_or_default(),
         }
@@ -359,7 +388,7 @@ impl Body for RequestBody {
 impl Default for RequestBody {
     /// An empty body, which layers that follow redirects need.
     fn default() -> Self {
-        Self(Reader::Whole(Bytes::new()))
+        Self::new(Reader::Whole(Bytes::new()))
     }
 }
 

@@ -240,6 +240,7 @@ impl<C: Client> Exchange<'_, C> {
             headers,
             body: &self.body,
             probe: &probe,
+            is_repeatable: call.permits_repeat(),
             connect_timeout: limits.connect_timeout,
             until,
         };

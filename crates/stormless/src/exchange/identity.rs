@@ -23,17 +23,27 @@ pub(super) struct Carriers<'a> {
 /// Puts the key and the correlation id in the request. Also says whether the server will get
 /// exactly one key; if not, that protection is taken out of `plan`.
 pub(super) fn settle(plan: &mut Plan<'_>, mut request: Carriers<'_>) -> (Identity, bool) {
-    let mut identity = Identity::default();
-    let mut has_key = false;
-    if plan.route.safety.is_write() || plan.overrides.key.is_some() {
-        has_key = settle_key(plan, &mut request, &mut identity).unwrap_or_else(|refusal| {
-            identity.refusal = Some(refusal.into());
-            false
-        });
-        // A look-up sends no key, and still needs to know for how long the server kept it.
-        if !has_key && plan.overrides.look_up.is_none() {
-            plan.distrust_key();
+    let takes_key = plan.route.safety.is_write() || plan.overrides.key.is_some();
+    let found = if takes_key { find_key(plan, &request) } else { Ok(FoundKey::Unusable) };
+    let mut identity = match &found {
+        Ok(FoundKey::InBody(key) | FoundKey::Given(key)) => {
+            plan.prepare_key(Some(key.clone()), true)
         }
+        Ok(FoundKey::None) => plan.prepare_key(None, true),
+        Ok(FoundKey::Unusable) => plan.prepare_key(None, false),
+        Err(refusal) => Identity { refusal: Some((*refusal).into()), ..Identity::default() },
+    };
+    let mut has_key = false;
+    if identity.refusal.is_none() {
+        let is_in_body = matches!(found, Ok(FoundKey::InBody(_)));
+        match put_key(plan, &mut request, &mut identity, is_in_body) {
+            Ok(is_carried) => has_key = is_carried,
+            Err(refusal) => identity.refusal = Some(refusal.into()),
+        }
+    }
+    // A look-up sends no key, and still needs to know for how long the server kept it.
+    if !has_key && plan.overrides.look_up.is_none() {
+        plan.distrust_key();
     }
     let headers = request.headers;
     let keys = wire::lines(headers, plan.key.header_name()).filter_map(|key| key.to_str().ok());
@@ -53,49 +63,56 @@ pub(super) fn settle(plan: &mut Plan<'_>, mut request: Carriers<'_>) -> (Identit
     (identity, has_key)
 }
 
-fn settle_key(
+/// What a request and its overrides have by way of a key.
+enum FoundKey {
+    /// A key that is already in its place in the body.
+    InBody(Key),
+    /// A key in the overrides or in the header.
+    Given(Key),
+    /// No key, and room for one.
+    None,
+    /// Two keys, one that is not text, or no room for one.
+    Unusable,
+}
+
+fn find_key(plan: &Plan<'_>, request: &Carriers<'_>) -> Result<FoundKey, &'static str> {
+    let pointer = plan.key.pointer().filter(|_| plan.wants_key());
+    let in_body = pointer.zip(request.whole.as_ref()).map(|(pointer, body)| pointer.read(body));
+    let mut lines =
+        wire::lines(request.headers, plan.key.header_name()).filter(|line| !wire::is_blank(line));
+    Ok(match (&in_body, &plan.overrides.key, lines.next()) {
+        (Some(Value::Text(text) | Value::Number(text)), wanted, _) => {
+            if wanted.as_ref().is_some_and(|key| key.expose() != text) {
+                return Err("the body has another key than the one that was given");
+            }
+            text.parse().map_or(FoundKey::Unusable, FoundKey::InBody)
+        }
+        (_, Some(key), _) => FoundKey::Given(key.clone()),
+        (_, None, Some(first)) if lines.all(|line| line == first) => {
+            Key::from_header(first).map_or(FoundKey::Unusable, FoundKey::Given)
+        }
+        (_, None, Some(_)) => FoundKey::Unusable,
+        (Some(Value::Unusable) | None, None, None) if pointer.is_some() => FoundKey::Unusable,
+        (_, None, None) => FoundKey::None,
+    })
+}
+
+/// Puts the call's key in the request, and says whether it will reach the server.
+fn put_key(
     plan: &Plan<'_>,
     request: &mut Carriers<'_>,
     identity: &mut Identity,
+    is_in_body: bool,
 ) -> Result<bool, String> {
-    let (name, is_wanted) = (plan.key.header_name(), plan.wants_key());
-    let pointer = plan.key.pointer().filter(|_| is_wanted);
-    let in_body = pointer.zip(request.whole.as_ref()).map(|(pointer, body)| pointer.read(body));
-    let mut given = wire::lines(request.headers, name).filter(|line| !wire::is_blank(line));
-    identity.key = match (&in_body, &plan.overrides.key, given.next()) {
-        (Some(Value::Text(text) | Value::Number(text)), wanted, _) => {
-            if wanted.as_ref().is_some_and(|key| key.expose() != text) {
-                return Err("the body has another key than the one that was given".into());
-            }
-            Key::from_text(text).ok()
-        }
-        (_, Some(key), _) => Some(key.clone()),
-        (_, None, Some(first)) => {
-            Key::from_header(first).filter(|_| given.all(|line| line == first))
-        }
-        (Some(Value::Unusable) | None, None, None) if pointer.is_some() => None,
-        (_, None, None) if plan.may_make_key() => {
-            identity.made_in = Some(name.clone());
-            ids::new_key(plan.key.longest())
-        }
-        (_, None, None) => None,
-    };
-    drop(given);
     let Some(key) = &identity.key else { return Ok(false) };
     if plan.overrides.look_up.is_some() {
         return Ok(true);
     }
-    // A server that cut it short could take two writes for one.
-    if is_wanted && key.bare().len() > plan.key.longest() {
-        return Err(format!(
-            "the key is longer than the {} characters that the endpoint takes",
-            plan.key.longest()
-        ));
-    }
-    let mut is_carried = match (pointer, in_body) {
-        (Some(_), Some(Value::Text(_) | Value::Number(_))) => true,
-        (Some(pointer), _) => put_in_body(pointer, key, request).map(|()| true)?,
-        (None, _) => {
+    let (name, is_wanted) = (plan.key.header_name(), plan.wants_key());
+    let mut is_carried = match plan.key.pointer().filter(|_| is_wanted) {
+        Some(_) if is_in_body => true,
+        Some(pointer) => put_in_body(pointer, key, request).map(|()| true)?,
+        None => {
             let value =
                 if plan.key.is_quoted() { key.quoted() } else { key.header_value().clone() };
             request.headers.insert(name, value);

@@ -1,7 +1,9 @@
 //! A call over HTTP, for every face that speaks it.
 
 mod attempt;
-pub(crate) mod failure;
+mod failure;
+#[cfg(any(feature = "hyper", feature = "reqwest"))]
+pub(crate) mod hyper_error;
 mod identity;
 mod status;
 
@@ -55,6 +57,8 @@ pub(crate) struct Sendable<'a> {
     pub headers: &'a mut HeaderMap,
     pub body: &'a Replay,
     pub probe: &'a Probe,
+    /// Whether the server may get the request twice without harm.
+    pub is_repeatable: bool,
     /// How long a connection may take, and when the attempt ends.
     pub connect_timeout: Duration,
     pub until: Instant,

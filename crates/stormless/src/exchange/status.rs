@@ -12,7 +12,7 @@ use stormless_core::{
     path,
     routes::Target,
     signal,
-    status::{Checking, Found, Sighting, Values},
+    status::{Checking, Found, Sighting, Trust, Values},
     time::later,
     upstream::BaseUrl,
     wire,
@@ -34,8 +34,17 @@ use crate::{
 pub(super) struct Lookup<'a> {
     check: &'a StatusCheck,
     target: PathAndQuery,
+    /// How far an answer can be believed by the check's path alone.
+    trust: Trust,
+    guard: Option<GuardLookup>,
+}
+
+/// The headers of a check at the guard.
+struct GuardLookup {
+    /// The key, where no hop rewrites it.
+    key: HeaderValue,
     /// Lets the guard refuse to speak of a write that it does not cover, or of another with this key.
-    write: Option<HeaderValue>,
+    write: HeaderValue,
 }
 
 impl<'a> Lookup<'a> {
@@ -66,22 +75,42 @@ impl<'a> Lookup<'a> {
             base => base.unwrap_or_default(),
         };
         let below = path::below(write.path, base).unwrap_or(write.path);
-        let key = key.map(|key| if is_in_body { key.expose().into() } else { key.bare() });
-        let values = Values {
+        let text = key.map(|key| if is_in_body { key.expose().into() } else { key.bare() });
+        let mut values = Values {
             parameters: &plan.route.contract.parameters(below),
-            key: key.as_deref(),
+            key: text.as_deref(),
             body: body.map_or(&[], |body| body),
         };
-        let write =
-            is_guard.then(|| format!("{method} {} {below}", plan.key.header_name()).try_into());
-        let write = write.transpose().map_err(|_| "the path cannot be told to the guard")?;
-        Ok(Self { check, target: template.fill(base, &values)?, write })
+        let trust = template.trust(&values);
+        let mut guard = None;
+        if let Some(key) = key.filter(|_| is_guard) {
+            let write = format!("{method} {} {below}", plan.key.header_name());
+            let write = write.try_into().map_err(|_| "the path cannot be told to the guard")?;
+            guard = Some(GuardLookup { key: key.quoted(), write });
+            // A rewritten path could make an older guard cancel another key, or could send the
+            // DELETE to the service. With no key in the path, such a guard refuses the check.
+            if trust != Trust::Full {
+                values.key = Some("");
+            }
+        }
+        Ok(Self { check, target: template.fill(base, &values)?, trust, guard })
+    }
+
+    /// Whether an answer that says `found` is about this write.
+    fn is_believed(&self, found: Found, headers: &HeaderMap) -> bool {
+        match (&self.guard, headers.get(wire::KEY)) {
+            (Some(guard), Some(named)) => guard.key == named,
+            // An older guard does not say which key it has looked up.
+            (Some(_), None) => self.trust == Trust::Full,
+            (None, _) => self.trust == Trust::Full || found != Found::Absent,
+        }
     }
 }
 
 impl<C: Client> Exchange<'_, C> {
     pub(super) async fn look_up(&mut self, ask: Ask, now: Instant) -> Checked<Reply<C>> {
-        let Some(Lookup { check, target, .. }) = self.lookup.as_deref() else {
+        let can_tell = |lookup: &&Lookup<'_>| lookup.guard.is_some() || lookup.trust != Trust::None;
+        let Some(Lookup { check, target, .. }) = self.lookup.as_deref().filter(can_tell) else {
             return Sighting::from(Found::Unknown).into();
         };
         let method = if ask.cancels { Method::DELETE } else { Method::GET };
@@ -110,12 +139,12 @@ impl<C: Client> Exchange<'_, C> {
             );
             head.headers.insert(wire::BODY_OMITTED, HeaderValue::from_static("true"));
         }
-        // A login page answers 200 too.
-        let seen = if probe.was_redirected() {
-            Sighting::nothing(&signal)
-        } else {
-            check.read(&signal, &head.headers, body.buffered())
-        };
+        let mut seen = check.read(&signal, &head.headers, body.buffered());
+        let is_believed = |lookup: &Lookup<'_>| lookup.is_believed(seen.found, &head.headers);
+        // A redirect may lead to a login page, which answers 200 too.
+        if probe.was_redirected() || !self.lookup.as_deref().is_some_and(is_believed) {
+            seen = Sighting::nothing(&signal);
+        }
         head.status = StatusCode::OK;
         Checked {
             seen,
@@ -139,9 +168,10 @@ impl<C: Client> Exchange<'_, C> {
         for name in about_the_write.iter().chain(key_headers.into_iter().flatten()) {
             headers.remove(name);
         }
-        headers.extend(
-            self.lookup.as_ref().and_then(|lookup| Some((wire::WRITE, lookup.write.clone()?))),
-        );
+        if let Some(guard) = self.lookup.as_ref().and_then(|lookup| lookup.guard.as_ref()) {
+            headers.insert(wire::KEY, guard.key.clone());
+            headers.insert(wire::WRITE, guard.write.clone());
+        }
         headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-cache"));
         headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         if self.plan.engine.sends_own_headers {
@@ -160,6 +190,7 @@ impl<C: Client> Exchange<'_, C> {
             headers: &mut headers,
             body: &Replay::Whole(Bytes::new()),
             probe,
+            is_repeatable: true,
             connect_timeout,
             until: ask.until,
         };

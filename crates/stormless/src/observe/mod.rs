@@ -27,7 +27,7 @@ impl<'a> Names<'a> {
     pub(crate) fn of(route: &Route<'a>) -> Self {
         Self {
             upstream: &route.site.name,
-            endpoint: route.contract.name.as_deref().unwrap_or(UNLISTED),
+            endpoint: route.contract.label.as_deref().unwrap_or(UNLISTED),
         }
     }
 }

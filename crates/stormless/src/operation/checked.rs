@@ -22,6 +22,18 @@ pub enum CheckAnswer<T> {
     RetryAfter(Duration),
 }
 
+impl<T> CheckAnswer<T> {
+    /// The same answer, with its value as the result of an attempt.
+    pub(super) fn into_result<E>(self) -> CheckAnswer<Result<T, E>> {
+        match self {
+            Self::Applied(value) => CheckAnswer::Applied(Ok(value)),
+            Self::Absent => CheckAnswer::Absent,
+            Self::Nothing => CheckAnswer::Nothing,
+            Self::RetryAfter(wait) => CheckAnswer::RetryAfter(wait),
+        }
+    }
+}
+
 /// An [`Operation`] that can look its write up. Made by [`Operation::status_check`].
 #[must_use = "an operation does nothing until it is run"]
 pub struct CheckedOperation<'a, S> {

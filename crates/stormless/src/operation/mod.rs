@@ -27,11 +27,9 @@ use crate::{
     clock::{Blocking, Clock, Tokio, within},
     drive::{Checked, Ended, Face, Tried, drive},
     engine::Shared,
-    ids,
     observe::Names,
     overrides::NO_OVERRIDES,
     plan::Plan,
-    report::Identity,
 };
 
 impl Engine {
@@ -172,23 +170,21 @@ impl<'a> Operation<'a> {
         plan.checking = settle
             .filter(|_| plan.route.safety.is_write())
             .map(|settle| Checking::Status { settle: settle.min(FOREVER) });
-        let key = overrides
-            .key
-            .clone()
-            .or_else(|| plan.may_make_key().then(|| ids::new_key(plan.key.longest()))?);
-        if key.is_none() {
+        let mut identity = plan.prepare_key(overrides.key.clone(), true);
+        if identity.key.is_none() {
             plan.distrust_key();
         }
         let storm = self.engine.storm(self.route.site, self.upstream);
-        let mut identity = Identity { key: key.clone(), ..Identity::default() };
-        let mut face = Closures {
+        let mut face = Closures::<C, _, F, G> {
             operation: &self,
             plan: &plan,
-            key,
-            attempt,
-            classify,
-            check,
-            clock: PhantomData::<C>,
+            key: identity.key.clone(),
+            closures: (attempt, classify, check),
+            attempt: |(attempt, _, _), given| attempt(given),
+            classify: |(_, classify, _), result, given| classify(result, given),
+            check: |(_, _, check), given| check(given),
+            confirm: CheckAnswer::into_result,
+            clock: PhantomData,
         };
         let mut reply = None;
         let Ended { report, cause } =
@@ -222,17 +218,24 @@ impl fmt::Debug for Operation<'_> {
     }
 }
 
-struct Closures<'a, 'p, C, A, K, S> {
+/// The user's `closures`, as a face.
+///
+/// They are called through function pointers, so that the impl below needs no `FnMut` bounds. When
+/// the compiler checks that a future is `Send`, it forgets which lifetimes are equal, and could not
+/// prove such bounds. A call could then not be spawned.
+struct Closures<'a, 'p, C, U, F: Future, G: Future> {
     operation: &'p Operation<'a>,
     plan: &'p Plan<'p>,
     key: Option<Key>,
-    attempt: A,
-    classify: K,
-    check: S,
+    closures: U,
+    attempt: fn(&mut U, Attempt<'a>) -> F,
+    classify: fn(&mut U, &F::Output, &Attempt<'a>) -> Signal,
+    check: fn(&mut U, Attempt<'a>) -> G,
+    confirm: fn(G::Output) -> CheckAnswer<F::Output>,
     clock: PhantomData<C>,
 }
 
-impl<'a, C, A, K, S> Closures<'a, '_, C, A, K, S> {
+impl<'a, C, U, F: Future, G: Future> Closures<'a, '_, C, U, F, G> {
     fn given(&self, number: u32, time_limit: Duration) -> Attempt<'a> {
         let Operation { engine, route, .. } = self.operation;
         Attempt {
@@ -246,15 +249,7 @@ impl<'a, C, A, K, S> Closures<'a, '_, C, A, K, S> {
     }
 }
 
-impl<'a, C, A, K, S, F, G, T, E> Face for Closures<'a, '_, C, A, K, S>
-where
-    C: Clock,
-    A: FnMut(Attempt<'a>) -> F,
-    K: FnMut(&F::Output, &Attempt<'a>) -> Signal,
-    S: FnMut(Attempt<'a>) -> G,
-    F: Future<Output = Result<T, E>>,
-    G: Future<Output = CheckAnswer<T>>,
-{
+impl<C: Clock, U, F: Future, G: Future> Face for Closures<'_, '_, C, U, F, G> {
     type Clock = C;
     type Reply = F::Output;
 
@@ -266,19 +261,21 @@ where
         slot: &mut Option<F::Output>,
     ) -> Result<Tried, StopReason> {
         let given = self.given(turn.number, turn.until - now);
-        let reply = within(turn.until, (self.attempt)(given.clone())).await;
-        let signal = reply
-            .as_ref()
-            .map_or(Signal::from_fault(Fault::Timeout), |result| (self.classify)(result, &given));
+        let reply = within(turn.until, (self.attempt)(&mut self.closures, given.clone())).await;
+        let signal = match &reply {
+            Some(result) => (self.classify)(&mut self.closures, result, &given),
+            None => Signal::from_fault(Fault::Timeout),
+        };
         let has_reply = reply.map(|reply| *slot = Some(reply)).is_some();
         Ok(Tried { signal, status: signal.status(), has_reply, error: None, cause: None })
     }
 
     async fn check(&mut self, ask: Ask, now: Instant) -> Checked<F::Output> {
         let given = self.given(ask.number, ask.until - now);
-        match within(ask.until, (self.check)(given)).await {
-            Some(CheckAnswer::Applied(value)) => Checked {
-                confirmation: Some(Box::new(Ok(value))),
+        let answer = within(ask.until, (self.check)(&mut self.closures, given)).await;
+        match answer.map(self.confirm) {
+            Some(CheckAnswer::Applied(result)) => Checked {
+                confirmation: Some(Box::new(result)),
                 ..Sighting::from(Found::Applied).into()
             },
             Some(CheckAnswer::Absent) => Sighting::from(Found::Absent).into(),

@@ -48,13 +48,14 @@ impl Engine {
     /// Builds `client` for this engine, and puts the middleware on it. Add your own, or call
     /// `build`.
     ///
-    /// This replaces three of the client's settings, so that a connect error really proves that a
-    /// write was not sent:
+    /// This replaces some of the client's settings, so that a connect error really proves that a
+    /// write was not sent, and a response is not lost to a slip in its head:
     ///
     /// - reqwest's own retries are off;
     /// - only a read follows redirects, up to ten and only to other reads, so a write's 3xx is its
     ///   final answer;
-    /// - connecting ends with the policy's `connect_timeout`, or with the attempt.
+    /// - connecting ends with the policy's `connect_timeout`, or with the attempt;
+    /// - a response may have a space before a header's colon, or a folded header.
     ///
     /// # Errors
     ///
@@ -70,8 +71,10 @@ impl Engine {
     /// that never left. So nothing counts as proof that a write was not applied: not a connect
     /// error, nor the contract's `not_applied`. Reads and protected writes are retried as usual.
     ///
-    /// One case cannot be seen at all: if a write is redirected to its own URL, a 4xx from that
-    /// second request passes for the write's final answer.
+    /// **Build the client with `retry(reqwest::retry::never())`.** By default reqwest resends a
+    /// request after an HTTP/2 GOAWAY, though its head may have arrived, and the engine cannot see
+    /// that. Nor can it see that a write was redirected to its own URL: a 4xx from that second
+    /// request passes for the write's final answer.
     pub fn middleware(&self) -> RetryMiddleware {
         RetryMiddleware { engine: self.clone(), may_redirect_writes: true }
     }
@@ -86,8 +89,8 @@ pub struct RetryMiddleware {
 }
 
 impl RetryMiddleware {
-    /// Vouches that the client was built with `redirect::Policy::none()`, so that connect errors
-    /// and `not_applied` count as proof. If it was not, writes can be duplicated.
+    /// Vouches that the client was built with `redirect::Policy::none()` and `retry::never()`, so
+    /// that connect errors and `not_applied` count as proof. If it was not, writes can be duplicated.
     pub fn assume_no_redirects(self) -> Self {
         Self { may_redirect_writes: false, ..self }
     }

@@ -7,12 +7,16 @@ use std::{
 
 use ::reqwest::{Body, Request, ResponseBuilderExt, Url};
 use http::{Extensions, Response, Uri};
+use http_body::Body as _;
 use reqwest_middleware::{Error, Next};
 
 use super::setup::{ATTEMPT, Current};
 use crate::{
-    BoxError, Fault, TransportError,
-    exchange::{Aside, Client, Failure, Sendable, failure::hyper::describe},
+    BoxError, Fault, RequestBody, TransportError,
+    exchange::{
+        Aside, Client, Failure, Sendable,
+        hyper_error::{Diagnosis, diagnose},
+    },
 };
 
 pub(super) struct Rest<'a> {
@@ -33,6 +37,20 @@ impl Rest<'_> {
         }
         url
     }
+
+    /// Bytes stay bytes, so that later middleware can read them.
+    ///
+    /// The empty body of a write that must not be repeated goes as a stream. Its head is then not
+    /// the whole request, a GOAWAY can be judged, and reqwest's own retries cannot copy it.
+    fn body_to_send(&self, body: RequestBody, is_repeatable: bool) -> Option<Body> {
+        if !is_repeatable && body.awaits_poll() && body.size_hint().exact() == Some(0) {
+            return Some(Body::wrap(body));
+        }
+        if !self.has_body {
+            return None;
+        }
+        Some(body.into_whole().map_or_else(Body::wrap, Body::from))
+    }
 }
 
 impl Client for Rest<'_> {
@@ -51,20 +69,22 @@ impl Client for Rest<'_> {
     }
 
     async fn send(&mut self, sendable: Sendable<'_>) -> Result<Response<Body>, Failure> {
-        let Sendable { aside, headers, body, probe, connect_timeout, until } = sendable;
+        let Sendable { aside, headers, body, probe, is_repeatable, connect_timeout, until } =
+            sendable;
         let mut request = self.request.try_clone().ok_or(TransportError::new(Fault::Request))?;
         std::mem::swap(request.headers_mut(), headers);
-        match aside {
-            Some(Aside { method, .. }) => {
-                (*request.method_mut(), *request.url_mut()) =
-                    (method.clone(), self.url(aside).into_owned());
-            }
-            None if self.has_body => {
-                *request.body_mut() =
-                    Some(body.reader().into_whole().map_or_else(Body::wrap, Body::from))
-            }
-            None => {}
+        if let Some(Aside { method, .. }) = aside {
+            (*request.method_mut(), *request.url_mut()) =
+                (method.clone(), self.url(aside).into_owned());
+        } else {
+            probe.watch_body();
+            let body = body.reader().reporting_to(probe, request.method());
+            *request.body_mut() = self.body_to_send(body, is_repeatable);
         }
+        // Polling of reqwest's own bytes cannot be seen. But a head that is sent without them is
+        // not a whole request.
+        let has_bytes =
+            request.body().and_then(Body::as_bytes).is_some_and(|bytes| !bytes.is_empty());
 
         let current = Current {
             method: request.method().clone(),
@@ -95,7 +115,8 @@ impl Client for Rest<'_> {
                 Err(Failure::of_client(cause))
             }
             Err(Error::Reqwest(error)) => {
-                let (described, is_unprocessed) = explain(&error);
+                let Diagnosis { error: described, is_unprocessed } =
+                    explain(&error, has_bytes || probe.was_body_polled());
                 // So may a reqwest error that a middleware met with a request of its own.
                 if is_unprocessed
                     && !self.may_redirect_writes
@@ -118,19 +139,23 @@ fn into_http(response: ::reqwest::Response) -> Response<Body> {
     response
 }
 
-fn explain(error: &::reqwest::Error) -> (TransportError, bool) {
+fn explain(error: &::reqwest::Error, trusts_go_away: bool) -> Diagnosis {
+    let from_client = std::error::Error::source(error).and_then(|source| source.downcast_ref());
     if error.is_builder() {
-        (TransportError::new(Fault::Request).detail("reqwest does not take its URL"), true)
+        Diagnosis::unprocessed(
+            TransportError::new(Fault::Request).detail("reqwest does not take its URL"),
+        )
     } else if error.is_redirect() {
-        (
+        Diagnosis::in_doubt(
             TransportError::new(Fault::Other)
                 .detail("its redirects could not be followed")
                 .permanent(),
-            false,
         )
     } else if error.is_timeout() && !error.is_connect() {
-        (TransportError::new(Fault::Timeout), false)
+        Diagnosis::in_doubt(TransportError::new(Fault::Timeout))
+    } else if let Some(from_client) = from_client {
+        diagnose(from_client, trusts_go_away)
     } else {
-        describe(error, error.is_connect())
+        Diagnosis::in_doubt(TransportError::caused_by(Fault::ConnectionLost, error))
     }
 }

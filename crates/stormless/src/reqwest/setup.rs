@@ -47,7 +47,13 @@ pub(super) fn apply(builder: ClientBuilder, engine: Engine) -> ClientBuilder {
             _ => redirect.stop(),
         }
     });
-    builder.retry(retry::never()).redirect(reads_only).connector_layer(layer_fn(TimedConnector))
+    builder
+        .retry(retry::never())
+        .redirect(reads_only)
+        .connector_layer(layer_fn(TimedConnector))
+        // A response that is refused for such a slip would leave its write unknown.
+        .http1_allow_spaces_after_header_name_in_responses(true)
+        .http1_allow_obsolete_multiline_headers_in_responses(true)
 }
 
 /// Gives up connecting just before the engine would give the attempt up, because only an error

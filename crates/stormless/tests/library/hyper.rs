@@ -76,3 +76,31 @@ async fn a_layer_that_follows_a_posts_redirect_cannot_make_it_look_unsent() {
         );
     }
 }
+
+/// hyper fails a request with the connection's GOAWAY, and never polls its body, when the GOAWAY
+/// comes just after it has sent the head. That race cannot be staged, so this hides the body.
+#[tokio::test]
+async fn a_go_away_proves_nothing_unless_hyper_has_polled_the_body() {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}/", listener.local_addr().unwrap());
+    tokio::spawn(async move {
+        while let Ok((mut socket, _)) = listener.accept().await {
+            tokio::time::sleep(ms(200)).await;
+            let settings_and_go_away =
+                b"\0\0\0\x04\0\0\0\0\0\0\0\x08\x07\0\0\0\0\0\0\0\0\0\0\0\0\0";
+            socket.write_all(settings_and_go_away).await.unwrap();
+            let _ = socket.read_to_end(&mut Vec::new()).await;
+        }
+    });
+    let layer = engine(Policy::new().max_attempts(1)).layer();
+    let seen = layer.layer(HyperClient::new(client(true))).oneshot(post(url.clone())).await;
+    assert_eq!(summary(&report_of(seen)), "failed max-attempts x1");
+    let hiding =
+        HyperClient::new(client(true)).map_request(|request: Request<stormless::RequestBody>| {
+            request.map(|_| Default::default())
+        });
+    let hidden = layer.layer(hiding).oneshot(post(url)).await;
+    assert_eq!(summary(&report_of(hidden)), "unknown unknown-result x1");
+}

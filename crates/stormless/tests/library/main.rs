@@ -5,10 +5,12 @@
 mod bodies;
 mod hooks;
 mod hyper;
+mod keys;
 mod log;
 mod mock;
 mod operations;
 mod reqwest;
 mod secrets;
+mod spawning;
 mod telemetry;
 mod timing;

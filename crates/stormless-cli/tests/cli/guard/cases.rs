@@ -107,6 +107,7 @@ async fn json_and_multipart_match_by_meaning_and_reach_the_service_unchanged(key
 
 on_stores!(nobody_sees_anothers_answer_and_a_new_token_never_runs_it_again);
 async fn nobody_sees_anothers_answer_and_a_new_token_never_runs_it_again(keys: Keys) {
+    const OTHER_CREDENTIALS: &str = "422 key-reused unknown final";
     let (ann, refreshed, bob) = (
         [("x-user", "ann"), ("authorization", "t1")],
         [("x-user", "ann"), ("authorization", "t2")],
@@ -117,10 +118,13 @@ async fn nobody_sees_anothers_answer_and_a_new_token_never_runs_it_again(keys: K
             &["--scope-header", "X-User"][..],
             ["201 1", "201 1 replayed", "201 2", "400 scope-missing", "201 1 replayed"],
         ),
-        (&[], ["201 1", "422 key-reused", "422 key-reused", "400 scope-missing", "201 1 replayed"]),
+        (
+            &[],
+            ["201 1", OTHER_CREDENTIALS, OTHER_CREDENTIALS, "400 scope-missing", "201 1 replayed"],
+        ),
         (
             &["--anonymous"],
-            ["201 1", "422 key-reused", "422 key-reused", "422 key-reused", "201 1 replayed"],
+            ["201 1", OTHER_CREDENTIALS, OTHER_CREDENTIALS, OTHER_CREDENTIALS, "201 1 replayed"],
         ),
     ] {
         let service = counting();

@@ -2,7 +2,10 @@
 
 mod cases;
 mod crashes;
+mod doubtful_answers;
+mod hops;
 mod reconciling;
+mod redirects;
 mod rig;
 mod settling;
 mod sidecar;

@@ -9,16 +9,16 @@ use tokio::task::JoinSet;
 use super::rig::{Keys, Kind, on_stores, verdict};
 use crate::support::{Proxy, Ran, Sandbox, ms, server, until};
 
-async fn ask(keys: &Keys, guard: &Proxy, method: &str, name: &str) -> String {
+pub async fn ask(keys: &Keys, guard: &Proxy, method: &str, name: &str) -> String {
     let request = guard.request(method, &format!("/v1/.stormless/keys/{}", keys.key(name)));
     verdict(&guard.call(request.header("authorization", "ann"), "").await).trim().to_owned()
 }
 
-async fn operate(keys: &Keys, args: &[&str]) -> Ran {
+pub async fn operate(keys: &Keys, args: &[&str]) -> Ran {
     Sandbox::new().env("STORMLESS_STORE", &keys.url).run(&[&["keys"], args].concat()).await
 }
 
-async fn json(keys: &Keys, args: &[&str]) -> Value {
+pub async fn json(keys: &Keys, args: &[&str]) -> Value {
     let ran = operate(keys, &[args, &["--json"]].concat()).await;
     serde_json::from_slice(&ran.stdout).expect(&ran.stderr)
 }
@@ -124,7 +124,7 @@ async fn a_cancel_that_races_the_original_leaves_one_truth(keys: Keys) {
 async fn one_caller_cannot_read_anothers_key_nor_cancel_it_where_keys_have_identities() {
     for (flags, bobs_view) in [
         (&["--scope-header", "Authorization"][..], r#"404 {"state":"absent"}"#),
-        (&[], "422 key-reused"),
+        (&[], "422 key-reused unknown final"),
     ] {
         let (keys, service) = (Keys::new(Kind::Memory).await, server([Step::status(201)]));
         let guard = keys.guard(&service, flags).await;

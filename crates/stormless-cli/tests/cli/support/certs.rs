@@ -5,7 +5,21 @@ use std::sync::Arc;
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, date_time_ymd,
 };
-use rustls::{RootCertStore, ServerConfig, server::WebPkiClientVerifier};
+use rustls::{
+    CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName, Error, RootCertStore,
+    ServerConfig, SignatureScheme,
+    client::danger::HandshakeSignatureValid,
+    crypto::CryptoProvider,
+    pki_types::{CertificateDer, UnixTime},
+    server::{
+        WebPkiClientVerifier,
+        danger::{ClientCertVerified, ClientCertVerifier},
+    },
+};
+
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::aws_lc_rs::default_provider())
+}
 
 pub struct Authority(CertifiedIssuer<'static, KeyPair>);
 
@@ -34,6 +48,28 @@ impl Authority {
         (cert.pem(), key.serialize_pem())
     }
 
+    /// A loopback server's certificate and key, as one PEM text.
+    #[allow(dead_code, reason = "only the history test has such servers")]
+    pub fn server_pem(&self) -> String {
+        let (cert, key) = self.issue("127.0.0.1", 4000);
+        cert.pem() + &key.serialize_pem()
+    }
+
+    fn roots(&self) -> RootCertStore {
+        let mut roots = RootCertStore::empty();
+        roots.add(self.0.der().clone()).unwrap();
+        roots
+    }
+
+    /// A client that trusts this authority, and has no certificate.
+    pub fn client_config(&self) -> ClientConfig {
+        ClientConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_root_certificates(self.roots())
+            .with_no_client_auth()
+    }
+
     /// A loopback server that offers `protocols`.
     pub fn server(&self, protocols: &[&str]) -> Arc<ServerConfig> {
         self.server_as("127.0.0.1", 4000, false, protocols)
@@ -46,17 +82,28 @@ impl Authority {
         checks_clients: bool,
         protocols: &[&str],
     ) -> Arc<ServerConfig> {
-        let mut roots = RootCertStore::empty();
-        roots.add(self.0.der().clone()).unwrap();
-        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
         let verifier = match checks_clients {
-            true => WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone())
+            true => WebPkiClientVerifier::builder_with_provider(self.roots().into(), provider())
                 .build()
                 .unwrap(),
             false => WebPkiClientVerifier::no_client_auth(),
         };
-        let (cert, key) = self.issue(name, last_year);
-        let builder = ServerConfig::builder_with_provider(provider)
+        self.server_with(verifier, self.issue(name, last_year), protocols)
+    }
+
+    /// A loopback server that demands a certificate, and turns any down with `error`.
+    pub fn server_refusing_clients(&self, error: CertificateError) -> Arc<ServerConfig> {
+        let identity = self.issue("127.0.0.1", 4000);
+        self.server_with(Arc::new(Refusing(error)), identity, &["h2", "http/1.1"])
+    }
+
+    fn server_with(
+        &self,
+        verifier: Arc<dyn ClientCertVerifier>,
+        (cert, key): (rcgen::Certificate, KeyPair),
+        protocols: &[&str],
+    ) -> Arc<ServerConfig> {
+        let builder = ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
             .unwrap()
             .with_client_cert_verifier(verifier);
@@ -65,5 +112,45 @@ impl Authority {
             .unwrap();
         config.alpn_protocols = protocols.iter().map(|name| name.as_bytes().to_vec()).collect();
         Arc::new(config)
+    }
+}
+
+#[derive(Debug)]
+struct Refusing(CertificateError);
+
+impl ClientCertVerifier for Refusing {
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        &[]
+    }
+
+    fn verify_client_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: UnixTime,
+    ) -> Result<ClientCertVerified, Error> {
+        Err(self.0.clone().into())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer<'_>,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        Err(self.0.clone().into())
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer<'_>,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        Err(self.0.clone().into())
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        provider().signature_verification_algorithms.supported_schemes()
     }
 }

@@ -38,6 +38,18 @@ impl SqliteStore {
         };
         tokio::task::spawn_blocking(opening).await.map_err(StoreError::new)?
     }
+
+    /// A page of the ids whose records meet `condition`. An index has each condition that is used.
+    async fn list_where(&self, condition: &str, cursor: Option<&str>) -> Result<Page, StoreError> {
+        let sql = format!("SELECT id FROM keys WHERE {condition} AND id > ?1 ORDER BY id LIMIT ?2");
+        let after = row::after(cursor)?;
+        let select = move |db: &Connection| {
+            db.prepare_cached(&sql)?
+                .query_map(params![after, row::PAGE_SIZE], |row| row.get(0))?
+                .collect()
+        };
+        row::page(self.0.run(select).await?)
+    }
 }
 
 fn changes(db: &Connection, sql: &str, params: impl Params) -> rusqlite::Result<usize> {
@@ -66,6 +78,18 @@ impl Store for SqliteStore {
             )
         };
         Ok(self.0.run(insert).await? == 1)
+    }
+
+    async fn replace(&self, token: &Token, claim: &Claim) -> Result<bool, StoreError> {
+        const SQL: &str = "UPDATE keys SET token = ?2, state = ?3, request = ?4, claimed_at = ?5, ends_at = ?5 + ?6, answer = NULL
+            WHERE id = ?1 AND token = ?7 AND state = 'done' AND ends_at > ?5";
+        let (old, claim) = (*token, claim.clone());
+        let update = move |db: &Connection| {
+            let (id, token) = (claim.id.as_bytes(), claim.token.as_bytes());
+            let (state, lasts) = (claim.state(), millis(claim.lasts));
+            changes(db, SQL, params![id, token, state, claim.request, now(), lasts, old.as_bytes()])
+        };
+        Ok(self.0.run(update).await? == 1)
     }
 
     async fn get(&self, id: &KeyId) -> Result<Option<Record>, StoreError> {
@@ -122,20 +146,11 @@ impl Store for SqliteStore {
     }
 
     async fn list(&self, only_claimed: bool, cursor: Option<&str>) -> Result<Page, StoreError> {
-        let sql = match only_claimed {
-            true => "SELECT id FROM keys WHERE state = 'running' AND id > ?1 ORDER BY id LIMIT ?2",
-            false => "SELECT id FROM keys WHERE id > ?1 ORDER BY id LIMIT ?2",
-        };
-        let after = row::after(cursor)?;
-        row::page(
-            self.0
-                .run(move |db| {
-                    db.prepare_cached(sql)?
-                        .query_map(params![after, row::PAGE_SIZE], |row| row.get(0))?
-                        .collect()
-                })
-                .await?,
-        )
+        self.list_where(if only_claimed { "state = 'running'" } else { "TRUE" }, cursor).await
+    }
+
+    async fn list_doubtful(&self, cursor: Option<&str>) -> Result<Page, StoreError> {
+        self.list_where(open::IS_DOUBTFUL, cursor).await
     }
 
     async fn purge(&self, limit: u32) -> Result<u32, StoreError> {

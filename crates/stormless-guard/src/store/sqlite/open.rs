@@ -33,6 +33,10 @@ CREATE TABLE keys (
 CREATE INDEX keys_by_expiry ON keys (ends_at) WHERE state <> 'running';
 CREATE INDEX keys_claimed ON keys (id) WHERE state = 'running';";
 
+/// The records whose answer starts with the status 307, 308, 408, 429, or any from 500.
+pub(super) const IS_DOUBTFUL: &str =
+    "(answer >= x'01f4' OR substr(answer, 1, 2) IN (x'0133', x'0134', x'0198', x'01ad'))";
+
 pub(super) fn connection(path: &Path) -> Result<Connection, StoreError> {
     // An absolute path is never one of SQLite's special names, such as `:memory:`.
     let path = std::path::absolute(path).map_err(StoreError::new)?;
@@ -86,6 +90,10 @@ fn prepare(db: &mut Connection, path: &Path) -> rusqlite::Result<Result<(), Stor
     db.execute_batch(
         "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA journal_size_limit = 67108864;",
     )?;
+    // A file from an older version lacks this index. That version keeps it up once it is there.
+    db.execute_batch(&format!(
+        "CREATE INDEX IF NOT EXISTS keys_doubtful ON keys (id) WHERE {IS_DOUBTFUL}"
+    ))?;
     let started = Instant::now();
     loop {
         // Changing the journal does not wait for other openers by itself.

@@ -1,0 +1,86 @@
+//! The history test: many callers make writes through faults, the service keeps a ledger, and every
+//! verdict is compared with that ledger.
+//!
+//! | Variable | Meaning |
+//! |---|---|
+//! | `STORMLESS_HISTORY_SEED` | The seed of the writes and the faults. Timing is not repeatable. |
+//! | `STORMLESS_HISTORY_WRITES` | About how many writes all arms make together. |
+//! | `STORMLESS_HISTORY_ARMS` | Only the arms whose names contain this. |
+
+#![cfg(target_os = "linux")]
+#![allow(clippy::unwrap_used, reason = "a failed test panics")]
+#![allow(clippy::print_stdout, reason = "it prints what it counts")]
+
+mod arms;
+mod callers;
+#[allow(dead_code, reason = "the other tests use the rest")]
+#[path = "../cli/support/certs.rs"]
+mod certs;
+mod checker;
+mod hops;
+mod listener;
+mod network;
+mod processes;
+mod run;
+mod service;
+mod writes;
+
+use std::{sync::Mutex, time::Duration};
+
+use self::{arms::Arm, checker::Tally};
+
+const DEFAULT_WRITES: u64 = 16_000;
+/// Arms mostly wait for timeouts, so a short run has several going at once.
+const ARMS_AT_ONCE: usize = 4;
+
+const fn ms(millis: u64) -> Duration {
+    Duration::from_millis(millis)
+}
+
+fn setting<T: std::str::FromStr>(name: &str) -> Option<T> {
+    let text = std::env::var(format!("STORMLESS_HISTORY_{name}")).ok()?;
+    Some(text.parse().ok().expect(name))
+}
+
+/// Runs those of `arms` that are asked for, each with its share of the writes.
+fn run_arms(arms: Vec<Arm>) {
+    let seed = setting("SEED").unwrap_or(1);
+    let wanted: String = setting("ARMS").unwrap_or_default();
+    let asked: Option<u64> = setting("WRITES");
+    let mut arms: Vec<_> = arms.into_iter().filter(|arm| arm.name.contains(&wanted)).collect();
+    let shares_of = |arms: &[Arm]| arms.iter().map(|arm| arm.share).sum::<u64>().max(1);
+    let (writes, shares) = match asked {
+        Some(writes) => (writes, shares_of(&arms)),
+        None => (DEFAULT_WRITES, shares_of(&arms::all())),
+    };
+    arms.reverse();
+    let (waiting, total) = (Mutex::new(arms), Mutex::new(Tally::default()));
+    let next = || waiting.lock().unwrap().pop();
+    std::thread::scope(|scope| {
+        for _ in 0..ARMS_AT_ONCE {
+            scope.spawn(|| {
+                while let Some(arm) = next() {
+                    let tally = run::arm(&arm, seed, (writes * arm.share).div_ceil(shares));
+                    println!("{}: {tally}", arm.name);
+                    total.lock().unwrap().add(tally);
+                }
+            });
+        }
+    });
+    let total = total.into_inner().unwrap();
+    println!("all arms, seed {seed}: {total}");
+    assert!(total.violations.is_empty(), "seed {seed}\n{}", total.first_violations());
+}
+
+#[test]
+#[ignore = "needs nginx and HAProxy: run .ci/with-stores"]
+fn no_write_runs_twice_and_no_verdict_is_false() {
+    run_arms(arms::all());
+}
+
+#[test]
+#[ignore = "needs the released binary: run .ci/with-release"]
+fn released_and_new_sidecars_work_together() {
+    let released = std::env::var("STORMLESS_TEST_RELEASED").expect("run .ci/with-release");
+    run_arms(arms::with_release(&released));
+}
