@@ -13,8 +13,12 @@ const MAX_PATH: usize = 512;
 /// The header under which [`Answer::follow_up`] is stored.
 const FOLLOW_UP: HeaderName = HeaderName::from_static("stormless-follow-up");
 
+/// Put before the binding of a record that has redirects. An older guard does not know them, and
+/// would call the first request a plain misuse of its key. This way it says that it may have run.
+const FOLLOWED: &str = "followed:";
+
 /// What is kept of a keyed request: enough to recognise it, and to look its write up.
-#[derive(Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) struct Summary {
     pub fingerprint: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -29,7 +33,7 @@ pub(crate) struct Summary {
 }
 
 /// An earlier request with the same key, and the redirect that it got.
-#[derive(Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) struct Redirect {
     fingerprint: String,
     pub path: String,
@@ -77,11 +81,25 @@ impl Summary {
     }
 
     pub(crate) fn encode(&self) -> String {
-        serde_json::to_string(self).expect("strings can always be written as JSON")
+        let marked = (!self.redirects.is_empty()).then(|| {
+            let binding = format!("{FOLLOWED}{}", self.binding.as_deref().unwrap_or_default());
+            Self { binding: Some(binding), ..self.clone() }
+        });
+        serde_json::to_string(marked.as_ref().unwrap_or(self))
+            .expect("strings can always be written as JSON")
     }
 
     pub(crate) fn decode(text: &str) -> Option<Self> {
-        serde_json::from_str(text).ok()
+        let mut summary: Self = serde_json::from_str(text).ok()?;
+        if let Some(binding) = summary.binding.as_deref().and_then(|b| b.strip_prefix(FOLLOWED)) {
+            summary.binding = (!binding.is_empty()).then(|| binding.to_owned());
+        }
+        Some(summary)
+    }
+
+    /// The redirect that this request followed, if it followed one.
+    pub(crate) fn last_redirect(&self) -> Option<Bytes> {
+        self.redirects.last()?.answer()
     }
 
     /// The earlier request that had this fingerprint, if one did.

@@ -77,8 +77,8 @@ pub enum RetryingHop {
     /// Between the callers and the guard. Another guard may have another copy of a request, so a
     /// refusal comes with `Stormless-Outcome: unknown` in place of proof. Keys work as usual.
     Front,
-    /// Between the guard and the service. Nothing that the service answers frees a key, and a 4xx
-    /// is stored with `Stormless-Outcome: unknown`. The guard cannot keep such a hop from running a
+    /// Between the guard and the service. Nothing that the service answers frees a key, and any
+    /// answer but a 2xx or 303 comes with `Stormless-Outcome: unknown`. The guard cannot keep such a hop from running a
     /// write twice.
     Behind,
     /// On both sides.

@@ -34,6 +34,7 @@ pub(crate) async fn handle<S: InnerService<B>, B: InnerBody>(
 ) -> Response<Body<S::Body>> {
     guard.start_purging();
     let attempt_id = request.headers().get(wire::ATTEMPT_ID).cloned();
+    let is_read = request.method().is_safe();
     if let Some(limit) = wire::caller_timeout(request.headers()) {
         request.extensions_mut().insert(CallerDeadline(Instant::now() + limit.min(FOREVER)));
     }
@@ -46,17 +47,15 @@ pub(crate) async fn handle<S: InnerService<B>, B: InnerBody>(
         // The service's own proof, for a request that was passed on, is about one copy too.
         wire::take(headers, &wire::NOT_APPLIED);
     }
-    match attempt_id.filter(|_| is_not_applied) {
+    if is_not_applied && hop.is_some_and(RetryingHop::is_in_front) {
         // Another copy of this attempt may be running at another guard.
-        Some(_) if hop.is_some_and(RetryingHop::is_in_front) => {
+        if attempt_id.is_some() || !is_read {
             headers.insert(wire::OUTCOME, HeaderValue::from_static("unknown"));
         }
-        Some(id) => {
-            headers.insert(wire::NOT_APPLIED, id);
-            // Lets a guard further out tell this proof from its own service's, should it be relayed.
-            headers.entry(wire::OUTCOME).or_insert(HeaderValue::from_static("failed"));
-        }
-        None => {}
+    } else if let Some(id) = attempt_id.filter(|_| is_not_applied) {
+        headers.insert(wire::NOT_APPLIED, id);
+        // Lets a guard further out tell this proof from its own service's, should it be relayed.
+        headers.entry(wire::OUTCOME).or_insert(HeaderValue::from_static("failed"));
     }
     response
 }

@@ -11,11 +11,15 @@ use stormless_core::{status::Found, wire};
 
 use crate::{
     answer::{Answer, Summary},
+    redirect,
     refusal::mark_final,
     store::{Claim, KeyId, Record, State, Store, StoreError, Token},
 };
 
 pub(crate) const PURGE_BATCH: u32 = 1000;
+/// How long a redirect is kept once its follow-up has been resolved as not applied. The guard's own
+/// retention is not known here, and too long is the safe side.
+const REDIRECT_RETENTION: Duration = Duration::from_secs(30 * 24 * 3600);
 
 /// Where a stored key stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -120,7 +124,8 @@ pub enum Resolution {
         /// For how long. Give at least the guard's retention.
         retention: Duration,
     },
-    /// It did not, and its guard is no longer running it. The next request with the key runs.
+    /// It did not, and its guard is no longer running it. The next request with the key runs. If it
+    /// was the follow-up to a redirect, the key goes back to that redirect.
     NotApplied,
 }
 
@@ -206,6 +211,12 @@ pub async fn resolve(
     resolution: Resolution,
 ) -> Result<(), ResolveError> {
     let record = store.get(&id).await.map_err(ResolveError::Store)?.ok_or(ResolveError::Absent)?;
+    // Only the follow-up is being resolved, unless the record has gone back to its redirect.
+    let is_redirect =
+        stored_answer(&record).is_some_and(|answer| redirect::asks_for_resend(answer.status()));
+    let redirect = Summary::decode(&record.request)
+        .and_then(|summary| summary.last_redirect())
+        .filter(|_| !is_redirect);
     let token = if record.state == State::Unknown {
         record.token
     } else if stored_answer(&record).is_some_and(|answer| answer.effect() == Found::Unknown) {
@@ -214,7 +225,10 @@ pub async fn resolve(
         return Err(ResolveError::NotUnknown(KeyState::of(&record.state)));
     };
     let is_settled = match resolution {
-        Resolution::NotApplied => store.release(&id, &token).await,
+        Resolution::NotApplied => match redirect {
+            Some(redirect) => store.finish(&id, &token, &redirect, REDIRECT_RETENTION).await,
+            None => store.release(&id, &token).await,
+        },
         Resolution::Applied { answer, retention } => {
             let (mut head, body) = answer.into_parts();
             // A length that does not fit the body would break every replay.

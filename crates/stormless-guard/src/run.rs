@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use http::{HeaderMap, HeaderValue, Request, Response, header};
+use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header};
 use stormless_core::wire;
 use tokio::time::{Instant, timeout};
 
@@ -167,7 +167,7 @@ async fn capture<S: InnerService<B>, B: InnerBody>(
     if head.extensions.get::<NotApplied>().is_some() {
         return Ok(Ran::NotApplied(Response::from_parts(head, Body::passed(body))));
     }
-    if may_have_copies && head.status.is_client_error() {
+    if may_have_copies && !shows_a_write(head.status) {
         mark_unknown(&mut head.headers);
     }
     let mut memory = Reserved::default();
@@ -179,6 +179,11 @@ async fn capture<S: InnerService<B>, B: InnerBody>(
         .await
         .map_err(|_| Refusal::RunFailed)?;
     Ok(Ran::Answered(Response::from_parts(head, body.counted(memory))))
+}
+
+/// Whether an answer holds whatever became of other copies of its request.
+fn shows_a_write(status: StatusCode) -> bool {
+    status.is_informational() || status.is_success() || status == StatusCode::SEE_OTHER
 }
 
 /// An outcome comes from a stormless proxy or guard that the service has called. That answer speaks
@@ -195,10 +200,17 @@ pub(crate) async fn unguarded<S: InnerService<B>, B: InnerBody>(
     _turn: Turn,
 ) -> Response<Body<S::Body>> {
     observe::request("passed");
+    // With no key to hold them back, the copies from a hop on either side all run.
+    let may_have_copies =
+        guard.settings.retrying_hop.is_some() && !request.method().is_idempotent();
     match contained(guard.settings.run_timeout, call(inner, request)).await {
         Ok(mut response) => {
             if is_relayed(response.headers()) {
                 response.headers_mut().remove(wire::NOT_APPLIED);
+            }
+            let is_unsent = response.extensions().get::<NotApplied>().is_some();
+            if may_have_copies && !is_unsent && !shows_a_write(response.status()) {
+                mark_unknown(response.headers_mut());
             }
             response.map(Body::passed)
         }

@@ -58,6 +58,7 @@ pub(crate) async fn answer<R>(
         Seen::Busy => (StatusCode::ACCEPTED, json!({ "state": "running" })),
         Seen::Record(record) => {
             // A key that is cancelled will run for nobody, whoever cancelled it.
+            let mut is_follow_up = false;
             if record.state != State::Cancelled {
                 let stored = Summary::decode(&record.request).ok_or(Refusal::RecordDamaged)?;
                 if stored.binding != scope.binding(&key) {
@@ -66,15 +67,17 @@ pub(crate) async fn answer<R>(
                 if write.is_some_and(|write| !write.is(&stored)) {
                     return Err(Refusal::KeyReused);
                 }
+                is_follow_up = !stored.redirects.is_empty();
             }
             let in_state = |status| (status, json!({ "state": record.state.as_str() }));
             match &record.state {
                 State::Running => in_state(StatusCode::ACCEPTED),
                 State::Unknown => in_state(StatusCode::CONFLICT),
                 State::Cancelled => in_state(StatusCode::GONE),
-                State::Done(answer) => {
-                    done(&Answer::decode(answer.clone()).ok_or(Refusal::RecordDamaged)?)
-                }
+                State::Done(answer) => done(
+                    &Answer::decode(answer.clone()).ok_or(Refusal::RecordDamaged)?,
+                    is_follow_up,
+                ),
             }
         }
     };
@@ -128,11 +131,12 @@ impl<'a> Write<'a> {
 }
 
 /// A caller that reads only the status must not take a declined or doubtful write for an applied one.
-fn done(answer: &Answer) -> (StatusCode, serde_json::Value) {
+fn done(answer: &Answer, is_follow_up: bool) -> (StatusCode, serde_json::Value) {
     let stored = answer.status().as_u16();
     let (status, state) = match answer.effect() {
         Found::Applied => (StatusCode::OK, "done"),
-        Found::Refused => (StatusCode::GONE, "done"),
+        // The handler that sent the redirect may have written first.
+        Found::Refused if !is_follow_up => (StatusCode::GONE, "done"),
         _ if stored >= 500 => (StatusCode::CONFLICT, "done"),
         _ => (StatusCode::CONFLICT, "unknown"),
     };

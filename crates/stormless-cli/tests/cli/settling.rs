@@ -12,7 +12,7 @@ use tower::{Layer, ServiceExt};
 
 use crate::support::{Proxy, Sandbox, contract, ms, server};
 
-const BODY: &str = r#"{"reference":"r/1?"}"#;
+const BODY: &str = r#"{"reference":"r&1="}"#;
 const CHECKED: &str = "safety = 'status-check'
 status_check = { path = '/shops/{shop}/refunds/{json:/reference}', settle = '300ms' }
 policy = { base = '5ms', deadline = '10s' }";
@@ -64,7 +64,7 @@ async fn run_table(face: impl AsyncFn(&str, String) -> String) {
         assert_eq!((methods(&server).as_str(), ended.as_str()), (requests, expected));
         let seen = server.requests();
         for check in seen.iter().filter(|request| request.method() == "GET") {
-            assert_eq!(check.uri(), "/shops/7/refunds/r%2F1%3F");
+            assert_eq!(check.uri(), "/shops/7/refunds/r%261%3D");
             let headers =
                 ["authorization", "cache-control", "content-type", "stormless-attempt-id"];
             assert_eq!(
@@ -331,7 +331,7 @@ async fn the_hook_signs_each_check_as_what_it_is() {
     client.post(server.url("/shops/7/refunds")).body(BODY).send().await.unwrap();
     assert_eq!(
         server.requests()[1].header("signature"),
-        Some("true GET /shops/7/refunds/r%2F1%3F")
+        Some("true GET /shops/7/refunds/r%261%3D")
     );
 }
 

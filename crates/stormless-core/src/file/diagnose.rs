@@ -62,7 +62,8 @@ pub(super) fn locate(mut error: ConfigError, text: &str, path: &Path) -> ConfigE
     let mut excerpt = excerpt(text, path, (line, line_start), start..span.end);
     // A key that is known in another table is still unknown in this one.
     if error.message.starts_with("unknown key") {
-        excerpt.text = mask_values_from(&excerpt.text, excerpt.columns.end);
+        let after_first_key = excerpt.text.chars().position(|c| c == '=').unwrap_or(usize::MAX);
+        excerpt.text = mask_all_but(&excerpt.text, &[0..after_first_key, excerpt.columns.clone()]);
     }
     error.excerpt = Some(Box::new(excerpt));
     error
@@ -121,8 +122,8 @@ fn mask(line: &str) -> String {
     let is_open = |key: &str| {
         key.split('.').all(|part| OPEN_KEYS.split_ascii_whitespace().any(|open| open == part))
     };
-    // A line of a nested list starts with a bracket too, and has quotes.
-    let is_heading = line.trim_start().starts_with('[') && !line.contains(['"', '\'']);
+    // A line of a nested list starts with a bracket too, and has quotes or a comma.
+    let is_heading = line.trim_start().starts_with('[') && !line.contains(['"', '\'', ',']);
     let mut showing = if is_heading { Showing::KeysAndValues } else { Showing::Keys };
     let (mut shown, mut rest, mut may_be_key) = (String::new(), line, true);
     while let Some(first) = rest.chars().next() {
@@ -148,7 +149,10 @@ fn mask(line: &str) -> String {
             may_be_key |= "{,".contains(first);
             continue;
         }
-        let is_key = may_be_key && after.trim_start().starts_with('=') && token.len() <= 40;
+        // Base64 ends in `=` too.
+        let is_assigned = after.trim_start().starts_with('=')
+            && (is_open(token) || !after.trim_end_matches([' ', ',']).ends_with('='));
+        let is_key = may_be_key && is_assigned && token.len() <= 40;
         may_be_key = false;
         match showing {
             Showing::Keys | Showing::KeysAndValues if is_key => {
@@ -161,8 +165,10 @@ fn mask(line: &str) -> String {
                     Showing::KeysAndValues
                 };
             }
-            Showing::KeysAndValues => shown.push_str(&mask_url(token)),
-            Showing::Keys | Showing::Nothing => shown.extend(
+            Showing::KeysAndValues if is_heading || is_plain_value(token) => {
+                shown.push_str(&mask_url(token));
+            }
+            _ => shown.extend(
                 token.chars().map(|c| if c == first && "\"'".contains(c) { c } else { '*' }),
             ),
         }
@@ -170,9 +176,22 @@ fn mask(line: &str) -> String {
     shown.trim_end().replace(char::is_control, " ")
 }
 
-/// `shown` with everything but its punctuation masked, from the character at `column` on.
-fn mask_values_from(shown: &str, column: usize) -> String {
-    let is_kept = |at, c: char| at < column || MARKS.contains(c) || " \"'".contains(c);
+/// Whether `token` looks like a setting: a number, a duration, a flag, a URL, or one quoted word. A
+/// header line that was pasted in, or a bare word, does not.
+fn is_plain_value(token: &str) -> bool {
+    if token.starts_with(['"', '\'']) {
+        return !token.contains(char::is_whitespace);
+    }
+    let is_amount =
+        token.starts_with(|c: char| c.is_ascii_digit() || c == '-') && token.len() <= 12;
+    is_amount || matches!(token, "true" | "false") || token.contains("://")
+}
+
+/// `shown` with everything but its punctuation and the characters in `kept` masked.
+fn mask_all_but(shown: &str, kept: &[Range<usize>]) -> String {
+    let is_kept = |at, c: char| {
+        kept.iter().any(|range| range.contains(&at)) || MARKS.contains(c) || " \"'".contains(c)
+    };
     shown.chars().enumerate().map(|(at, c)| if is_kept(at, c) { c } else { '*' }).collect()
 }
 

@@ -146,9 +146,8 @@ impl Template {
             .take_while(|piece| !matches!(piece, Piece::Text(text) if text.contains('?')));
         let trust_in = |piece: &Piece| match piece {
             Piece::Key => values.key.map_or(Trust::Full, Trust::of_key),
-            // The contract's author knows what such a value holds, and whether the server reads it.
             Piece::Json(pointer) => match pointer.read(values.body) {
-                Value::Text(text) if collapses(&text) => Trust::None,
+                Value::Text(text) => Trust::of_key(&text),
                 _ => Trust::Full,
             },
             Piece::Text(_) | Piece::Parameter(_) => Trust::Full,

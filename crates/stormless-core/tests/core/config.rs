@@ -222,6 +222,13 @@ fn the_value_of_an_unknown_key_is_never_shown() {
         r#"path = "hunter2""#,
         r#"policy = { name = "hunter2" }"#,
         r#"key = { header = "A", secret = "hunter2" }"#,
+        "header = Authorization: Bearer hunter2",
+        r#"header = "Authorization: Bearer hunter2"#,
+        "tokens = hunter2",
+        r#"key = { tokens = "hunter2", a = 1 }"#,
+        r#"key = { header = "Authorization: Bearer hunter2" }"#,
+        "headers = [\nhunter2==\n]",
+        "headers = [\n[Authorization, hunter2],\n]",
         "headers = [\n[\"Authorization\" \"hunter2\"],\n]",
     ] {
         let error =

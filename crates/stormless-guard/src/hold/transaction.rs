@@ -31,7 +31,7 @@ impl Guard {
     /// Starts a guard whose handlers write in the transaction that holds their key, so that their
     /// rows and the stored answer commit together.
     ///
-    /// No key is ever unknown: a crash rolls both back, and the retry runs. A 5xx, a status in
+    /// A crash leaves no key unknown: it rolls both back, and the retry runs. A 5xx, a status in
     /// `release_on`, a panic or the run's time limit rolls back too, and tells the caller that
     /// nothing changed. **So a handler must have no effect outside its [`Transaction`]**; for mail or
     /// a payment, write an outbox row.

@@ -36,7 +36,8 @@ pub(super) async fn exchange<B: Payload>(
         .sender
         .send_request(Request::from_parts(head, ()), has_ended)
         .map_err(|error| Failure::Unprocessed(unopened(&error)))?;
-    let upload = if has_ended { None } else { Upload::new(body, sink).start(tasks) };
+    let upload =
+        if has_ended { None } else { Upload::new(body, sink).start(tasks, stream.place()) };
     let response = receive(response).await?;
     // A server may answer first and read on, so the upload now outlives the call.
     if let Some(upload) = upload {
@@ -85,13 +86,15 @@ impl<B: Payload> Upload<B> {
     }
 
     /// Sends what can be sent now, and leaves the rest to a task. Dropping the handle that this then
-    /// returns, without sending on it, resets the stream.
-    fn start(mut self, tasks: &Tasks) -> Option<oneshot::Sender<()>> {
+    /// returns, without sending on it, resets the stream. An upload can outlive its response, so it
+    /// keeps the stream's `place` on the connection.
+    fn start(mut self, tasks: &Tasks, place: impl Send + 'static) -> Option<oneshot::Sender<()>> {
         if self.poll(&mut Context::from_waker(Waker::noop())).is_ready() {
             return None;
         }
         let (handle, is_answered) = oneshot::channel();
         tasks.spawn(async move {
+            let _place = place;
             tokio::select! {
                 biased;
                 Err(_) = is_answered => self.sink.send_reset(Reason::CANCEL),
@@ -108,17 +111,24 @@ impl<B: Payload> Upload<B> {
             if self.sink.poll_reset(cx)?.is_ready() {
                 return Poll::Ready(Ok(()));
             }
-            if self.waiting.is_some() {
+            if let Some((data, _)) = self.waiting.as_ref().filter(|(data, _)| !data.is_empty()) {
                 // Capacity is asked for only with data in hand, so that a slow body does not hold
                 // the connection's window against other streams.
-                self.sink.reserve_capacity(1);
+                self.sink.reserve_capacity(data.len());
                 while self.sink.capacity() == 0 {
                     if ready!(self.sink.poll_capacity(cx)).transpose()?.is_none() {
                         return Poll::Ready(Ok(()));
                     }
                 }
             }
-            if let Some((data, is_last)) = self.waiting.take() {
+            if let Some((mut data, is_last)) = self.waiting.take() {
+                // h2 would queue the rest, and the stream would seem to have ended.
+                let room = self.sink.capacity();
+                if data.len() > room {
+                    self.sink.send_data(data.split_to(room), false)?;
+                    self.waiting = Some((data, is_last));
+                    continue;
+                }
                 self.sink.send_data(data, is_last)?;
                 if is_last {
                     return Poll::Ready(Ok(()));

@@ -53,6 +53,11 @@ impl Stream {
         is_open
     }
 
+    /// Keeps this stream counted for as long as the result lives.
+    pub(super) fn place(&self) -> impl Send + use<> {
+        self.state.clone()
+    }
+
     pub(super) fn certificate_refusal(&self) -> Option<&CertificateRefusal> {
         self.state.refusal.as_ref()
     }

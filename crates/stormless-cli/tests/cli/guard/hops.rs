@@ -67,12 +67,15 @@ async fn a_services_own_status_endpoint_cannot_call_absent_a_key_that_a_hop_may_
         ("/r/{key}", "a/b", 200, "applied"),
         ("/r/{key}", "/k", 200, "unknown"),
         ("/r?key={key}", "/k", 404, "failed"),
+        ("/r/{json:/id}", "INV-1", 404, "failed"),
+        ("/r/{json:/id}", "INV/2026/1", 404, "unknown"),
     ] {
         let service = server([Step::status(500), Step::status(found)]);
         let lines = format!(
             "safety = 'status-check'\nstatus_check = {{ path = '{path}', settle = '1ms' }}\npolicy = {{ base = '5ms' }}"
         );
-        let args = ["-d", "sku", "--idempotency-key", key, &service.url("/orders")];
+        let body = serde_json::json!({ "id": key }).to_string();
+        let args = ["-d", &body, "--idempotency-key", key, &service.url("/orders")];
         let ran =
             Sandbox::with_config(&contract(&service, "POST", "/orders", &lines)).send(&args).await;
         assert_eq!(ran.report["outcome"], expected, "{path} with {key}");
@@ -123,5 +126,18 @@ async fn a_guard_beside_a_retrying_hop_gives_no_proof_that_the_hop_could_void() 
         assert_eq!([keys.post(&guard, "k").await, keys.post(&guard, "k").await], throttled);
         let dead = closed();
         assert_eq!(keys.post(&keys.guard(&dead, &[flag]).await, "k").await, unreachable);
+    }
+}
+
+#[tokio::test]
+async fn beside_a_retrying_hop_only_a_success_speaks_for_every_copy_of_a_write() {
+    for status in [201, 302, 303, 409, 429, 503] {
+        let (keys, service) = (Keys::new(Kind::Memory).await, server([Step::status(status)]));
+        let guard = keys.guard(&service, &["--retrying-hop"]).await;
+        let keyless = verdict(&guard.call(guard.request("POST", "/orders"), "sku").await);
+        for answer in [keys.post(&guard, "k").await, keyless] {
+            assert_eq!(answer.contains("unknown"), ![201, 303].contains(&status), "{answer}");
+        }
+        assert!(!verdict(&guard.get("/").await).contains("unknown"));
     }
 }

@@ -1,6 +1,7 @@
 //! A keyed write that gets a 307 or a 308, and its follow-up.
 
 use stormless_faults::Step;
+use stormless_guard::scope::Scope;
 
 use super::{
     rig::{Keys, Kind, on_stores, verdict},
@@ -91,6 +92,33 @@ async fn a_loop_of_redirects_runs_once_at_each_url_and_only_for_the_keys_owner()
         assert!(post(&keys, &guard, path, "sku").await.starts_with("307"));
     }
     assert_eq!(service.request_count(), 2);
+}
+
+#[tokio::test]
+async fn a_refused_follow_up_does_not_show_that_the_first_request_wrote_nothing() {
+    let service = server([moved(307, "/orders/17"), Step::status(405)]);
+    let keys = Keys::new(Kind::Memory).await;
+    let guard = keys.guard(&service, &[]).await;
+    post(&keys, &guard, "/orders", "sku").await;
+    assert_eq!(post(&keys, &guard, "/orders/17", "sku").await, "405 ");
+    assert_eq!(reconcile(&keys, &guard, "/orders").await, "unknown");
+}
+
+#[tokio::test]
+async fn a_follow_up_that_is_resolved_as_not_applied_goes_back_to_its_redirect() {
+    let service = server([moved(307, "/orders/17"), Step::status(503), Step::status(201)]);
+    let keys = Keys::new(Kind::Sqlite).await;
+    let guard = keys.guard(&service, &[]).await;
+    post(&keys, &guard, "/orders", "sku").await;
+    post(&keys, &guard, "/orders/17", "sku").await;
+    operate(&keys, &["resolve", "--key", &keys.key("k"), "--not-applied"]).await;
+    assert_eq!(post(&keys, &guard, "/orders", "sku").await, "307 moved replayed");
+    assert_eq!(post(&keys, &guard, "/orders/17", "sku").await, "201 ");
+
+    // A guard that knows no redirects reads only the binding, and so answers `unknown`.
+    let id = Scope::anonymous().id_of(&keys.key("k").parse().unwrap());
+    let record = keys.open().await.get(&id).await.unwrap().unwrap();
+    assert!(record.request.contains(r#""binding":"followed:"#), "{}", record.request);
 }
 
 #[tokio::test]
