@@ -78,6 +78,9 @@ Examples:
     /// Remove the expired keys now. A running guard does that by itself
     #[command(after_help = "Examples:\n  stormless keys purge --store sqlite:orders.db")]
     Purge,
+    /// Tell the guards that the store may have lost keys, as after a restore from a backup
+    #[command(after_help = "Examples:\n  stormless keys restored --store sqlite:orders.db")]
+    Restored,
 }
 
 #[derive(clap::Args)]
@@ -173,6 +176,7 @@ enum Job<'a> {
     Show(KeyId),
     Resolve(KeyId, Resolution),
     Purge,
+    Restored,
 }
 
 pub fn run(args: &Args) -> Result<Exit, Usage> {
@@ -181,6 +185,7 @@ pub fn run(args: &Args) -> Result<Exit, Usage> {
         Command::Show(which) => Job::Show(which.id()?),
         Command::Resolve(verdict) => Job::Resolve(verdict.which.id()?, verdict.resolution()?),
         Command::Purge => Job::Purge,
+        Command::Restored => Job::Restored,
     };
     let store = StoreName::existing(args.store.as_deref())?;
     crate::block_on(1, async {
@@ -234,6 +239,11 @@ async fn carry_out(job: Job<'_>, store: &dyn Store) -> Result<(Value, String), B
         Job::Purge => {
             let purged = keys::purge(store).await?;
             (json!({ "purged": purged }), format!("expired keys removed: {purged}\n"))
+        }
+        Job::Restored => {
+            store.record_loss().await?;
+            let text = "an absent key no longer proves anything about a write from before now\n";
+            (json!({ "restored": true }), text.into())
         }
     })
 }

@@ -22,7 +22,7 @@ const BUCKETS: [f64; 15] =
 #[derive(clap::Args)]
 #[command(next_help_heading = "Serving")]
 pub struct ServingArgs {
-    /// Serve /healthz and /metrics here
+    /// Serve /healthz, /readyz and /metrics here
     #[arg(long, value_name = "ADDR")]
     admin: Option<Listen>,
     /// Worker threads [default: one for each core, up to 4]
@@ -88,20 +88,22 @@ impl ServingArgs {
         Ok(Some(AdminPort(port, handle)))
     }
 
-    /// Serves the admin port. `refresh` runs before each scrape.
-    pub fn serve_admin(
+    /// Serves the admin port. `refresh` runs before each scrape, and `readiness` for `/readyz`.
+    pub fn serve_admin<F: Future<Output = Result<(), String>> + Send + 'static>(
         &self,
         AdminPort(port, recorder): AdminPort,
         refresh: impl Fn() + Send + Sync + 'static,
+        readiness: impl Fn() -> F + Send + Sync + 'static,
     ) -> Served {
         metrics::describe_gauge!(TASKS, "Tasks that are alive");
         let runtime = tokio::runtime::Handle::current();
-        let admin = Admin::new(move || {
+        let render = move || {
             refresh();
             metrics::gauge!(TASKS).set(runtime.metrics().num_alive_tasks() as f64);
             recorder.render()
-        });
-        tracing::info!(admin = %port.addr(), "serving /healthz and /metrics on http://{}", port.addr());
+        };
+        let admin = Admin::new(render, readiness);
+        tracing::info!(admin = %port.addr(), "serving /healthz, /readyz and /metrics on http://{}", port.addr());
         Served { _server: port.serve(admin.clone(), self.limits()), admin }
     }
 

@@ -2,7 +2,9 @@
 
 use std::{fmt, net::SocketAddr, sync::Arc};
 
-use stormless_guard::store::{MemoryStore, PostgresStore, RedisStore, SqliteStore, Store};
+use stormless_guard::store::{
+    MemoryStore, PostgresStore, RedisStore, SqliteStore, Store, StoreError,
+};
 
 use crate::exit::Usage;
 
@@ -65,7 +67,7 @@ impl<'a> StoreName<'a> {
     }
 
     /// Opens a store from [`existing`](Self::existing), and sets up nothing on a server.
-    pub async fn open_existing(&self) -> Result<Arc<dyn Store>, Usage> {
+    pub async fn open_existing(&self) -> Result<Arc<dyn Store>, StoreError> {
         Ok(match *self {
             Self::Postgres(url) => Arc::new(PostgresStore::connect_existing(url).await?),
             Self::Redis(url) => Arc::new(RedisStore::connect_existing(url).await?),
@@ -73,7 +75,7 @@ impl<'a> StoreName<'a> {
         })
     }
 
-    pub async fn open(&self) -> Result<Arc<dyn Store>, Usage> {
+    pub async fn open(&self) -> Result<Arc<dyn Store>, StoreError> {
         Ok(match *self {
             Self::Sqlite(path) => Arc::new(SqliteStore::open(path).await?),
             Self::Postgres(url) => Arc::new(PostgresStore::connect(url).await?),

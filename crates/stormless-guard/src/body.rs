@@ -85,10 +85,10 @@ impl<B: InnerBody> Body<B> {
         limit: usize,
         mut reserve: impl FnMut(usize) -> bool,
     ) -> Result<Self, Unread> {
-        let (mut data, mut trailers) = (BytesMut::new(), HeaderMap::new());
+        let (mut data, mut trailers) = (Blocks::default(), HeaderMap::new());
         while (data.len() as u64).saturating_add(body.size_hint().lower()) <= limit as u64 {
             let Some(frame) = body.frame().await else {
-                return Ok(Self::held(data.freeze(), trailers, None));
+                return Ok(Self::held(data.join(), trailers, None));
             };
             match frame.map_err(|_| Unread::Broken)?.into_data() {
                 Ok(piece) if reserve(piece.remaining()) => data.put(piece),
@@ -96,7 +96,42 @@ impl<B: InnerBody> Body<B> {
                 Err(frame) => trailers = frame.into_trailers().unwrap_or_default(),
             }
         }
-        Ok(Self::held(data.freeze(), trailers, Some(body)))
+        Ok(Self::held(data.join(), trailers, Some(body)))
+    }
+}
+
+/// Bytes of a length that is not known yet. One buffer that doubled as they came would take up to
+/// twice their size, and leave each smaller copy with the allocator.
+#[derive(Default)]
+struct Blocks {
+    full: Vec<BytesMut>,
+    last: BytesMut,
+}
+
+impl Blocks {
+    const SIZE: usize = 64 << 10;
+
+    fn len(&self) -> usize {
+        self.full.len() * Self::SIZE + self.last.len()
+    }
+
+    fn put(&mut self, mut piece: impl Buf) {
+        while piece.has_remaining() {
+            if self.last.len() == Self::SIZE {
+                let next = BytesMut::with_capacity(Self::SIZE);
+                self.full.push(std::mem::replace(&mut self.last, next));
+            }
+            self.last.put((&mut piece).take(Self::SIZE - self.last.len()));
+        }
+    }
+
+    fn join(self) -> Bytes {
+        if self.full.is_empty() {
+            return self.last.freeze();
+        }
+        let mut whole = BytesMut::with_capacity(self.len());
+        self.full.into_iter().chain([self.last]).for_each(|block| whole.put(block));
+        whole.freeze()
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{
     fmt,
-    sync::{Arc, Once, Weak},
+    sync::{Arc, Once},
     time::Duration,
 };
 
@@ -13,16 +13,13 @@ use tracing::Instrument;
 
 use crate::{
     admission::{Memory, Turns},
-    hold::{Keeper, lease::Leases, timed},
-    keys::PURGE_BATCH,
+    hold::{Keeper, lease::Leases},
     observe,
     scope::Scope,
-    store::Store,
+    store::{Store, StoreError},
+    upkeep,
 };
 
-const MAX_PURGE_INTERVAL: Duration = Duration::from_secs(30);
-/// The claims whose fate is unclear that are being released at once.
-const MAX_CLEANUPS: usize = 256;
 /// The large bodies that are fingerprinted at once. JSON takes up to six times its size for that.
 const MAX_HASHERS: usize = 2;
 /// The answers that may wait for the store to come back.
@@ -33,7 +30,7 @@ type ScopeFn = Box<dyn Fn(&Parts) -> Option<Scope> + Send + Sync>;
 /// The tower layer. Clones are cheap, and share everything.
 ///
 /// It spawns tasks on the tokio runtime: one for each keyed run, so that a caller who hangs up
-/// cannot stop it halfway, and one that purges expired keys.
+/// cannot stop it halfway, and some that look after the store.
 #[derive(Clone)]
 pub struct Guard(pub(crate) Arc<Shared>);
 
@@ -43,12 +40,11 @@ pub(crate) struct Shared {
     pub keeper: Box<dyn Keeper>,
     pub turns: Turns,
     pub memory: Memory,
-    pub cleanups: Arc<Semaphore>,
     pub hashers: Arc<Semaphore>,
     pub unrecorded: Memory,
     /// Each task that a shutdown must wait for holds a receiver.
     work: watch::Sender<()>,
-    purging: Once,
+    upkeep: Once,
 }
 
 #[derive(Debug)]
@@ -110,7 +106,16 @@ impl Guard {
         store: impl Store,
         scope: impl Fn(&Parts) -> Option<Scope> + Send + Sync + 'static,
     ) -> GuardBuilder {
-        GuardBuilder::new(Box::new(Leases(Box::new(store))), Box::new(scope))
+        GuardBuilder::new(Box::new(Leases::new(Arc::new(store))), Box::new(scope))
+    }
+
+    /// Makes a test write to the store, for a readiness probe. Calls within half a second share one.
+    ///
+    /// # Errors
+    ///
+    /// If the store does not take writes now. That can take up to 5 s to find out.
+    pub async fn check_store(&self) -> Result<(), StoreError> {
+        self.0.keeper.supervisor().check().await
     }
 
     /// Waits until every run has ended and has been recorded. Call it after the server has
@@ -257,18 +262,17 @@ impl GuardBuilder {
         let shared = Arc::new(Shared {
             turns: Turns::new(settings.max_in_flight, settings.max_queued),
             memory: Memory::new(settings.max_buffered.max(settings.max_body)),
-            cleanups: Arc::new(Semaphore::new(MAX_CLEANUPS)),
             hashers: Arc::new(Semaphore::new(MAX_HASHERS)),
             unrecorded: Memory::new(MAX_UNRECORDED_BYTES),
             work: watch::Sender::new(()),
-            purging: Once::new(),
+            upkeep: Once::new(),
             settings,
             scope,
             keeper,
         });
         // Without a runtime yet, the first request starts it.
         if tokio::runtime::Handle::try_current().is_ok() {
-            shared.start_purging();
+            shared.start_upkeep();
         }
         Guard(shared)
     }
@@ -288,25 +292,7 @@ impl Shared {
         })
     }
 
-    pub(crate) fn start_purging(self: &Arc<Self>) {
-        let interval =
-            self.settings.retention.clamp(Duration::from_millis(100), MAX_PURGE_INTERVAL);
-        self.purging.call_once(|| drop(tokio::spawn(purge(Arc::downgrade(self), interval))));
-    }
-}
-
-/// Counts the unknown keys and purges the expired ones, for as long as the guard lives. Each batch
-/// has a time limit of its own.
-async fn purge(guard: Weak<Shared>, interval: Duration) {
-    loop {
-        tokio::time::sleep(interval).await;
-        let Some(guard) = guard.upgrade() else { return };
-        observe::count_unknown(guard.keeper.store()).await;
-        while timed("purge", guard.keeper.store().purge(PURGE_BATCH))
-            .await
-            .is_ok_and(|purged| purged >= PURGE_BATCH)
-        {
-            tokio::task::yield_now().await;
-        }
+    pub(crate) fn start_upkeep(self: &Arc<Self>) {
+        self.upkeep.call_once(|| upkeep::start(self));
     }
 }

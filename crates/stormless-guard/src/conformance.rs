@@ -110,7 +110,7 @@ async fn only_a_done_record_is_replaced_and_only_once(a: &impl Store, b: &impl S
     let first = claimed(a, LONG).await?;
     let (second, third) = (rival(&first)?, rival(&first)?);
     match b.replace(&first.token, &second).await {
-        Err(error) if error.is_unsupported() => return Ok(()),
+        Err(error) if error.kind() == crate::store::Kind::Unsupported => return Ok(()),
         replaced => expect(!replaced?, "a claimed record is not replaced")?,
     }
     a.finish(&first.id, &first.token, b"first", LONG).await?;

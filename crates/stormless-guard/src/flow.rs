@@ -1,6 +1,6 @@
 //! A request's way through the guard, up to its run.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::SystemTime};
 
 use bytes::Bytes;
 use http::{HeaderValue, Request, Response, request::Parts};
@@ -13,16 +13,17 @@ use crate::{
     answer::{Answer, Summary},
     body::{InnerBody, Unread},
     builder::Shared,
-    hold::{Claimed, timed},
+    hold::{Claimed, Settlement},
     key,
     keyed::Keyed,
     layer::InnerService,
+    loss,
     observe::{self, TARGET},
     redirect::{self, Followed},
     refusal::Refusal,
     run::{self, Run},
     status,
-    store::{Claim, Record, State, Token},
+    store::{Claim, Kind, Record, State, Token},
 };
 
 type Handled<R> = Result<Response<Body<R>>, Refusal>;
@@ -32,7 +33,7 @@ pub(crate) async fn handle<S: InnerService<B>, B: InnerBody>(
     inner: S,
     mut request: Request<B>,
 ) -> Response<Body<S::Body>> {
-    guard.start_purging();
+    guard.start_upkeep();
     let attempt_id = request.headers().get(wire::ATTEMPT_ID).cloned();
     let is_read = request.method().is_safe();
     if let Some(limit) = wire::caller_timeout(request.headers()) {
@@ -111,7 +112,11 @@ async fn route<S: InnerService<B>, B: InnerBody>(
         Some(turn) => turn,
         None => {
             // A key that is already taken needs no turn.
-            if let Ok(Some(record)) = timed("look up", guard.keeper.store().get(&keyed.id)).await
+            let supervisor = guard.keeper.supervisor();
+            let look = || supervisor.store().get(&keyed.id);
+            if let Ok(Some(record)) = supervisor.run("look a key up", look).await
+                // Whether this one holds depends on what the store may have lost.
+                && record.state != State::Cancelled
                 && redirect::followed_by(&keyed.summary, &record).is_none()
             {
                 return answer_from(guard, &keyed, record);
@@ -160,7 +165,7 @@ async fn take_in<B: InnerBody>(
 async fn claim_and_run<S: InnerService<B>, B: InnerBody>(
     guard: Arc<Shared>,
     inner: S,
-    request: Request<Body<B>>,
+    mut request: Request<Body<B>>,
     mut keyed: Keyed,
     turn: Turn,
 ) -> Handled<S::Body> {
@@ -174,6 +179,11 @@ async fn claim_and_run<S: InnerService<B>, B: InnerBody>(
         keyed.summary.redirects = redirects;
         claimed = claim(&guard, &keyed, Some(followed)).await?;
     }
+    if let Some(first_sent) = loss::first_sent(request.headers()) {
+        // A service that passed it on to a proxy of its own would take up a write that it never sent.
+        request.headers_mut().remove(wire::FIRST_SENT);
+        claimed = unless_lost(&guard, &keyed, claimed, first_sent).await?;
+    }
     match claimed {
         Claimed::Ours(hold) => Ok(Run { guard: &guard, keyed: Some(&keyed), hold, turn }
             .complete(inner, request)
@@ -181,6 +191,33 @@ async fn claim_and_run<S: InnerService<B>, B: InnerBody>(
         Claimed::Taken(record) => answer_from(&guard, &keyed, record),
         Claimed::Busy => Err(Refusal::KeyInUse),
     }
+}
+
+/// Refuses a resend whose key seems never to have run, if the store may have lost that run.
+async fn unless_lost(
+    guard: &Shared,
+    keyed: &Keyed,
+    claimed: Claimed,
+    first_sent: SystemTime,
+) -> Result<Claimed, Refusal> {
+    match &claimed {
+        Claimed::Ours(_) => {}
+        Claimed::Taken(record) if record.state == State::Cancelled => {}
+        _ => return Ok(claimed),
+    }
+    let (settlement, refusal) = match loss::may_hide(guard, Some(first_sent)).await {
+        Ok(false) => return Ok(claimed),
+        Ok(true) => {
+            run::log_unknown(keyed, "a caller resent a write that the key store may have lost");
+            // The claim stays, so that an operator sees it and no other copy runs.
+            (Settlement::Abandon, Refusal::KeyUnknown)
+        }
+        Err(refusal) => (Settlement::Release, refusal),
+    };
+    if let Claimed::Ours(hold) = claimed {
+        hold.settle(settlement).await;
+    }
+    Err(refusal)
 }
 
 async fn claim(
@@ -192,7 +229,11 @@ async fn claim(
     let claim = Claim::running(keyed.id, token, keyed.summary.encode(), guard.settings.lease);
     guard.keeper.claim(guard, claim, followed).await.map_err(|error| {
         // In a store that cannot replace a record, the key stays with its first request.
-        if error.is_unsupported() { Refusal::KeyReused } else { Refusal::StoreUnavailable }
+        if error.kind() == Kind::Unsupported {
+            Refusal::KeyReused
+        } else {
+            Refusal::StoreUnavailable
+        }
     })
 }
 

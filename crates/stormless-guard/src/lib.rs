@@ -52,6 +52,7 @@ mod key;
 mod keyed;
 pub mod keys;
 mod layer;
+mod loss;
 mod observe;
 mod redirect;
 mod refusal;
@@ -59,6 +60,7 @@ mod run;
 pub mod scope;
 mod status;
 pub mod store;
+mod upkeep;
 
 pub use body::{Body, InnerBody};
 pub use builder::{Guard, GuardBuilder, RetryingHop};

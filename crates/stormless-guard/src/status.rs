@@ -11,7 +11,7 @@ use crate::{
     builder::Shared,
     hold::Seen,
     key::{self, Malformed},
-    observe,
+    loss, observe,
     refusal::Refusal,
     store::{Claim, State, Token},
 };
@@ -48,12 +48,16 @@ pub(crate) async fn answer<R>(
             Some(Claim::cancelled(id, token, summary.encode(), guard.settings.retention));
     }
 
-    let (status, document) = match guard
-        .keeper
-        .look(&id, cancellation.as_ref())
-        .await
-        .map_err(|_| Refusal::StoreUnavailable)?
-    {
+    let seen = guard.keeper.look(guard, &id, cancellation.as_ref()).await;
+    let seen = seen.map_err(|_| Refusal::StoreUnavailable)?;
+    let seems_unrun = match &seen {
+        Seen::Absent => true,
+        Seen::Record(record) => record.state == State::Cancelled,
+        Seen::Busy => false,
+    };
+    let may_be_lost = seems_unrun && loss::may_hide(guard, loss::first_sent(&head.headers)).await?;
+    let (status, document) = match seen {
+        _ if may_be_lost => (StatusCode::CONFLICT, json!({ "state": "unknown" })),
         Seen::Absent => (StatusCode::NOT_FOUND, json!({ "state": "absent" })),
         Seen::Busy => (StatusCode::ACCEPTED, json!({ "state": "running" })),
         Seen::Record(record) => {

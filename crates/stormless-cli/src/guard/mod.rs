@@ -1,12 +1,13 @@
 //! `stormless guard`: the guard as a sidecar, in front of a service in any language.
 
+mod late_store;
 mod service;
 
-use std::io::Write;
+use std::{io::Write, sync::Arc};
 
 use http::{HeaderName, request::Parts};
 use stormless_core::{
-    file::values::{Count, Header, Limit, Listen, MethodName, Size, Whole},
+    file::values::{Count, Header, Limit, Listen, MethodName, Size, Wait, Whole},
     upstream::{BaseUrl, Network},
     wire,
 };
@@ -18,7 +19,7 @@ use stormless_guard::{
 use stormless_net::signals::Signals;
 use tower::Layer;
 
-use self::service::Service;
+use self::{late_store::LateStore, service::Service};
 use crate::{
     args::NetworkArgs,
     exit::{Exit, Usage},
@@ -48,6 +49,13 @@ pub struct Args {
     /// sqlite:stormless-keys.db]
     #[arg(long, value_name = "STORE", env = "STORMLESS_STORE", hide_env_values = true)]
     store: Option<String>,
+    /// How long to keep trying a store that is down at start, before exiting [default: no limit]
+    #[arg(long, value_name = "DURATION")]
+    store_wait: Option<Wait>,
+    /// With off, each keyed write gets a new connection, which a graceful restart of the service
+    /// does not close under it
+    #[arg(long, value_name = "SWITCH", default_value = "on")]
+    service_keepalive: Switch,
     /// Print the SQL that makes the PostgreSQL tables, and exit
     #[arg(long)]
     print_schema: bool,
@@ -139,6 +147,12 @@ struct ContractArgs {
     /// How many more may wait for a turn [default: 1024]
     #[arg(long, value_name = "N", requires = "max_in_flight")]
     max_queued: Option<Whole>,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Switch {
+    On,
+    Off,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -251,20 +265,39 @@ pub fn run(args: Args) -> Result<Exit, Usage> {
     args.contract.check()?;
     let _log = args.log.start_for_sidecar();
     crate::block_on(args.serving.threads(), async {
-        let service = Service::new(&url, &args.network.over(Network::default()))?;
+        let mut service = Service::new(&url, &args.network.over(Network::default()))?;
+        if args.service_keepalive == Switch::Off {
+            let key_header = args.contract.key_header.as_ref();
+            service
+                .connect_anew_for(key_header.map_or(wire::IDEMPOTENCY_KEY, |name| name.0.clone()));
+        }
+        let patience = args.store_wait.as_ref().map(|wait| wait.0);
+        let late_store = Arc::new(LateStore::open(&store, patience).await?);
         let (port, admin) = (sidecar::bind(args.listen.0)?, args.serving.open_admin(None)?);
-        let guard = args.contract.apply(args.scope.builder(store.open().await?)).build();
+        let guard = args.contract.apply(args.scope.builder(late_store.clone())).build();
         let mut signals = Signals::listen()?;
-        let admin = admin.map(|port| args.serving.serve_admin(port, || ()));
+        let admin = admin.map(|port| {
+            let guard = guard.clone();
+            args.serving.serve_admin(port, || (), move || readiness(guard.clone()))
+        });
         tracing::info!(listen = %port.addr(), "forwarding http://{} to {url}, with keys in {store}", port.addr());
         let server = port.serve(guard.layer(service), args.serving.limits());
 
-        signals.stop().await;
+        let gave_up = tokio::select! {
+            () = signals.stop() => None,
+            Err(error) = late_store.keep_trying(&store) => Some(error),
+        };
         server.start_drain();
         let drained = async {
             server.drained().await;
             guard.drained().await;
         };
-        Ok(args.serving.shut_down(admin, signals, drained).await)
+        let exit = args.serving.shut_down(admin, signals, drained).await;
+        gave_up.map_or(Ok(exit), |error| Err(error.into()))
     })
+}
+
+/// The cause is left to the log, as the admin port asks for no credentials.
+async fn readiness(guard: Guard) -> Result<(), String> {
+    guard.check_store().await.map_err(|_| "the key store does not take writes".into())
 }

@@ -9,7 +9,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{Request, Response, StatusCode};
+use http::{HeaderName, Request, Response, StatusCode};
 use http_body_util::{Either, Full};
 use hyper::body::Incoming;
 use stormless_core::{
@@ -19,7 +19,7 @@ use stormless_core::{
 use stormless_guard::{Body, InDoubt, NotApplied};
 use stormless_net::{
     Problem,
-    client::{Client, ClientBody},
+    client::{Client, ClientBody, OwnConnection},
     forward::{self, Gateway, Relayed},
 };
 use tower::ServiceExt;
@@ -35,6 +35,8 @@ type Answer = Response<Either<Relayed<ClientBody<Sent>>, Full<Bytes>>>;
 pub struct Service {
     gateway: Arc<Gateway>,
     client: Client<Sent>,
+    /// A write with this header gets a connection of its own.
+    unpooled_key: Option<HeaderName>,
 }
 
 impl Service {
@@ -42,7 +44,15 @@ impl Service {
         Ok(Self {
             gateway: Arc::new(Gateway::new(url)?.keeping_host()),
             client: Client::beside(url, network)?,
+            unpooled_key: None,
         })
+    }
+
+    /// Gives each write that has a key in `header` a new HTTP/1.1 connection. A service that restarts
+    /// closes its idle ones, and a write that meets such a close cannot be told from one that ran.
+    /// HTTP/2 has GOAWAY for that, so its connections are still shared.
+    pub fn connect_anew_for(&mut self, header: HeaderName) {
+        self.unpooled_key = Some(header);
     }
 
     async fn forward(self, request: Request<Body<Incoming>>) -> Answer {
@@ -50,6 +60,10 @@ impl Service {
             Ok(ready) => ready,
             Err(problem) => return own_answer(problem, true),
         };
+        let has_key = self.unpooled_key.is_some_and(|name| request.headers().contains_key(name));
+        if has_key && !request.method().is_safe() {
+            request.extensions_mut().insert(OwnConnection);
+        }
         let probe = Probe::unwatched();
         request.extensions_mut().insert(probe.clone());
         let mut sent = pin!(self.client.oneshot(request));

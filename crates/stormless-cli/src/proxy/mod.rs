@@ -76,10 +76,11 @@ pub fn run(mut args: Args) -> Result<Exit, Usage> {
             metrics::counter!(RELOADS, "result" => "refused").increment(0);
             metrics::describe_gauge!(BUFFERED, "Bytes that count against --max-buffered");
             let engine = engine.clone();
-            args.serving.serve_admin(port, move || {
+            let refresh = move || {
                 engine.load().record_state();
                 metrics::gauge!(BUFFERED).set(engine.load().buffered() as f64);
-            })
+            };
+            args.serving.serve_admin(port, refresh, || async { Ok(()) })
         });
 
         while signals.next().await == Asked::HangUp {

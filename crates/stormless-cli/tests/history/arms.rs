@@ -4,6 +4,8 @@
 //! caller - adapter - network - [hop] - [network - guards] - service
 //! ```
 
+use crate::store_server::Engine;
+
 pub const BINARY: &str = env!("CARGO_BIN_EXE_stormless");
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -49,6 +51,8 @@ pub struct Arm {
     pub has_crashes: bool,
     /// Whether the only faults are GOAWAYs, one every few requests. Their races need speed.
     pub only_go_aways: bool,
+    /// The store that the guards share and how many faults it gets, unless it is a sound SQLite file.
+    pub faulty_store: Option<(Engine, u64)>,
     pub proxy_binary: String,
     pub guard_binary: String,
 }
@@ -67,6 +71,7 @@ impl Arm {
             guards: 0,
             has_crashes: false,
             only_go_aways: false,
+            faulty_store: None,
             proxy_binary: BINARY.into(),
             guard_binary: BINARY.into(),
         }
@@ -126,6 +131,20 @@ pub fn all() -> Vec<Arm> {
         Arm::new("closure, guard", Closure, Http1, 2).guarded(),
         Arm::new("send, HTTP/2 over TLS", Send, Http2OverTls, 1),
         Arm::new("send, nginx, guard", Send, Http1, 1).through(Nginx).guarded(),
+    ]
+}
+
+/// The guards stay up, so that each must recover by itself.
+pub fn with_store_faults(count: u64) -> Vec<Arm> {
+    let arm = |name, engine| Arm {
+        guards: 2,
+        faulty_store: Some((engine, count)),
+        ..Arm::new(name, Adapter::Proxy, Wire::Http1, 1).through(Hop::Haproxy)
+    };
+    vec![
+        arm("faults of SQLite", Engine::Sqlite),
+        arm("faults of PostgreSQL", Engine::Postgres),
+        arm("faults of Redis", Engine::Redis),
     ]
 }
 

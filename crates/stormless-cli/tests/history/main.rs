@@ -6,6 +6,7 @@
 //! | `STORMLESS_HISTORY_SEED` | The seed of the writes and the faults. Timing is not repeatable. |
 //! | `STORMLESS_HISTORY_WRITES` | About how many writes all arms make together. |
 //! | `STORMLESS_HISTORY_ARMS` | Only the arms whose names contain this. |
+//! | `STORMLESS_HISTORY_STORE_FAULTS` | How many faults each store gets. Its writes go on until then. |
 
 #![cfg(target_os = "linux")]
 #![allow(clippy::unwrap_used, reason = "a failed test panics")]
@@ -20,9 +21,15 @@ mod checker;
 mod hops;
 mod listener;
 mod network;
+#[allow(dead_code, reason = "the other tests use the rest")]
+#[path = "../cli/support/processes.rs"]
 mod processes;
 mod run;
 mod service;
+mod store_faults;
+#[allow(dead_code, reason = "the other tests use the rest")]
+#[path = "../cli/support/store_server.rs"]
+mod store_server;
 mod writes;
 
 use std::{sync::Mutex, time::Duration};
@@ -76,6 +83,12 @@ fn run_arms(arms: Vec<Arm>) {
 #[ignore = "needs nginx and HAProxy: run .ci/with-stores"]
 fn no_write_runs_twice_and_no_verdict_is_false() {
     run_arms(arms::all());
+}
+
+#[test]
+#[ignore = "needs PostgreSQL and Redis: run .ci/with-stores"]
+fn faults_of_the_store_give_no_second_run_and_no_false_verdict() {
+    run_arms(arms::with_store_faults(setting("STORE_FAULTS").unwrap_or(5)));
 }
 
 #[test]

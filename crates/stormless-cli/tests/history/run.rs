@@ -21,6 +21,8 @@ use crate::{
     hops, listener, ms, network,
     processes::{Process, private_address},
     service::Service,
+    store_faults,
+    store_server::StoreServer,
     writes::{self, Protection, Write, dice},
 };
 
@@ -47,9 +49,22 @@ pub fn arm(arm: &Arm, seed: u64, writes: u64) -> Tally {
         }
         sidecars
     });
+    // With a faulty store, the writes go on until it has had all of its faults.
+    let limit = Arc::new(AtomicU64::new(writes));
+    let store_faults = path.store.take().zip(arm.faulty_store).map(|(mut store, (_, count))| {
+        let (admins, limit) = (path.admins.clone(), limit.clone());
+        limit.store(u64::MAX, SeqCst);
+        world.spawn(async move {
+            let faults =
+                async move { (store_faults::cause(&mut store, &admins, count, seed).await, store) };
+            let ended = tokio::spawn(faults).await;
+            limit.store(0, SeqCst);
+            ended.unwrap()
+        })
+    });
     let histories = callers.block_on(async {
         let callers = Callers::new(arm, folder.path().into(), path.urls, authority.client_config());
-        make_writes(Arc::new(callers), service.clone(), writes).await
+        make_writes(Arc::new(callers), service.clone(), limit).await
     });
     is_done.send_replace(true);
     let sidecars = world.block_on(crashes).unwrap();
@@ -60,6 +75,9 @@ pub fn arm(arm: &Arm, seed: u64, writes: u64) -> Tally {
 
     let mut ledger = service.take_ledger();
     let mut tally = Tally::default();
+    if let Some(store_faults) = store_faults {
+        tally.violations = world.block_on(store_faults).unwrap().0;
+    }
     for (write, events) in histories {
         let runs = ledger.remove(&write.id).unwrap_or_default();
         tally.judge(arm.name, &History { write, events, runs });
@@ -77,6 +95,9 @@ struct Route {
     urls: (String, String),
     sidecars: Vec<Process>,
     _hop: Option<Process>,
+    /// The store, if it is to have faults, and its guards' admin ports.
+    store: Option<StoreServer>,
+    admins: Vec<SocketAddr>,
 }
 
 impl Route {
@@ -94,16 +115,27 @@ impl Route {
         let threads = arm.threads.to_string();
         let common = ["--threads", &threads, "--log-level", "off"];
 
-        let mut sidecars = Vec::new();
+        let (mut sidecars, mut admins, mut store) = (Vec::new(), Vec::new(), None);
+        if let Some((engine, _)) = arm.faulty_store {
+            store = Some(StoreServer::start(engine).await);
+        }
         if arm.guards > 0 {
             let service = format!("http://{}", next.remove(0));
             for _ in 0..arm.guards {
                 let addr = private_address();
                 let listen = addr.to_string();
+                let mut own_store = Vec::new();
+                if let Some(store) = &store {
+                    let admin = private_address();
+                    own_store =
+                        vec![format!("--store={}", store.url()), format!("--admin={admin}")];
+                    admins.push(admin);
+                }
                 let args = [
                     &["guard", "--upstream", &service, "--listen", &listen][..],
                     &["--protocol", if is_http2 { "http2" } else { "http1" }, "--lease", "600ms"],
                     &common,
+                    &own_store.iter().map(String::as_str).collect::<Vec<_>>(),
                 ];
                 sidecars
                     .push(Process::start(&arm.guard_binary, &args.concat(), folder, addr).await);
@@ -128,7 +160,7 @@ impl Route {
             let args = [&["proxy"][..], &common].concat();
             sidecars.push(Process::start(&arm.proxy_binary, &args, folder, proxy).await);
         }
-        Self { urls: (url, format!("http://{proxy}")), sidecars, _hop: hop }
+        Self { urls: (url, format!("http://{proxy}")), sidecars, _hop: hop, store, admins }
     }
 }
 
@@ -154,21 +186,23 @@ async fn crash_until(mut is_done: watch::Receiver<bool>, sidecars: &mut [Process
 async fn make_writes(
     callers: Arc<Callers>,
     service: Arc<Service>,
-    writes: u64,
+    limit: Arc<AtomicU64>,
 ) -> Vec<(Write, Vec<Event>)> {
     let at_once = match service.arm.adapter {
         Adapter::Send => 16,
-        _ if writes > 10_000 => 160,
+        _ if service.arm.faulty_store.is_some() => 32,
+        _ if limit.load(SeqCst) > 10_000 => 160,
         _ => 64,
     };
     let (next, mut tasks) = (Arc::new(AtomicU64::new(0)), JoinSet::new());
     for _ in 0..at_once {
         let (callers, service, next) = (callers.clone(), service.clone(), next.clone());
+        let limit = limit.clone();
         tasks.spawn(async move {
             let mut histories = Vec::new();
             loop {
                 let id = next.fetch_add(1, SeqCst);
-                if id >= writes {
+                if id >= limit.load(SeqCst) {
                     return histories;
                 }
                 let write = Write::new(&service.arm, service.seed, id);

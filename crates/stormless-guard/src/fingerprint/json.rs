@@ -5,8 +5,11 @@
 
 use std::ops::Range;
 
-/// Deeper JSON counts as bytes. This bounds both the stack and how often a byte is moved.
+/// Deeper JSON counts as bytes. This bounds the stack.
 const MAX_DEPTH: usize = 64;
+/// An object up to this size is sorted where it is. Doing so for a larger one would move its bytes
+/// once more for each object around it.
+const SMALL: usize = 256;
 /// Ends a string. UTF-8 never holds it.
 const END: u8 = 0xff;
 
@@ -15,14 +18,29 @@ pub(super) fn canonical(body: &[u8]) -> Option<Vec<u8>> {
     let text = str::from_utf8(body).ok()?;
     // The walk below relies on the text being valid.
     serde_json::from_str::<serde::de::IgnoredAny>(text).ok()?;
-    let mut walk = Walk { rest: text, out: Vec::with_capacity(body.len()) };
+    let mut walk = Walk { rest: text, out: Vec::with_capacity(body.len()), unsorted: Vec::new() };
     walk.value(0)?;
-    Some(walk.out)
+    if walk.unsorted.is_empty() {
+        return Some(walk.out);
+    }
+    walk.unsorted.sort_by_key(|object| object.span.start);
+    let mut sorted = Vec::with_capacity(walk.out.len());
+    walk.write_sorted(0..walk.out.len(), &mut sorted);
+    Some(sorted)
 }
 
 struct Walk<'a> {
     rest: &'a str,
     out: Vec<u8>,
+    /// The large objects in `out` whose members are not in order.
+    unsorted: Vec<Object>,
+}
+
+struct Object {
+    /// From its opening brace up to its closing one.
+    span: Range<usize>,
+    /// Its members, in the order in which they belong.
+    members: Vec<Range<usize>>,
 }
 
 impl Walk<'_> {
@@ -68,20 +86,42 @@ impl Walk<'_> {
         let start = self.out.len();
         let mut members: Vec<Range<usize>> = Vec::new();
         while self.peek()? != b'}' {
-            let from = self.out.len() - start;
+            let from = self.out.len();
             self.string()?;
             self.value(depth + 1)?;
-            members.push(from..self.out.len() - start);
+            members.push(from..self.out.len());
         }
-        let unsorted = self.out.split_off(start);
         let name = |member: &Range<usize>| {
-            let member = &unsorted[member.clone()];
+            let member = &self.out[member.clone()];
             &member[..memchr::memchr(END, member).unwrap_or_default()]
         };
-        // Stable, since servers differ on which of two members with one name counts.
-        members.sort_by(|a, b| name(a).cmp(name(b)));
-        members.into_iter().for_each(|member| self.out.extend_from_slice(&unsorted[member]));
+        if !members.is_sorted_by_key(name) {
+            // Stable, since servers differ on which of two members with one name counts.
+            members.sort_by_key(name);
+            let end = self.out.len();
+            if end - start > SMALL {
+                self.unsorted.push(Object { span: start - 1..end, members });
+            } else {
+                members.into_iter().for_each(|member| self.out.extend_from_within(member));
+                self.out.drain(start..end);
+            }
+        }
         self.copy(1)
+    }
+
+    /// Copies `range` of the output to `sorted`, and puts the members of large objects in order.
+    fn write_sorted(&self, mut range: Range<usize>, sorted: &mut Vec<u8>) {
+        loop {
+            let next = self.unsorted.partition_point(|object| object.span.start < range.start);
+            match self.unsorted.get(next) {
+                Some(Object { span, members }) if span.start < range.end => {
+                    sorted.extend_from_slice(&self.out[range.start..=span.start]);
+                    members.iter().for_each(|member| self.write_sorted(member.clone(), sorted));
+                    range.start = span.end;
+                }
+                _ => return sorted.extend_from_slice(&self.out[range]),
+            }
+        }
     }
 
     fn string(&mut self) -> Option<()> {
@@ -92,5 +132,45 @@ impl Walk<'_> {
         self.out.extend_from_slice(decoded.as_bytes());
         self.out.push(END);
         Some(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A value as it is sent, and as format 1 defines its canonical form.
+    fn random_value(dice: &mut fastrand::Rng, depth: u32) -> (String, Vec<u8>) {
+        let string =
+            |text: String| (format!("\"{text}\""), [b"\"", text.as_bytes(), &[END]].concat());
+        let (kind, count) = (dice.u8(..4), dice.usize(..5));
+        if depth == 0 || kind == 0 {
+            return string("x".repeat(dice.usize(..120)));
+        }
+        let mut parts: Vec<_> =
+            (0..count).map(|_| (dice.char('a'..='d'), random_value(dice, depth - 1))).collect();
+        let is_array = kind == 1;
+        let mut texts = Vec::new();
+        for (name, (text, form)) in parts.iter_mut() {
+            if !is_array {
+                let (name_text, name_form) = string(name.to_string());
+                (*text, *form) = (format!("{name_text}: {text}"), [&name_form[..], form].concat());
+            }
+            texts.push(text.clone());
+        }
+        parts.sort_by_key(|(name, _)| (!is_array).then_some(*name));
+        let forms: Vec<u8> = parts.into_iter().flat_map(|(_, (_, form))| form).collect();
+        let (open, close) = if is_array { ("[", "]") } else { ("{", "}") };
+        let form = [open.as_bytes(), &forms, close.as_bytes()].concat();
+        (format!("{open}{}{close}", texts.join(", ")), form)
+    }
+
+    #[test]
+    fn small_and_large_objects_at_any_depth_get_the_same_form() {
+        let mut dice = fastrand::Rng::with_seed(1);
+        for _ in 0..2000 {
+            let (text, form) = random_value(&mut dice, 5);
+            assert!(canonical(text.as_bytes()) == Some(form), "{text}");
+        }
     }
 }

@@ -6,40 +6,64 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use tokio::time::{Instant, sleep};
 
-use super::{Claimed, Hold, Keeper, Seen, Settled, Settlement, insisting};
+use super::{Claimed, Hold, Keeper, Seen, Settled, Settlement, withdrawals::Withdrawals};
 use crate::{
     admission::Reserved,
     builder::Shared,
     observe::TARGET,
     redirect::Followed,
-    store::{Claim, KeyId, Store, StoreError, Token},
+    store::{Claim, KeyId, Kind, Record, Store, StoreError, Supervisor, Token},
 };
 
-/// How long a settlement that the store did not take is offered again.
+/// How long an answer that the store did not take is offered again.
 const PERSISTENCE: Duration = Duration::from_secs(15 * 60);
-/// How long a store that answers again is watched for a claim that lands late.
-const WATCH_TIME: Duration = Duration::from_secs(30);
 const MAX_PAUSE: Duration = Duration::from_secs(2);
 
-pub(crate) struct Leases(pub Box<dyn Store>);
+pub(crate) struct Leases {
+    supervisor: Arc<Supervisor>,
+    withdrawals: Arc<Withdrawals>,
+}
+
+impl Leases {
+    pub(crate) fn new(store: Arc<dyn Store>) -> Self {
+        let supervisor = Supervisor::new(store);
+        Self { withdrawals: Withdrawals::new(supervisor.clone()), supervisor }
+    }
+
+    /// The record of `id`, once a claim of this guard's that never ran is out of the way.
+    async fn get(&self, guard: &Shared, id: &KeyId) -> Result<Option<Record>, StoreError> {
+        let (store, retention) = (self.supervisor.store(), guard.settings.retention);
+        match store.get(id).await? {
+            Some(record) if self.withdrawals.withdraw(id, &record, retention).await? => {
+                store.get(id).await
+            }
+            found => Ok(found),
+        }
+    }
+}
 
 #[async_trait]
 impl Keeper for Leases {
-    fn store(&self) -> &dyn Store {
-        &*self.0
+    fn supervisor(&self) -> &Arc<Supervisor> {
+        &self.supervisor
     }
 
-    async fn look(&self, id: &KeyId, cancellation: Option<&Claim>) -> Result<Seen, StoreError> {
-        insisting("look a key up", || async {
+    async fn look(
+        &self,
+        guard: &Shared,
+        id: &KeyId,
+        cancellation: Option<&Claim>,
+    ) -> Result<Seen, StoreError> {
+        let look = || async {
             if let Some(cancellation) = cancellation {
-                self.0.claim(cancellation).await?;
+                self.supervisor.store().claim(cancellation).await?;
             }
             // A claim that kept the cancellation out has since been released. The key can still
             // run, so the caller must ask again.
             let missing = if cancellation.is_some() { Seen::Busy } else { Seen::Absent };
-            Ok(self.0.get(id).await?.map_or(missing, Seen::Record))
-        })
-        .await
+            Ok(self.get(guard, id).await?.map_or(missing, Seen::Record))
+        };
+        self.supervisor.run("look a key up", look).await
     }
 
     async fn claim(
@@ -48,8 +72,12 @@ impl Keeper for Leases {
         claim: Claim,
         followed: Option<Followed>,
     ) -> Result<Claimed, StoreError> {
+        // A claim that is refused here has not been sent, and leaves nothing to withdraw.
+        self.supervisor.admit().and_then(|()| self.withdrawals.admit())?;
+        let store = self.supervisor.store();
         let lease = || Lease {
             guard: guard.clone(),
+            withdrawals: self.withdrawals.clone(),
             id: claim.id,
             token: claim.token,
             redirect: followed.as_ref().map(|followed| followed.answer.clone()),
@@ -58,13 +86,13 @@ impl Keeper for Leases {
             // A record can be released, or expire, between the two steps.
             for _ in 0..3 {
                 let is_ours = match &followed {
-                    Some(followed) => self.0.replace(&followed.token, &claim).await?,
-                    None => self.0.claim(&claim).await?,
+                    Some(followed) => store.replace(&followed.token, &claim).await?,
+                    None => store.claim(&claim).await?,
                 };
                 if is_ours {
                     return Ok(Claimed::Ours(Box::new(lease())));
                 }
-                match self.0.get(&claim.id).await? {
+                match self.get(guard, &claim.id).await? {
                     // An earlier try got through after all.
                     Some(record) if record.token == claim.token => {
                         return Ok(Claimed::Ours(Box::new(lease())));
@@ -75,12 +103,9 @@ impl Keeper for Leases {
             }
             Ok(Claimed::Busy)
         };
-        insisting("take a claim", contend).await.inspect_err(|error| {
-            // The claim may be stored though nothing will run, and would turn unknown.
-            if !error.is_unsupported()
-                && let Ok(place) = guard.cleanups.clone().try_acquire_owned()
-            {
-                tokio::spawn(lease().withdraw(place));
+        self.supervisor.run("take a claim", contend).await.inspect_err(|error| {
+            if error.kind() != Kind::Unsupported {
+                self.withdrawals.add(claim.id, claim.token, guard.settings.retention);
             }
         })
     }
@@ -88,6 +113,7 @@ impl Keeper for Leases {
 
 struct Lease {
     guard: Arc<Shared>,
+    withdrawals: Arc<Withdrawals>,
     id: KeyId,
     token: Token,
     /// The stored redirect that this claim has replaced. That run did happen, so a release puts it
@@ -98,37 +124,19 @@ struct Lease {
 impl Lease {
     /// Returns whether the claim was still ours.
     async fn write(&self, settlement: &Settlement) -> Result<bool, StoreError> {
-        let (store, id, token) = (self.guard.keeper.store(), &self.id, &self.token);
+        let supervisor = self.guard.keeper.supervisor();
+        let (store, id, token) = (supervisor.store(), &self.id, &self.token);
         match (settlement, &self.redirect) {
             (Settlement::Keep(answer), _) | (Settlement::Release, Some(answer)) => {
-                insisting("record an answer", || {
-                    store.finish(id, token, answer, self.guard.settings.retention)
-                })
-                .await
+                let finish = || store.finish(id, token, answer, self.guard.settings.retention);
+                supervisor.run("record an answer", finish).await
             }
             (Settlement::Release, None) => {
-                insisting("release a key", || store.release(id, token)).await
+                supervisor.run("release a key", || store.release(id, token)).await
             }
             (Settlement::Abandon, _) => {
-                insisting("end a lease", || store.renew(id, token, Duration::ZERO)).await
+                supervisor.run("end a lease", || store.renew(id, token, Duration::ZERO)).await
             }
-        }
-    }
-
-    /// Releases a claim that may be stored, or may yet be: one that a stalled store has not
-    /// answered can land after the store has said that it holds none.
-    async fn withdraw(self, _place: impl Send) {
-        let started = Instant::now();
-        let mut watched_since = None;
-        while started.elapsed() < PERSISTENCE
-            && watched_since.is_none_or(|since: Instant| since.elapsed() < WATCH_TIME)
-        {
-            match self.write(&Settlement::Release).await {
-                Ok(true) => return,
-                Ok(false) => watched_since = watched_since.or(Some(Instant::now())),
-                Err(_) => watched_since = None,
-            }
-            sleep(Duration::from_millis(500)).await;
         }
     }
 
@@ -149,14 +157,12 @@ impl Lease {
 #[async_trait]
 impl Hold for Lease {
     async fn keep_alive(&self) -> Infallible {
-        let lease = self.guard.settings.lease;
+        let (supervisor, lease) = (self.guard.keeper.supervisor(), self.guard.settings.lease);
         loop {
             sleep((lease / 3).max(Duration::from_millis(1))).await;
             // A lease that lapses leaves the key unknown, which is safe, so the run goes on.
-            let _ = insisting("renew a lease", || {
-                self.guard.keeper.store().renew(&self.id, &self.token, lease)
-            })
-            .await;
+            let renew = || supervisor.store().renew(&self.id, &self.token, lease);
+            let _ = supervisor.run("renew a lease", renew).await;
         }
     }
 
@@ -174,6 +180,9 @@ impl Hold for Lease {
             }
             // Its lease lapses by itself.
             Err(_) if matches!(settlement, Settlement::Abandon) => {}
+            Err(_) if matches!(settlement, Settlement::Release) => {
+                self.withdrawals.add(id, self.token, guard.settings.retention);
+            }
             // The caller gets the real answer now. Until it is recorded the key stays claimed, so
             // nothing runs twice.
             Err(_) => {

@@ -3,8 +3,9 @@
 pub(crate) mod lease;
 #[cfg(feature = "postgres")]
 pub(crate) mod transaction;
+mod withdrawals;
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{convert::Infallible, sync::Arc};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -12,18 +13,18 @@ use http::{Extensions, StatusCode};
 
 use crate::{
     builder::Shared,
-    observe::{self, TARGET},
     redirect::Followed,
-    store::{Claim, KeyId, Record, Store, StoreError},
+    store::{Claim, KeyId, Record, StoreError, Supervisor},
 };
-
-/// A store that takes longer than this counts as unavailable.
-pub(crate) const STORE_TIMEOUT: Duration = Duration::from_secs(5);
-const MAX_TRIES: u32 = 32;
 
 #[async_trait]
 pub(crate) trait Keeper: Send + Sync {
-    fn store(&self) -> &dyn Store;
+    fn supervisor(&self) -> &Arc<Supervisor>;
+
+    /// Whether a store that loses a record loses its write too, so that absence is still proof.
+    fn shares_fate_with_writes(&self) -> bool {
+        false
+    }
 
     /// Takes a key that is absent, or else takes it over from the redirect that is `followed`.
     async fn claim(
@@ -34,7 +35,12 @@ pub(crate) trait Keeper: Send + Sync {
     ) -> Result<Claimed, StoreError>;
 
     /// How far a key has come, after `cancellation` has been stored if the key was absent.
-    async fn look(&self, id: &KeyId, cancellation: Option<&Claim>) -> Result<Seen, StoreError>;
+    async fn look(
+        &self,
+        guard: &Shared,
+        id: &KeyId,
+        cancellation: Option<&Claim>,
+    ) -> Result<Seen, StoreError>;
 
     /// What a request with no key runs under, if anything.
     async fn without_key(&self, _guard: &Shared) -> Result<Option<Box<dyn Hold>>, StoreError> {
@@ -92,36 +98,4 @@ pub(crate) enum Settled {
     Unknown,
     /// The effect and its answer are either both stored or both gone.
     Uncertain,
-}
-
-/// Runs one operation of a store under its time limit, and reports a failure.
-pub(crate) async fn timed<T>(
-    operation: &str,
-    work: impl Future<Output = Result<T, StoreError>>,
-) -> Result<T, StoreError> {
-    let result = tokio::time::timeout(STORE_TIMEOUT, work)
-        .await
-        .unwrap_or_else(|_| Err(StoreError::new("it did not answer in time")));
-    result.inspect_err(|error| {
-        observe::store_error();
-        tracing::warn!(target: TARGET, "the key store could not {operation}: {error}");
-    })
-}
-
-/// As [`timed`], but `work` is done again after a lost connection. A whole pool can have died while
-/// its server is well.
-pub(crate) async fn insisting<T, F>(operation: &str, work: impl Fn() -> F) -> Result<T, StoreError>
-where
-    F: Future<Output = Result<T, StoreError>>,
-{
-    let tries = async {
-        for _ in 1..MAX_TRIES {
-            match work().await {
-                Err(error) if error.is_disconnect() => {}
-                result => return result,
-            }
-        }
-        work().await
-    };
-    timed(operation, tries).await
 }

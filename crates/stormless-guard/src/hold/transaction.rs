@@ -12,13 +12,16 @@ use http::{Extensions, StatusCode, request::Parts};
 use sqlx::{PgConnection, Postgres};
 use tokio::sync::{Mutex, OwnedMappedMutexGuard, OwnedMutexGuard};
 
-use super::{Claimed, Hold, Keeper, STORE_TIMEOUT, Seen, Settled, Settlement, insisting, timed};
+use super::{Claimed, Hold, Keeper, Seen, Settled, Settlement};
 use crate::{
     Guard, GuardBuilder,
     builder::Shared,
     redirect::Followed,
     scope::Scope,
-    store::{Claim, KeyId, PostgresStore, Store, StoreError, Token, postgres},
+    store::{
+        Claim, KeyId, Kind, PostgresStore, StoreError, Supervisor, TIMEOUT, Token,
+        postgres::records, timed,
+    },
 };
 
 type Open = sqlx::Transaction<'static, Postgres>;
@@ -59,7 +62,8 @@ impl Guard {
         store: PostgresStore,
         scope: impl Fn(&Parts) -> Option<Scope> + Send + Sync + 'static,
     ) -> GuardBuilder {
-        GuardBuilder::new(Box::new(Transactions(store)), Box::new(scope))
+        let supervisor = Supervisor::new(Arc::new(store.clone()));
+        GuardBuilder::new(Box::new(Transactions { store, supervisor }), Box::new(scope))
     }
 }
 
@@ -121,12 +125,33 @@ impl fmt::Display for TransactionEnded {
 
 impl std::error::Error for TransactionEnded {}
 
-struct Transactions(PostgresStore);
+struct Transactions {
+    store: PostgresStore,
+    supervisor: Arc<Supervisor>,
+}
+
+impl Transactions {
+    /// Runs an operation that takes a connection of the store's pool.
+    async fn run<T, F>(&self, operation: &str, work: impl Fn() -> F) -> Result<T, StoreError>
+    where
+        F: Future<Output = Result<T, StoreError>>,
+    {
+        let result = self.supervisor.run(operation, work).await;
+        if result.as_ref().is_err_and(|error| error.kind() == Kind::Timeout) {
+            self.store.note_silence();
+        }
+        result
+    }
+}
 
 #[async_trait]
 impl Keeper for Transactions {
-    fn store(&self) -> &dyn Store {
-        &self.0
+    fn supervisor(&self) -> &Arc<Supervisor> {
+        &self.supervisor
+    }
+
+    fn shares_fate_with_writes(&self) -> bool {
+        true
     }
 
     async fn claim(
@@ -135,33 +160,39 @@ impl Keeper for Transactions {
         claim: Claim,
         followed: Option<Followed>,
     ) -> Result<Claimed, StoreError> {
-        insisting("take a claim", || async {
-            let mut open = self.0.pool().begin_with(BEGIN).await?;
+        self.run("take a claim", || async {
+            let mut open = self.store.pool().begin_with(BEGIN).await?;
             let is_locked = try_lock(&mut open, &claim.id, guard.settings.run_timeout).await?;
             let is_ours = match &followed {
                 _ if !is_locked => false,
-                Some(followed) => postgres::replace(&mut open, &followed.token, &claim).await?,
-                None => postgres::claim(&mut open, &claim).await?,
+                Some(followed) => records::replace(&mut open, &followed.token, &claim).await?,
+                None => records::claim(&mut open, &claim).await?,
             };
             if is_ours {
                 return Ok(Claimed::Ours(held(guard, open, Some((claim.id, claim.token)))));
             }
-            let record = postgres::get(&mut open, &claim.id).await?;
+            let record = records::get(&mut open, &claim.id).await?;
             open.rollback().await?;
             Ok(record.map_or(Claimed::Busy, Claimed::Taken))
         })
         .await
     }
 
-    async fn look(&self, id: &KeyId, cancellation: Option<&Claim>) -> Result<Seen, StoreError> {
-        insisting("look a key up", || async {
+    async fn look(
+        &self,
+        _guard: &Shared,
+        id: &KeyId,
+        cancellation: Option<&Claim>,
+    ) -> Result<Seen, StoreError> {
+        self.run("look a key up", || async {
             // The read must see a run that committed just before the lock was taken.
-            let mut open = self.0.pool().begin_with("BEGIN ISOLATION LEVEL READ COMMITTED").await?;
+            let mut open =
+                self.store.pool().begin_with("BEGIN ISOLATION LEVEL READ COMMITTED").await?;
             let is_locked = try_lock(&mut open, id, Duration::ZERO).await?;
             if let Some(cancellation) = cancellation.filter(|_| is_locked) {
-                postgres::claim(&mut open, cancellation).await?;
+                records::claim(&mut open, cancellation).await?;
             }
-            let record = postgres::get(&mut open, id).await?;
+            let record = records::get(&mut open, id).await?;
             open.commit().await?;
             Ok(record.map_or(if is_locked { Seen::Absent } else { Seen::Busy }, Seen::Record))
         })
@@ -169,8 +200,8 @@ impl Keeper for Transactions {
     }
 
     async fn without_key(&self, guard: &Shared) -> Result<Option<Box<dyn Hold>>, StoreError> {
-        insisting("begin a transaction", || async {
-            Ok(Some(held(guard, self.0.pool().begin_with(BEGIN).await?, None)))
+        self.run("begin a transaction", || async {
+            Ok(Some(held(guard, self.store.pool().begin_with(BEGIN).await?, None)))
         })
         .await
     }
@@ -186,8 +217,8 @@ async fn try_lock(open: &mut Open, id: &KeyId, run_time: Duration) -> Result<boo
         "SELECT pg_try_advisory_xact_lock($1 # 'stormless_keys'::regclass::oid::bigint),
                 set_config('idle_in_transaction_session_timeout', $2, true)",
     );
-    let timeout = (run_time + STORE_TIMEOUT * 2).as_millis().min(i32::MAX as u128).to_string();
-    Ok(lock.bind(postgres::lock_number(id)).bind(timeout).fetch_one(&mut **open).await?)
+    let timeout = (run_time + TIMEOUT * 2).as_millis().min(i32::MAX as u128).to_string();
+    Ok(lock.bind(records::lock_number(id)).bind(timeout).fetch_one(&mut **open).await?)
 }
 
 fn held(guard: &Shared, open: Open, key: Option<(KeyId, Token)>) -> Box<dyn Hold> {
@@ -215,7 +246,7 @@ impl Held {
         // other statement does fail, so one runs in every case.
         let is_intact = match (&settlement, &self.key) {
             (Settlement::Keep(answer), Some((id, token))) => {
-                postgres::finish(&mut open, id, token, answer, self.retention).await
+                records::finish(&mut open, id, token, answer, self.retention).await
             }
             _ => sqlx::query_scalar(IS_OPEN).fetch_one(&mut *open).await.map_err(Into::into),
         };

@@ -4,16 +4,19 @@
 //! request's summary or an answer. To write your own, implement the trait and run the
 //! `conformance` checks on it.
 
+mod error;
+mod history;
 #[cfg(feature = "memory")]
 mod memory;
+#[cfg(any(feature = "postgres", feature = "redis"))]
+mod pool;
 #[cfg(feature = "postgres")]
 pub(crate) mod postgres;
-#[cfg(feature = "postgres")]
-mod postgres_lanes;
 #[cfg(feature = "redis")]
 mod redis;
 #[cfg(feature = "sqlite")]
 mod sqlite;
+mod supervisor;
 
 use std::{
     fmt,
@@ -34,7 +37,14 @@ pub use self::postgres::PostgresStore;
 pub use self::redis::RedisStore;
 #[cfg(feature = "sqlite")]
 pub use self::sqlite::SqliteStore;
+#[cfg(feature = "postgres")]
+pub(crate) use self::supervisor::timed;
+pub(crate) use self::{error::Kind, supervisor::Supervisor};
+pub use self::{error::StoreError, history::History};
 use crate::hash::hex;
+
+/// An operation that takes longer than this has failed.
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A table of keys.
 ///
@@ -86,7 +96,7 @@ pub trait Store: Send + Sync + 'static {
     /// cannot be resolved.
     async fn replace(&self, token: &Token, claim: &Claim) -> Result<bool, StoreError> {
         let _ = (token, claim);
-        Err(StoreError { kind: Kind::Unsupported, ..StoreError::new("it cannot replace a record") })
+        Err(StoreError::of(Kind::Unsupported, "it cannot replace a record"))
     }
 
     /// As [`list`](Self::list), for the done records whose answer leaves their write in doubt. An
@@ -98,6 +108,22 @@ pub trait Store: Send + Sync + 'static {
     async fn list_doubtful(&self, cursor: Option<&str>) -> Result<Page, StoreError> {
         let _ = cursor;
         Ok(Page::new(Vec::new(), None))
+    }
+
+    /// When the store may have lost records. The guard asks after it has found a key absent, and the
+    /// answer must cover any loss up to then.
+    ///
+    /// This one is optional. Without it, the store counts as complete.
+    async fn history(&self) -> Result<History, StoreError> {
+        Ok(History::default())
+    }
+
+    /// Notes that records from before now may be lost, so that [`history`](Self::history) says so
+    /// to every guard. An operator asks for this after a restore from a backup.
+    ///
+    /// This one is optional.
+    async fn record_loss(&self) -> Result<(), StoreError> {
+        Err(StoreError::of(Kind::Unsupported, "it keeps no history"))
     }
 }
 
@@ -143,6 +169,14 @@ impl<S: Store + ?Sized> Store for Arc<S> {
 
     async fn list_doubtful(&self, cursor: Option<&str>) -> Result<Page, StoreError> {
         (**self).list_doubtful(cursor).await
+    }
+
+    async fn history(&self) -> Result<History, StoreError> {
+        (**self).history().await
+    }
+
+    async fn record_loss(&self) -> Result<(), StoreError> {
+        (**self).record_loss().await
     }
 }
 
@@ -212,7 +246,7 @@ impl Token {
 
 /// Whether a server that holds no store is given one.
 #[cfg(any(feature = "postgres", feature = "redis"))]
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum Opening {
     Existing,
     OrCreate,
@@ -336,50 +370,6 @@ impl fmt::Debug for State {
         f.write_str(self.as_str())
     }
 }
-
-/// A store failed. The message reaches logs, so it must hold no password.
-#[derive(Clone, Debug)]
-pub struct StoreError {
-    message: String,
-    kind: Kind,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Kind {
-    Disconnect,
-    /// The store lacks an optional operation.
-    Unsupported,
-    Other,
-}
-
-impl StoreError {
-    /// An error with this message.
-    pub fn new(message: impl fmt::Display) -> Self {
-        Self { message: message.to_string(), kind: Kind::Other }
-    }
-
-    /// A connection that had been open turned out to be lost. The guard tries again at once, as the
-    /// store itself may be well.
-    pub fn disconnected(message: impl fmt::Display) -> Self {
-        Self { kind: Kind::Disconnect, ..Self::new(message) }
-    }
-
-    pub(crate) fn is_disconnect(&self) -> bool {
-        self.kind == Kind::Disconnect
-    }
-
-    pub(crate) fn is_unsupported(&self) -> bool {
-        self.kind == Kind::Unsupported
-    }
-}
-
-impl fmt::Display for StoreError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
-    }
-}
-
-impl std::error::Error for StoreError {}
 
 /// What the stores of this crate have in common.
 #[cfg(any(feature = "sqlite", feature = "postgres", feature = "redis", feature = "memory"))]

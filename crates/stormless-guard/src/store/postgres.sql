@@ -19,3 +19,8 @@ CREATE INDEX stormless_keys_claimed ON stormless_keys (id) WHERE state = 'runnin
 -- The answers that leave a write in doubt: those that start with 307, 308, 408, 429, or 500 and up.
 CREATE INDEX stormless_keys_doubtful ON stormless_keys (id)
     WHERE (substr(answer, 1, 2) >= '\x01f4' OR substr(answer, 1, 2) IN ('\x0133', '\x0134', '\x0198', '\x01ad'));
+
+-- When the store may last have lost records. The guard's role needs SELECT and UPDATE on it.
+CREATE TABLE IF NOT EXISTS stormless_history (store_id text NOT NULL, location text, lost_at timestamptz);
+INSERT INTO stormless_history (store_id)
+    SELECT random()::text || random()::text WHERE NOT EXISTS (SELECT FROM stormless_history);

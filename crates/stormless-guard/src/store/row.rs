@@ -1,6 +1,6 @@
 //! A record in the form that the stores of this crate keep.
 
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use stormless_core::time::FOREVER;
 
@@ -50,14 +50,16 @@ pub(super) fn record(row: Option<Row>) -> Result<Option<Record>, StoreError> {
         ("cancelled", false) => State::Cancelled,
         _ => return Err(damaged()),
     };
-    let time = |millis: i64| {
-        u64::try_from(millis)
-            .ok()
-            .and_then(|millis| UNIX_EPOCH.checked_add(Duration::from_millis(millis)))
-            .ok_or_else(damaged)
-    };
     let token = Token::from_bytes(token.try_into().map_err(|_| damaged())?);
     Ok(Some(Record::new(token, request, time(claimed_at)?, time(ends_at)?, state)))
+}
+
+/// The time that is `millis` after 1970.
+pub(super) fn time(millis: i64) -> Result<SystemTime, StoreError> {
+    u64::try_from(millis)
+        .ok()
+        .and_then(|millis| UNIX_EPOCH.checked_add(Duration::from_millis(millis)))
+        .ok_or_else(damaged)
 }
 
 pub(super) fn millis(time: Duration) -> i64 {

@@ -247,8 +247,9 @@ async fn postgres_purges_expired_keys_with_no_traffic() {
 #[ignore = "needs Redis: run .ci/with-stores"]
 async fn redis_purges_expired_keys_with_no_traffic() {
     let (url, connection) = redis(2).await;
+    // The format and the history stay.
     let count = async || {
-        redis::cmd("DBSIZE").query_async::<i64>(&mut connection.clone()).await.unwrap() - 1
+        redis::cmd("DBSIZE").query_async::<i64>(&mut connection.clone()).await.unwrap() - 2
     };
     expired_keys_go_away(RedisStore::connect(&url).await.unwrap(), count).await;
 }

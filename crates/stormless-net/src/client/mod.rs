@@ -82,6 +82,10 @@ pub trait Payload: Body<Data: Send, Error: Into<BoxError>> + Send + Unpin + 'sta
 
 impl<B: Body<Data: Send, Error: Into<BoxError>> + Send + Unpin + 'static> Payload for B {}
 
+/// A request extension: over HTTP/1.1, the request gets a new connection, which ends with it.
+#[derive(Clone, Copy, Debug)]
+pub struct OwnConnection;
+
 /// Sends every request to one upstream, whatever host its URI names.
 pub struct Client<B>(Arc<Inner<B>>);
 
@@ -211,8 +215,9 @@ impl<B: Payload> Inner<B> {
         let probe = request.extensions_mut().remove().unwrap_or_else(Probe::unwatched);
         probe.hold();
         let is_upgrade = wire::has(request.headers(), &header::UPGRADE);
+        let is_alone = request.extensions().get::<OwnConnection>().is_some();
         let mut response = loop {
-            let (connection, is_new) = match self.pooled(&probe, is_upgrade) {
+            let (connection, is_new) = match self.pooled(&probe, is_upgrade, is_alone) {
                 Some(connection) => (connection, false),
                 // Boxed, so that calls which find a connection do not carry this future's bulk.
                 None => Box::pin(self.connect(is_upgrade)).await?,
@@ -220,6 +225,10 @@ impl<B: Payload> Inner<B> {
             let exchanged = match connection {
                 Connection::Http1(connection) => {
                     version::to_http1(&mut request, &self.host);
+                    if is_alone && !is_upgrade {
+                        let close = HeaderValue::from_static("close");
+                        request.headers_mut().append(header::CONNECTION, close);
+                    }
                     probe.release()?;
                     self.over_http1(connection, request, is_upgrade, &probe).await
                 }
@@ -289,7 +298,7 @@ impl<B: Payload> Inner<B> {
         }
     }
 
-    fn pooled(&self, probe: &Probe, is_upgrade: bool) -> Option<Connection<B>> {
+    fn pooled(&self, probe: &Probe, is_upgrade: bool, is_alone: bool) -> Option<Connection<B>> {
         if !is_upgrade
             && self.expects_http2.load(Relaxed)
             && let Some(shared) = self.pool.multiplex.take()
@@ -297,7 +306,7 @@ impl<B: Payload> Inner<B> {
             return Some(Connection::Http2(shared));
         }
         // What broke one pooled connection has often broken them all.
-        if probe.follows_fault() || self.protocol == Protocol::Http2 {
+        if is_alone || probe.follows_fault() || self.protocol == Protocol::Http2 {
             return None;
         }
         self.pool

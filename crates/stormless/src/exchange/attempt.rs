@@ -4,7 +4,7 @@ use std::{
     future::poll_fn,
     pin::{Pin, pin},
     task::Poll,
-    time::Instant,
+    time::{Instant, SystemTime},
 };
 
 use bytes::Bytes;
@@ -13,7 +13,7 @@ use http_body::Body;
 use stormless_core::{
     Purpose,
     call::{Ask, Call, Turn},
-    path,
+    date, path,
     routes::Target,
     signal,
     time::later,
@@ -47,6 +47,8 @@ pub(super) struct Exchange<'a, C> {
     /// Those of the attempt that raised the doubt, where the key holds only for them.
     pub credentials: Option<Credentials>,
     pub after_fault: bool,
+    /// When the attempt that raised the doubt was made, for a keyed write.
+    pub first_sent: Option<SystemTime>,
 }
 
 impl<C: Client> Face for Exchange<'_, C> {
@@ -65,6 +67,11 @@ impl<C: Client> Face for Exchange<'_, C> {
         let sends_own = self.plan.engine.sends_own_headers;
         if sends_own {
             wire::set_timeout(&mut headers, turn.until - now);
+        }
+        if self.key.is_some() && !turn.in_doubt {
+            self.first_sent = Some(SystemTime::now());
+        } else if self.key.is_some() && sends_own {
+            self.tell_first_sent(&mut headers);
         }
         // An id that the caller passed on belongs to another request, and so does its proof.
         let attempt_id =
@@ -135,6 +142,13 @@ impl<C: Client> Face for Exchange<'_, C> {
 }
 
 impl<C: Client> Exchange<'_, C> {
+    /// Lets a guard see that the write is older than records that its store has lost.
+    pub(super) fn tell_first_sent(&self, headers: &mut HeaderMap) {
+        if let Some(Ok(time)) = self.first_sent.map(|time| date::format(time).try_into()) {
+            headers.entry(wire::FIRST_SENT).or_insert(time);
+        }
+    }
+
     /// Does all that comes before sending, by `until`, and says when it was done.
     pub(super) async fn prepare(
         &mut self,

@@ -125,6 +125,7 @@ where
         is_hearsay,
         credentials: None,
         after_fault: false,
+        first_sent: overrides.first_sent,
     };
     drive(&plan, &storm, &mut identity, &mut exchange, reply).await
 }

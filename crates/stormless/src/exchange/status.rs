@@ -171,6 +171,7 @@ impl<C: Client> Exchange<'_, C> {
         if let Some(guard) = self.lookup.as_ref().and_then(|lookup| lookup.guard.as_ref()) {
             headers.insert(wire::KEY, guard.key.clone());
             headers.insert(wire::WRITE, guard.write.clone());
+            self.tell_first_sent(&mut headers);
         }
         headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-cache"));
         headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));

@@ -51,6 +51,28 @@ macro_rules! on_stores {
 }
 pub(super) use on_stores;
 
+/// As `on_stores`, for an `async fn(StoreServer)` that needs a server of its own.
+macro_rules! on_servers {
+    ($case:ident) => {
+        mod $case {
+            use crate::support::store_server::{Engine, StoreServer};
+
+            #[tokio::test]
+            #[ignore = "needs PostgreSQL: run .ci/with-stores"]
+            async fn postgres() {
+                super::$case(StoreServer::start(Engine::Postgres).await).await;
+            }
+
+            #[tokio::test]
+            #[ignore = "needs Redis: run .ci/with-stores"]
+            async fn redis() {
+                super::$case(StoreServer::start(Engine::Redis).await).await;
+            }
+        }
+    };
+}
+pub(super) use on_servers;
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
     Memory,
@@ -100,6 +122,22 @@ impl Keys {
             }
         };
         Self { kind, url, prefix, folder, is_up: watch::Sender::new(true) }
+    }
+
+    /// The keys in a store that the test has made itself.
+    pub fn at(url: &str) -> Self {
+        let kind = match url.split(':').next() {
+            Some("sqlite") => Kind::Sqlite,
+            Some("postgres") => Kind::Postgres,
+            _ => Kind::Redis,
+        };
+        let (folder, is_up) = (Sandbox::new(), watch::Sender::new(true));
+        Self { kind, url: url.into(), prefix: fastrand::u64(..), folder, is_up }
+    }
+
+    /// The same keys, in another store.
+    pub fn moved_to(self, url: &str) -> Self {
+        Self { url: url.into(), ..self }
     }
 
     /// Moves to a Redis database that no other test uses, for a test that lists every key.

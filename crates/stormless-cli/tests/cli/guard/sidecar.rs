@@ -238,6 +238,8 @@ async fn a_store_that_cannot_be_used_is_refused_without_showing_its_password() {
                 &url,
                 "--listen",
                 "0",
+                "--store-wait",
+                "0s",
                 "--log-level",
                 "trace",
                 "--store",

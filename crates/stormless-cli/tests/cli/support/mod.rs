@@ -2,7 +2,11 @@
 
 mod certs;
 mod command;
+#[allow(dead_code, reason = "the history test uses the rest")]
+pub mod processes;
 mod proxy;
+#[allow(dead_code, reason = "the history test uses the rest")]
+pub mod store_server;
 
 use std::time::{Duration, Instant};
 

@@ -1,6 +1,7 @@
 //! Keys in a SQLite file.
 
 mod open;
+mod space;
 mod writer;
 
 use std::{path::Path, time::Duration};
@@ -9,7 +10,7 @@ use rusqlite::{Connection, OptionalExtension, Params, params};
 
 use self::writer::Writer;
 use super::{
-    Claim, KeyId, Page, Record, Store, StoreError, Token, async_trait,
+    Claim, History, KeyId, Page, Record, Store, StoreError, Token, async_trait,
     row::{self, millis, now},
 };
 
@@ -32,9 +33,7 @@ impl SqliteStore {
         let path = path.as_ref().to_owned();
         let opening = move || {
             let opened = open::connection(&path).and_then(Writer::start);
-            opened.map(Self).map_err(|error| {
-                StoreError::new(format!("cannot use {} as a key store: {error}", path.display()))
-            })
+            opened.map(Self).map_err(|error| error.opening(path.display()))
         };
         tokio::task::spawn_blocking(opening).await.map_err(StoreError::new)?
     }
@@ -155,6 +154,37 @@ impl Store for SqliteStore {
 
     async fn purge(&self, limit: u32) -> Result<u32, StoreError> {
         const SQL: &str = "DELETE FROM keys WHERE rowid IN (SELECT rowid FROM keys WHERE state <> 'running' AND ends_at <= ?1 LIMIT ?2)";
-        Ok(self.0.run(move |db| changes(db, SQL, params![now(), limit])).await? as u32)
+        // A large batch may not fit on a disk that is nearly full, and small ones then do.
+        let (mut purged, mut batch) = (0, limit);
+        while purged < limit {
+            let wanted = batch.min(limit - purged);
+            match self.0.run(move |db| changes(db, SQL, params![now(), wanted])).await {
+                Ok(count) if count < wanted as usize => return Ok(purged + count as u32),
+                Ok(_) => purged += wanted,
+                Err(error) if batch == 1 || error.is_temporary() => return Err(error),
+                Err(_) => batch = batch.div_ceil(4),
+            }
+        }
+        Ok(purged)
+    }
+
+    async fn history(&self) -> Result<History, StoreError> {
+        let read = |db: &Connection| {
+            if !db.table_exists(None, "history")? {
+                return Ok(None);
+            }
+            db.query_row("SELECT max(lost_at) FROM history", [], |row| row.get(0))
+        };
+        Ok(History::new(None, self.0.run(read).await?.map(row::time).transpose()?))
+    }
+
+    async fn record_loss(&self) -> Result<(), StoreError> {
+        let write = |db: &Connection| {
+            db.execute_batch(
+                "CREATE TABLE IF NOT EXISTS history (lost_at INTEGER NOT NULL) STRICT",
+            )?;
+            changes(db, "INSERT INTO history VALUES (?1)", [now()]).map(drop)
+        };
+        self.0.run(write).await
     }
 }

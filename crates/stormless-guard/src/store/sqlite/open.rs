@@ -54,7 +54,7 @@ pub(super) fn connection(path: &Path) -> Result<Connection, StoreError> {
         Err(error) if error.sqlite_error_code() == Some(ErrorCode::DatabaseCorrupt) => {
             Err(StoreError::new(CORRUPT))
         }
-        Err(error) => Err(StoreError::new(error)),
+        Err(error) => Err(super::writer::failed(error)),
     }
 }
 

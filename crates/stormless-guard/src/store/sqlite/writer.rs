@@ -6,9 +6,11 @@ use std::sync::mpsc;
 use rusqlite::{Connection, ErrorCode, TransactionBehavior};
 use tokio::sync::oneshot;
 
-use crate::store::StoreError;
+use super::space::Space;
+use crate::store::{Kind, StoreError};
 
 const MAX_GROUP: usize = 512;
+const REPLACED: &str = "its file has been deleted or replaced; restart the guard, and if keys were lost, run `stormless keys restored`";
 
 #[derive(Clone, Debug)]
 pub(super) struct Writer(mpsc::Sender<Box<dyn Job>>);
@@ -55,19 +57,17 @@ impl Writer {
         let paths =
             db.path().map(|path| [path.to_owned(), format!("{path}-wal")]).unwrap_or_default();
         let identities = move || paths.each_ref().map(|path| super::open::identity(path));
-        commit(&mut db, &mut []).map_err(StoreError::new)?;
-        let opened = identities();
+        commit(&mut db, &mut []).map_err(failed)?;
+        let (opened, mut space) = (identities(), Space::default());
         let serve = move || {
             while let Ok(first) = jobs.recv() {
                 let waiting = std::iter::once(first).chain(jobs.try_iter());
                 let group: Vec<_> =
                     waiting.filter(|job| !job.is_abandoned()).take(MAX_GROUP).collect();
                 if identities() == opened {
-                    serve_group(&mut db, group);
+                    serve_group(&mut db, &mut space, group);
                 } else {
-                    group.into_iter().for_each(|job| {
-                        job.answer(Err(StoreError::new("its file has been deleted or replaced")))
-                    });
+                    group.into_iter().for_each(|job| job.answer(Err(StoreError::new(REPLACED))));
                 }
             }
         };
@@ -89,16 +89,22 @@ impl Writer {
     }
 }
 
-fn serve_group(db: &mut Connection, mut group: Vec<Box<dyn Job>>) {
+pub(super) fn failed(error: rusqlite::Error) -> StoreError {
+    let is_locked = error.sqlite_error_code() == Some(ErrorCode::DatabaseBusy);
+    StoreError::of(if is_locked { Kind::Unavailable } else { Kind::Other }, error)
+}
+
+fn serve_group(db: &mut Connection, space: &mut Space, mut group: Vec<Box<dyn Job>>) {
+    space.prepare(db);
     match commit(db, &mut group) {
         // One answer that does not fit on the disk must not fail the others.
         Err(error)
             if group.len() > 1 && error.sqlite_error_code() != Some(ErrorCode::DatabaseBusy) =>
         {
-            group.into_iter().for_each(|job| serve_group(db, vec![job]));
+            group.into_iter().for_each(|job| serve_group(db, space, vec![job]));
         }
         committed => {
-            let committed = committed.map_err(StoreError::new);
+            let committed = committed.map_err(failed);
             group.into_iter().for_each(|job| job.answer(committed.clone()));
         }
     }

@@ -1,8 +1,10 @@
--- Every operation on one key's record, atomically. ARGV is the operation, then its arguments.
+-- Every operation on one key's record, atomically. ARGV is the operation, its arguments, and the id
+-- of the store that the guard opened. An operator's tool gives an empty id.
 local record, claimed, doubtful, operation, token = KEYS[1], KEYS[3], KEYS[4], ARGV[1], ARGV[2]
--- Without this mark the server has lost its keys, and each of them would run again.
-if redis.call("GET", KEYS[2]) ~= "1" then
-    return redis.error_reply("LOST it was emptied or upgraded under this guard; restart the guard to accept that")
+-- Without these marks the server has lost its keys, and each of them would run again.
+local store_id = ARGV[#ARGV]
+if redis.call("GET", KEYS[2]) ~= "1" or (store_id ~= "" and redis.call("HGET", KEYS[5], "id") ~= store_id) then
+    return redis.error_reply("LOST it is not the store that this guard opened")
 end
 
 local time = redis.call("TIME")

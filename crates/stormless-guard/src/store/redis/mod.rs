@@ -1,34 +1,37 @@
 //! Keys in Redis or Valkey.
 
-use std::{collections::HashMap, fmt, sync::LazyLock, time::Duration};
+mod connect;
 
-use ::redis::{
-    Client, FromRedisValue, InfoDict, RedisError, Script, ToRedisArgs,
-    aio::{ConnectionManager, ConnectionManagerConfig},
-    cmd,
+use std::{
+    fmt,
+    sync::{Arc, LazyLock},
+    time::Duration,
 };
 
+use ::redis::{Client, Cmd, FromRedisValue, InfoDict, Script, ToRedisArgs, cmd};
+
+use self::connect::{FORMAT_KEY, HISTORY_KEY, Server, failed};
 use super::{
-    Claim, KeyId, Opening, Page, Record, Store, StoreError, Token, async_trait,
-    row::{self, FORMAT, check_format, millis},
+    Claim, History, KeyId, Opening, Page, Record, Store, StoreError, Token, async_trait,
+    pool::Pool,
+    row::{self, millis},
 };
-use crate::{hold::STORE_TIMEOUT, observe::TARGET};
+use crate::observe::TARGET;
 
-const FORMAT_KEY: &str = "stormless:format";
 /// The set of the names of the claimed records.
 const CLAIMED_KEY: &str = "stormless:claimed";
 /// The names of the records whose answer leaves a write in doubt, sorted by when they expire.
 const DOUBTFUL_KEY: &str = "stormless:doubtful";
 const RECORD_PREFIX: &str = "stormless:key:";
 
-static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("redis.lua")));
+static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("records.lua")));
 
 /// Keys in one Redis or Valkey server, for any number of guards. Leases use the server's clock.
 ///
 /// It is only as durable as the server: see [`risks`](Self::risks). Replication is asynchronous, so
 /// a failover can lose keys. Clones share the connection.
 #[derive(Clone)]
-pub struct RedisStore(ConnectionManager);
+pub struct RedisStore(Arc<Pool<Server>>);
 
 impl RedisStore {
     /// Connects to a `redis://` or `rediss://` URL, and logs a warning for each of the server's
@@ -36,13 +39,13 @@ impl RedisStore {
     ///
     /// # Errors
     ///
-    /// If the URL is not valid, the server cannot be reached, or its keys are of a newer format.
+    /// If the URL is not valid, the server cannot be reached or is a replica, or its keys are of a newer format.
     pub async fn connect(url: &str) -> Result<Self, StoreError> {
         Self::open(url, Opening::OrCreate).await
     }
 
-    /// As [`connect`](Self::connect), for an operator's tool. It writes nothing, so a guard whose
-    /// server has lost its keys goes on refusing to run.
+    /// As [`connect`](Self::connect), for an operator's tool. It sets nothing up, so a mistyped
+    /// database does not look like one with no keys.
     ///
     /// # Errors
     ///
@@ -54,41 +57,11 @@ impl RedisStore {
     async fn open(url: &str, opening: Opening) -> Result<Self, StoreError> {
         let client =
             Client::open(url).map_err(|_| StoreError::new("the Redis URL is not valid"))?;
-        let store = Self::set_up(client, opening).await.map_err(|error| {
-            StoreError::new(format!("cannot use Redis as a key store: {error}"))
-        })?;
+        let store = Self(Pool::new(Server::new(client, opening), 1));
+        store.get(&KeyId::from_bytes([0; 32])).await.map_err(|error| error.opening("Redis"))?;
         for risk in store.risks().await {
             tracing::warn!(target: TARGET, "{risk}");
         }
-        Ok(store)
-    }
-
-    async fn set_up(client: Client, opening: Opening) -> Result<Self, StoreError> {
-        // The guard does its own retrying, and must not be kept waiting for the client's.
-        let config = ConnectionManagerConfig::new()
-            .set_number_of_retries(0)
-            .set_connection_timeout(Some(STORE_TIMEOUT));
-        let mut connection = ConnectionManager::new_with_config(
-            client,
-            config.set_response_timeout(Some(STORE_TIMEOUT)),
-        )
-        .await
-        .map_err(failed)?;
-        let mut read = async |command: &::redis::Cmd| {
-            command.query_async::<Option<String>>(&mut connection).await.map_err(failed)
-        };
-        if read(cmd("GET").arg(FORMAT_KEY)).await?.is_none() {
-            opening.may_create()?;
-            read(cmd("SET").arg(FORMAT_KEY).arg(FORMAT).arg("NX")).await?;
-        }
-        check_format(
-            read(cmd("GET").arg(FORMAT_KEY))
-                .await?
-                .and_then(|format| format.parse().ok())
-                .unwrap_or_default(),
-        )?;
-        let store = Self(connection);
-        store.get(&KeyId::from_bytes([0; 32])).await?;
         Ok(store)
     }
 
@@ -96,11 +69,11 @@ impl RedisStore {
     /// back. There is none with `maxmemory-policy noeviction`, `appendonly yes` and
     /// `appendfsync always`.
     pub async fn risks(&self) -> Vec<String> {
-        let mut connection = self.0.clone();
-        // Hosted servers often refuse CONFIG.
-        let info: Option<InfoDict> = cmd("INFO").query_async(&mut connection).await.ok();
-        let config: Option<HashMap<String, String>> =
-            cmd("CONFIG").arg("GET").arg("appendfsync").query_async(&mut connection).await.ok();
+        let info: Option<InfoDict> = self.query(&cmd("INFO")).await.ok();
+        let append_fsync = self.0.take().await.and_then(|mut in_use| {
+            let setting = in_use.connection().append_fsync.clone();
+            in_use.finish(Ok(setting))
+        });
         let told = |name| info.as_ref().and_then(|info| info.get::<String>(name));
         [
             (
@@ -111,7 +84,7 @@ impl RedisStore {
             ),
             (told("aof_enabled"), "1", "may lose keys when it restarts", "appendonly yes"),
             (
-                config.and_then(|mut config| config.remove("appendfsync")),
+                append_fsync.unwrap_or_default(),
                 "always",
                 "may lose its newest keys in a crash",
                 "appendfsync always",
@@ -131,15 +104,18 @@ impl RedisStore {
         id: &KeyId,
         arguments: impl ToRedisArgs + Send,
     ) -> Result<T, StoreError> {
-        let mut invocation = SCRIPT.key(format!("{RECORD_PREFIX}{id}"));
-        invocation
-            .key(FORMAT_KEY)
-            .key(CLAIMED_KEY)
-            .key(DOUBTFUL_KEY)
-            .arg(arguments)
-            .invoke_async(&mut self.0.clone())
-            .await
-            .map_err(failed)
+        let mut in_use = self.0.take().await?;
+        let mut script = SCRIPT.key(format!("{RECORD_PREFIX}{id}"));
+        script.key(FORMAT_KEY).key(CLAIMED_KEY).key(DOUBTFUL_KEY).key(HISTORY_KEY);
+        script.arg(arguments).arg(self.0.connector().store_id());
+        let result = script.invoke_async(&mut in_use.connection().redis).await;
+        in_use.finish(result.map_err(failed))
+    }
+
+    async fn query<T: FromRedisValue>(&self, command: &Cmd) -> Result<T, StoreError> {
+        let mut in_use = self.0.take().await?;
+        let result = command.query_async(&mut in_use.connection().redis).await;
+        in_use.finish(result.map_err(failed))
     }
 }
 
@@ -151,19 +127,6 @@ fn arguments(claim: &Claim) -> (&[u8], i64, &str, &str) {
 fn page<'a>(next: String, names: impl Iterator<Item = &'a String>) -> Result<Page, StoreError> {
     let ids = names.map(|name| name.trim_start_matches(RECORD_PREFIX).parse());
     Ok(Page::new(ids.collect::<Result<_, _>>()?, (next != "0").then_some(next)))
-}
-
-/// A reply of the wrong type is quoted in its error, and may be a stored answer.
-fn failed(error: RedisError) -> StoreError {
-    if error.kind() == ::redis::ErrorKind::Parse
-        || error.kind() == ::redis::ErrorKind::UnexpectedReturnType
-    {
-        StoreError::new("a record is damaged")
-    } else if error.is_connection_dropped() && !error.is_connection_refusal() {
-        StoreError::disconnected(error)
-    } else {
-        StoreError::new(error)
-    }
 }
 
 #[async_trait]
@@ -202,22 +165,32 @@ impl Store for RedisStore {
         let mut scan = cmd(if only_claimed { "SSCAN" } else { "SCAN" });
         scan.arg(only_claimed.then_some(CLAIMED_KEY)).arg(cursor.unwrap_or("0"));
         scan.arg("MATCH").arg(format!("{RECORD_PREFIX}*")).arg("COUNT").arg(row::PAGE_SIZE);
-        let (next, names): (String, Vec<String>) =
-            scan.query_async(&mut self.0.clone()).await.map_err(failed)?;
+        let (next, names): (String, Vec<String>) = self.query(&scan).await?;
         page(next, names.iter())
     }
 
     async fn list_doubtful(&self, cursor: Option<&str>) -> Result<Page, StoreError> {
         let mut scan = cmd("ZSCAN");
         scan.arg(DOUBTFUL_KEY).arg(cursor.unwrap_or("0")).arg("COUNT").arg(row::PAGE_SIZE);
-        let (next, names_and_scores): (String, Vec<String>) =
-            scan.query_async(&mut self.0.clone()).await.map_err(failed)?;
+        let (next, names_and_scores): (String, Vec<String>) = self.query(&scan).await?;
         page(next, names_and_scores.iter().step_by(2))
     }
 
     /// The server expires records by itself. Only their names in the doubtful set are left to remove.
     async fn purge(&self, _limit: u32) -> Result<u32, StoreError> {
         self.run::<u64>(&KeyId::from_bytes([0; 32]), "trim").await.map(|_| 0)
+    }
+
+    async fn history(&self) -> Result<History, StoreError> {
+        let mut in_use = self.0.take().await?;
+        let result = self.0.connector().history(in_use.connection()).await;
+        in_use.finish(result)
+    }
+
+    async fn record_loss(&self) -> Result<(), StoreError> {
+        let mut in_use = self.0.take().await?;
+        let result = connect::record_loss(in_use.connection()).await;
+        in_use.finish(result)
     }
 }
 

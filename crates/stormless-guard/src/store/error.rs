@@ -1,0 +1,90 @@
+//! How a store fails.
+
+use std::fmt;
+
+/// A store failed. The message reaches logs, so it must hold no password.
+#[derive(Clone, Debug)]
+pub struct StoreError {
+    message: String,
+    kind: Kind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(dead_code, reason = "each store uses a part")]
+pub(crate) enum Kind {
+    /// The connection was lost, or leads to a server that is no longer the store's.
+    Disconnect,
+    /// The operation met another, and was rolled back.
+    Conflict,
+    /// The store did not answer in time.
+    Timeout,
+    /// The store cannot be reached, is starting, or is locked.
+    Unavailable,
+    /// The store lacks an optional operation.
+    Unsupported,
+    Other,
+}
+
+impl StoreError {
+    /// An error with this message.
+    pub fn new(message: impl fmt::Display) -> Self {
+        Self::of(Kind::Other, message)
+    }
+
+    /// A connection that had been open turned out to be lost. The guard tries again at once, as the
+    /// store itself may be well.
+    pub fn disconnected(message: impl fmt::Display) -> Self {
+        Self::of(Kind::Disconnect, message)
+    }
+
+    /// Whether the store was down, busy or out of reach, so that opening it later may work. A wrong
+    /// password, for one, is not temporary.
+    pub fn is_temporary(&self) -> bool {
+        !matches!(self.kind, Kind::Unsupported | Kind::Other)
+    }
+
+    pub(crate) fn of(kind: Kind, message: impl fmt::Display) -> Self {
+        Self { message: message.to_string(), kind }
+    }
+
+    pub(crate) fn timed_out() -> Self {
+        Self::of(Kind::Timeout, "it did not answer in time")
+    }
+
+    pub(crate) fn kind(&self) -> Kind {
+        self.kind
+    }
+}
+
+#[allow(dead_code, reason = "each store uses a part")]
+impl StoreError {
+    /// The server holds another store than the one that this guard opened.
+    pub(crate) fn replaced() -> Self {
+        Self::disconnected(
+            "it was emptied or replaced under this guard; bring its data back, or restart the guard to accept the loss",
+        )
+    }
+
+    /// This error, for a store at `place` that is being opened.
+    pub(crate) fn opening(self, place: impl fmt::Display) -> Self {
+        Self::of(self.kind, format_args!("cannot use {place} as a key store: {self}"))
+    }
+
+    /// This error, for a connection that is being opened. Another try at once would not help.
+    pub(crate) fn connecting(self) -> Self {
+        let kind = if self.kind == Kind::Disconnect { Kind::Unavailable } else { self.kind };
+        Self { kind, ..self }
+    }
+
+    pub(crate) fn spoils_connection(&self) -> bool {
+        matches!(self.kind, Kind::Disconnect | Kind::Timeout)
+    }
+}
+
+impl fmt::Display for StoreError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for StoreError {}

@@ -1,0 +1,232 @@
+//! Connects to PostgreSQL, directly or through a pooler, and frames each operation.
+//!
+//! Every operation needs READ COMMITTED, and a time limit at the server: a backend that waits for a
+//! lock stays, though its client has left. A direct connection gets both when it starts. A pooler
+//! such as PgBouncer gives each transaction another backend, so there they are set in a transaction
+//! around each operation, and no statement is prepared under a name.
+
+use std::sync::{
+    Arc, OnceLock,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+use sqlx::{
+    ConnectOptions, Connection as _, Executor, PgConnection, PgPool, Postgres,
+    pool::PoolConnection, postgres::PgConnectOptions,
+};
+
+use super::history::Watch;
+use crate::store::{
+    Kind, Opening, StoreError,
+    pool::{Connector, InUse, Pool},
+};
+
+const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = '4s'";
+/// An operator's tool may have to read the whole table.
+const BEGIN_UNLIMITED: &str = "BEGIN ISOLATION LEVEL READ COMMITTED";
+
+pub(super) enum Source {
+    Url {
+        options: Box<PgConnectOptions>,
+        has_pooler: AtomicBool,
+    },
+    /// A pool of the user's own, whose limits and settings must hold.
+    Pool(PgPool),
+}
+
+pub(super) struct Server {
+    pub source: Source,
+    pub opening: Opening,
+    /// Set once the tables are there.
+    pub watch: OnceLock<Watch>,
+}
+
+pub(super) enum Connection {
+    Direct(PgConnection),
+    ThroughPooler(PgConnection),
+    Borrowed(Borrowed),
+}
+
+/// A connection of the user's pool. It is closed unless it is given back, as that pool would wait
+/// for a silent one for good.
+pub(super) struct Borrowed {
+    connection: PoolConnection<Postgres>,
+    is_sound: bool,
+}
+
+impl Drop for Borrowed {
+    fn drop(&mut self) {
+        if !self.is_sound {
+            self.connection.close_on_drop();
+        }
+    }
+}
+
+impl Connection {
+    pub(super) fn db(&mut self) -> &mut PgConnection {
+        match self {
+            Self::Direct(db) | Self::ThroughPooler(db) => db,
+            Self::Borrowed(borrowed) => &mut borrowed.connection,
+        }
+    }
+
+    async fn begin(&mut self, opening: Opening) -> Result<(), StoreError> {
+        if !matches!(self, Self::Direct(_)) {
+            let begin = if opening == Opening::Existing { BEGIN_UNLIMITED } else { BEGIN };
+            self.db().execute(begin).await?;
+        }
+        Ok(())
+    }
+
+    async fn end<T>(&mut self, result: Result<T, StoreError>) -> Result<T, StoreError> {
+        if matches!(self, Self::Direct(_))
+            || result.as_ref().is_err_and(StoreError::spoils_connection)
+        {
+            return result;
+        }
+        // After a failure here, the connection may still be in its transaction.
+        let ended = self.db().execute(if result.is_ok() { "COMMIT" } else { "ROLLBACK" }).await;
+        ended.map_err(|error| StoreError::disconnected(StoreError::from(error))).and(result)
+    }
+}
+
+/// `options` as a pooler takes them with its default settings.
+pub(super) fn for_pooler(options: &PgConnectOptions) -> PgConnectOptions {
+    options.clone().extra_float_digits(None).statement_cache_capacity(0)
+}
+
+impl Server {
+    /// A connection whose session has our settings, unless a pooler refuses or drops them.
+    async fn direct(&self, options: &PgConnectOptions) -> Result<Option<PgConnection>, StoreError> {
+        let limit = if self.opening == Opening::Existing { "0" } else { "4s" };
+        let options = options.clone().options([
+            ("default_transaction_isolation", "read committed"),
+            ("statement_timeout", limit),
+            ("stormless.direct", "on"),
+        ]);
+        let mut db = match options.connect().await {
+            // A protocol violation, or a feature that is not supported.
+            Err(sqlx::Error::Database(error))
+                if error.code().is_some_and(|code| code == "08P01" || code == "0A000") =>
+            {
+                return Ok(None);
+            }
+            connected => connected?,
+        };
+        // A simple query, which is safe through a pooler.
+        let rows = db.execute("SELECT WHERE current_setting('stormless.direct', true) = 'on'");
+        Ok((rows.await?.rows_affected() == 1).then_some(db))
+    }
+
+    async fn open(&self) -> Result<Connection, StoreError> {
+        let (options, has_pooler) = match &self.source {
+            Source::Url { options, has_pooler } => (options, has_pooler),
+            Source::Pool(pool) => {
+                let connection = pool.acquire().await?;
+                return Ok(Connection::Borrowed(Borrowed { connection, is_sound: false }));
+            }
+        };
+        let direct = if has_pooler.load(Relaxed) { None } else { self.direct(options).await? };
+        let mut connection = match direct {
+            Some(db) => Connection::Direct(db),
+            None => {
+                let db = for_pooler(options).connect().await?;
+                has_pooler.store(true, Relaxed);
+                Connection::ThroughPooler(db)
+            }
+        };
+        if let Some(watch) = self.watch.get() {
+            connection.begin(self.opening).await?;
+            let history = watch.history(connection.db()).await;
+            // What was noted about a replaced store is committed too.
+            connection.end(history).await??;
+        }
+        Ok(connection)
+    }
+}
+
+impl Connector for Server {
+    type Connection = Connection;
+
+    async fn connect(&self) -> Result<Connection, StoreError> {
+        self.open().await.map_err(StoreError::connecting)
+    }
+
+    async fn wait_for_server(connection: &mut Connection) {
+        let _ = connection.db().ping().await;
+    }
+
+    fn keep(mut connection: Connection) -> Option<Connection> {
+        if let Connection::Borrowed(borrowed) = &mut connection {
+            borrowed.is_sound = true;
+            return None;
+        }
+        Some(connection)
+    }
+}
+
+/// One operation on the store.
+pub(super) struct Operation(InUse<Server>);
+
+impl Operation {
+    pub(super) async fn begin(pool: &Arc<Pool<Server>>) -> Result<Self, StoreError> {
+        let mut in_use = pool.take().await?;
+        match in_use.connection().begin(pool.connector().opening).await {
+            Ok(()) => Ok(Self(in_use)),
+            Err(error) => in_use.finish(Err(StoreError::disconnected(error))),
+        }
+    }
+
+    pub(super) fn db(&mut self) -> &mut PgConnection {
+        self.0.connection().db()
+    }
+
+    /// Returns `result` once it is committed.
+    pub(super) async fn end<T>(self, result: Result<T, StoreError>) -> Result<T, StoreError> {
+        self.end_with_verdict(result.map(Ok)).await
+    }
+
+    /// As [`end`](Self::end), where statements that succeeded have found the server unfit.
+    pub(super) async fn end_with_verdict<T>(
+        mut self,
+        result: Result<Result<T, StoreError>, StoreError>,
+    ) -> Result<T, StoreError> {
+        let result = self.0.connection().end(result).await;
+        self.0.finish(result.and_then(|verdict| verdict))
+    }
+}
+
+impl From<sqlx::Error> for StoreError {
+    fn from(error: sqlx::Error) -> Self {
+        match error {
+            // Its text can repeat a part of the URL.
+            sqlx::Error::Configuration(_) => Self::new("its connection settings are not valid"),
+            // The message alone: the detail can quote a row.
+            sqlx::Error::Database(error) => {
+                Self::of(kind_of(&error.code().unwrap_or_default()), error.message())
+            }
+            // This is how a certificate is refused.
+            sqlx::Error::Io(error) if error.to_string().contains("certificate") => Self::new(error),
+            sqlx::Error::Io(error) => Self::disconnected(error),
+            error @ sqlx::Error::Protocol(_) => Self::disconnected(error),
+            sqlx::Error::PoolTimedOut => Self::timed_out(),
+            other => Self::new(other),
+        }
+    }
+}
+
+/// The codes are in appendix A of PostgreSQL's manual.
+fn kind_of(code: &str) -> Kind {
+    match code {
+        // The server says goodbye, as at a restart, or a pooler has lost it.
+        _ if code.starts_with("57P") || code.starts_with("08") => Kind::Disconnect,
+        // It has become read-only, and the address may lead to the new primary by now.
+        "25006" => Kind::Disconnect,
+        // The tables are gone. A new connection checks whatever takes their place.
+        "42P01" => Kind::Disconnect,
+        "40001" | "40P01" => Kind::Conflict,
+        // A time limit, a lock, or a lack of disk, memory or connections.
+        _ if matches!(code, "57014" | "55P03") || code.starts_with("53") => Kind::Unavailable,
+        _ => Kind::Other,
+    }
+}

@@ -1,0 +1,59 @@
+//! Keeps the database from filling its disk, since even a purge needs room.
+//!
+//! A commit goes to the WAL first, and a checkpoint later copies it into the database. If the
+//! database cannot grow by then, the WAL can never be reused, and nothing can be written or deleted
+//! again. So the database is allowed only the pages that the disk has room for.
+
+use std::path::Path;
+
+use rusqlite::Connection;
+
+/// With less free space than this, the database's size is limited.
+const LIMIT_BELOW: u64 = 2 << 30;
+/// With less than this, each commit is checkpointed, so that the WAL stays small.
+const CHECKPOINT_BELOW: u64 = 128 << 20;
+/// What is left for the WAL of a purge.
+const RESERVE: u64 = 512 << 10;
+/// SQLite's own limit.
+const MAX_PAGES: u64 = 0xffff_fffe;
+
+#[derive(Default)]
+pub(super) struct Space {
+    is_limited: bool,
+}
+
+impl Space {
+    /// Call it before each transaction. A failure here is left for that transaction to meet.
+    pub(super) fn prepare(&mut self, db: &Connection) {
+        let Some(path) = db.path().map(Path::new) else { return };
+        let free = free_bytes(path).filter(|free| *free < LIMIT_BELOW);
+        if free.is_some_and(|free| free < CHECKPOINT_BELOW) {
+            let _ = db.query_row("PRAGMA wal_checkpoint(PASSIVE)", [], |_| Ok(()));
+        }
+        if free.is_some() || self.is_limited {
+            let pages = free.and_then(|_| affordable_pages(db, path)).unwrap_or(MAX_PAGES);
+            // SQLite raises this to the pages that are in use.
+            let set = db.pragma_update_and_check(None, "max_page_count", pages as i64, |_| Ok(()));
+            self.is_limited = pages != MAX_PAGES || set.is_err();
+        }
+    }
+}
+
+/// A new page takes room twice: in the WAL, and in the database.
+fn affordable_pages(db: &Connection, path: &Path) -> Option<u64> {
+    let page: u32 = db.pragma_query_value(None, "page_size", |row| row.get(0)).ok()?;
+    let growth = free_bytes(path)?.saturating_sub(RESERVE) / 2;
+    (path.metadata().ok()?.len() + growth).checked_div(page.into())
+}
+
+#[cfg(unix)]
+fn free_bytes(path: &Path) -> Option<u64> {
+    // Some file systems report no size at all.
+    let disk = rustix::fs::statvfs(path).ok().filter(|disk| disk.f_blocks > 0)?;
+    Some(disk.f_bavail.saturating_mul(disk.f_frsize))
+}
+
+#[cfg(not(unix))]
+fn free_bytes(_path: &Path) -> Option<u64> {
+    None
+}
