@@ -63,16 +63,25 @@ spec:
             - --upstream=http://127.0.0.1:8080
             - --listen=0.0.0.0:7500
             - --admin=0.0.0.0:7501
+            - --service-keepalive=off
             - --log-format=json
           env:
             # Replicas must share one store, so it cannot be SQLite.
             - name: STORMLESS_STORE
               valueFrom:
                 secretKeyRef: { name: orders-keys, key: store }
+          # A restart would not bring the store back, so this one leaves the store out.
           startupProbe:
             httpGet: { path: /healthz, port: 7501 }
             periodSeconds: 1
             failureThreshold: 30
+          # Takes a pod that cannot reach the store out of the Service. If the store itself is down,
+          # that is every pod, so leave this out where reads must go on without it.
+          readinessProbe:
+            httpGet: { path: /readyz, port: 7501 }
+            periodSeconds: 2
+            timeoutSeconds: 6
+            failureThreshold: 3
           securityContext: *confined
       containers:
         # It listens on 127.0.0.1:8080, so that no caller gets past the guard. It must finish its
