@@ -5,7 +5,7 @@ use std::time::Duration;
 use http::StatusCode;
 
 use crate::{
-    Concurrent, KeyTerms, Safety, Signal,
+    Concurrent, Fault, KeyTerms, Safety, Signal,
     policy::{Limits, StatusSet},
     signal::{Delivery, Kind},
 };
@@ -79,8 +79,10 @@ impl Terms<'_> {
             };
         }
         if let Kind::Fault(fault) = signal.kind {
+            // HAProxy refuses a stream that it has passed on, to ask for the resend itself.
+            let is_hops_word = fault == Fault::StreamRefused && self.may_have_copies();
             return Verdict::Failed {
-                may_have_arrived: signal.delivery != Some(Delivery::NotApplied),
+                may_have_arrived: is_hops_word || signal.delivery != Some(Delivery::NotApplied),
                 transient: signal.transient.unwrap_or(fault.is_transient()),
             };
         }

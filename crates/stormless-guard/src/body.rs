@@ -1,6 +1,7 @@
 //! Bodies that the guard has read, wholly or in part.
 
 use std::{
+    collections::VecDeque,
     fmt,
     pin::Pin,
     task::{Context, Poll},
@@ -27,6 +28,8 @@ impl<B: http_body::Body<Data: Send, Error: Into<BoxError>> + Send + Unpin + 'sta
 
 /// A request's or a response's body after the guard: the same bytes and trailers as in `B`.
 pub struct Body<B> {
+    /// What comes before `data`, in a large body.
+    blocks: VecDeque<Bytes>,
     data: Bytes,
     trailers: HeaderMap,
     rest: Option<B>,
@@ -40,7 +43,7 @@ pub(crate) enum Unread {
 
 impl<B> Body<B> {
     pub(crate) fn held(data: Bytes, trailers: HeaderMap, rest: Option<B>) -> Self {
-        Self { data, trailers, rest }
+        Self { blocks: VecDeque::new(), data, trailers, rest }
     }
 
     pub(crate) fn of_bytes(data: Bytes) -> Self {
@@ -49,6 +52,20 @@ impl<B> Body<B> {
 
     pub(crate) fn passed(body: B) -> Self {
         Self::held(Bytes::new(), HeaderMap::new(), Some(body))
+    }
+
+    /// The same body, with all that has been read in one piece.
+    pub(crate) fn joined(self) -> Self {
+        Self::held(join(&self.pieces()), self.trailers, self.rest)
+    }
+
+    fn pieces(&self) -> Vec<Bytes> {
+        self.blocks.iter().chain([&self.data]).cloned().collect()
+    }
+
+    /// The data, if all of the body has been read.
+    pub(crate) fn whole_in_pieces(&self) -> Option<Vec<Bytes>> {
+        self.rest.is_none().then(|| self.pieces())
     }
 
     /// Keeps `memory` until the last piece of what has been read is dropped, which a server does
@@ -71,9 +88,9 @@ impl<B> Body<B> {
         Self { data: Bytes::from_owner(Counted { data: self.data, _memory: memory }), ..self }
     }
 
-    /// The data and the trailers, if all of the body has been read.
+    /// The data and the trailers, if all of the body has been read and [joined](Self::joined).
     pub(crate) fn whole(&self) -> Option<(&Bytes, &HeaderMap)> {
-        self.rest.is_none().then_some((&self.data, &self.trailers))
+        (self.rest.is_none() && self.blocks.is_empty()).then_some((&self.data, &self.trailers))
     }
 }
 
@@ -88,7 +105,7 @@ impl<B: InnerBody> Body<B> {
         let (mut data, mut trailers) = (Blocks::default(), HeaderMap::new());
         while (data.len() as u64).saturating_add(body.size_hint().lower()) <= limit as u64 {
             let Some(frame) = body.frame().await else {
-                return Ok(Self::held(data.join(), trailers, None));
+                return Ok(data.into_body(trailers, None));
             };
             match frame.map_err(|_| Unread::Broken)?.into_data() {
                 Ok(piece) if reserve(piece.remaining()) => data.put(piece),
@@ -96,7 +113,7 @@ impl<B: InnerBody> Body<B> {
                 Err(frame) => trailers = frame.into_trailers().unwrap_or_default(),
             }
         }
-        Ok(Self::held(data.join(), trailers, Some(body)))
+        Ok(data.into_body(trailers, Some(body)))
     }
 }
 
@@ -104,7 +121,7 @@ impl<B: InnerBody> Body<B> {
 /// twice their size, and leave each smaller copy with the allocator.
 #[derive(Default)]
 struct Blocks {
-    full: Vec<BytesMut>,
+    full: VecDeque<Bytes>,
     last: BytesMut,
 }
 
@@ -119,20 +136,20 @@ impl Blocks {
         while piece.has_remaining() {
             if self.last.len() == Self::SIZE {
                 let next = BytesMut::with_capacity(Self::SIZE);
-                self.full.push(std::mem::replace(&mut self.last, next));
+                self.full.push_back(std::mem::replace(&mut self.last, next).freeze());
             }
             self.last.put((&mut piece).take(Self::SIZE - self.last.len()));
         }
     }
 
-    fn join(self) -> Bytes {
-        if self.full.is_empty() {
-            return self.last.freeze();
-        }
-        let mut whole = BytesMut::with_capacity(self.len());
-        self.full.into_iter().chain([self.last]).for_each(|block| whole.put(block));
-        whole.freeze()
+    fn into_body<B>(self, trailers: HeaderMap, rest: Option<B>) -> Body<B> {
+        Body { blocks: self.full, data: self.last.freeze(), trailers, rest }
     }
+}
+
+/// The `pieces` as one, which is a copy only if there are several.
+pub(crate) fn join(pieces: &[Bytes]) -> Bytes {
+    if let [only] = pieces { only.clone() } else { pieces.concat().into() }
 }
 
 impl<B: InnerBody> http_body::Body for Body<B> {
@@ -143,6 +160,9 @@ impl<B: InnerBody> http_body::Body for Body<B> {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        if let Some(block) = self.blocks.pop_front() {
+            return Poll::Ready(Some(Ok(Frame::data(block))));
+        }
         if !self.data.is_empty() {
             return Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut self.data)))));
         }
@@ -157,7 +177,8 @@ impl<B: InnerBody> http_body::Body for Body<B> {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.data.is_empty()
+        self.blocks.is_empty()
+            && self.data.is_empty()
             && self.trailers.is_empty()
             && self.rest.as_ref().is_none_or(B::is_end_stream)
     }
@@ -168,8 +189,8 @@ impl<B: InnerBody> http_body::Body for Body<B> {
             .rest
             .as_ref()
             .map_or(self.trailers.is_empty().then_some(0), |rest| rest.size_hint().exact());
-        rest.map(|rest| SizeHint::with_exact(rest.saturating_add(self.data.len() as u64)))
-            .unwrap_or_default()
+        let held = self.blocks.len() * Blocks::SIZE + self.data.len();
+        rest.map(|rest| SizeHint::with_exact(rest.saturating_add(held as u64))).unwrap_or_default()
     }
 }
 

@@ -20,7 +20,7 @@ use crate::{
     upkeep,
 };
 
-/// The large bodies that are fingerprinted at once. JSON takes up to six times its size for that.
+/// The large bodies that are fingerprinted at once. JSON takes up to eight times its size for that.
 const MAX_HASHERS: usize = 2;
 /// The answers that may wait for the store to come back.
 const MAX_UNRECORDED_BYTES: usize = 256 << 20;

@@ -158,7 +158,7 @@ async fn take_in<B: InnerBody>(
     let scope = (guard.scope)(head).ok_or(Refusal::ScopeMissing)?;
     guard.memory.check()?;
     let (body, memory) = receive(guard, body).await?;
-    let data = body.whole().ok_or(Refusal::BodyTooLarge)?.0.clone();
+    let data = body.whole_in_pieces().ok_or(Refusal::BodyTooLarge)?;
     Ok((Keyed::new(guard, head, (key, &scope), (data, memory)).await?, body))
 }
 

@@ -7,8 +7,8 @@ use http::{HeaderValue, Uri, request::Parts};
 use stormless_core::Key;
 
 use crate::{
-    admission::Reserved, answer::Summary, builder::Shared, fingerprint::Subject, refusal::Refusal,
-    scope::Scope, store::KeyId,
+    admission::Reserved, answer::Summary, body, builder::Shared, fingerprint::Subject,
+    refusal::Refusal, scope::Scope, store::KeyId,
 };
 
 /// A larger body is hashed off the runtime's threads.
@@ -27,7 +27,8 @@ pub(crate) struct Keyed {
 /// A body, and the memory that it counts against.
 #[derive(Clone)]
 struct Content {
-    data: Bytes,
+    /// In pieces, which are joined only while they are hashed.
+    data: Vec<Bytes>,
     _memory: Arc<Reserved>,
 }
 
@@ -36,7 +37,7 @@ impl Keyed {
         guard: &Shared,
         head: &Parts,
         (key, scope): (&Key, &Scope),
-        (data, memory): (Bytes, Reserved),
+        (data, memory): (Vec<Bytes>, Reserved),
     ) -> Result<Self, Refusal> {
         let (subject, content) = (Subject::of(head), Content { data, _memory: Arc::new(memory) });
         let fingerprint =
@@ -65,15 +66,15 @@ impl Keyed {
 
 /// None only if the runtime is shutting down.
 async fn fingerprint(guard: &Shared, subject: &Subject, content: &Content) -> Option<String> {
-    if content.data.len() <= INLINE_HASH_LIMIT {
-        return Some(subject.fingerprint(&content.data));
+    if content.data.iter().map(Bytes::len).sum::<usize>() <= INLINE_HASH_LIMIT {
+        return Some(subject.fingerprint(&body::join(&content.data)));
     }
     // The place and the memory stay taken until the hash is done, even if the caller leaves.
     let place = guard.hashers.clone().acquire_owned().await;
     let (subject, content) = (subject.clone(), content.clone());
     let hash = move || {
         let (_place, content) = (place, content);
-        subject.fingerprint(&content.data)
+        subject.fingerprint(&body::join(&content.data))
     };
     tokio::task::spawn_blocking(hash).await.ok()
 }

@@ -178,7 +178,7 @@ async fn capture<S: InnerService<B>, B: InnerBody>(
     let body = Body::read(body, guard.settings.max_stored_body, count)
         .await
         .map_err(|_| Refusal::RunFailed)?;
-    Ok(Ran::Answered(Response::from_parts(head, body.counted(memory))))
+    Ok(Ran::Answered(Response::from_parts(head, body.joined().counted(memory))))
 }
 
 /// Whether an answer holds whatever became of other copies of its request.

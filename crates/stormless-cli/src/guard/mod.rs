@@ -265,7 +265,8 @@ pub fn run(args: Args) -> Result<Exit, Usage> {
     args.contract.check()?;
     let _log = args.log.start_for_sidecar();
     crate::block_on(args.serving.threads(), async {
-        let mut service = Service::new(&url, &args.network.over(Network::default()))?;
+        let has_hop = matches!(args.contract.retrying_hop, Some(Side::Behind | Side::Both));
+        let mut service = Service::new(&url, &args.network.over(Network::default()), has_hop)?;
         if args.service_keepalive == Switch::Off {
             let key_header = args.contract.key_header.as_ref();
             service

@@ -37,14 +37,17 @@ pub struct Service {
     client: Client<Sent>,
     /// A write with this header gets a connection of its own.
     unpooled_key: Option<HeaderName>,
+    /// Whether a hop stands before the service that may refuse a stream which it has passed on.
+    has_retrying_hop: bool,
 }
 
 impl Service {
-    pub fn new(url: &BaseUrl, network: &Network) -> Result<Self, Usage> {
+    pub fn new(url: &BaseUrl, network: &Network, has_retrying_hop: bool) -> Result<Self, Usage> {
         Ok(Self {
             gateway: Arc::new(Gateway::new(url)?.keeping_host()),
             client: Client::beside(url, network)?,
             unpooled_key: None,
+            has_retrying_hop,
         })
     }
 
@@ -84,7 +87,9 @@ impl Service {
                     "upstream-failed",
                     "The upstream gave no answer",
                 );
-                own_answer(problem.with("detail", error.fault().to_string()), probe.revoke())
+                let is_hops_word = self.has_retrying_hop && error.fault() == Fault::StreamRefused;
+                let is_unsent = probe.revoke() && !is_hops_word;
+                own_answer(problem.with("detail", error.fault().to_string()), is_unsent)
             }
         }
     }

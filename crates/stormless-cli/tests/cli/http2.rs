@@ -34,3 +34,29 @@ async fn a_connection_that_is_full_of_streams_does_not_hold_a_write_up() {
     assert_eq!(server.connection_count(), 1);
     assert_eq!((proxy.post("/").await.status, server.connection_count()), (201, 2));
 }
+
+#[tokio::test]
+async fn an_upload_that_outlives_its_response_still_counts_as_a_stream() {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    // It allows one stream, answers at once, and then neither reads the body nor resets the stream.
+    tokio::spawn(async move {
+        while let Ok((socket, _)) = listener.accept().await {
+            tokio::spawn(async move {
+                let mut settings = h2::server::Builder::new();
+                let handshake = settings.max_concurrent_streams(1).handshake::<_, &[u8]>(socket);
+                let (mut connection, mut unread) = (handshake.await.unwrap(), Vec::new());
+                while let Some(Ok((request, mut sender))) = connection.accept().await {
+                    let refusal = http::Response::builder().status(401).body(()).unwrap();
+                    unread.push((request, sender.send_response(refusal, true)));
+                }
+            });
+        }
+    });
+    let proxy = Proxy::to_url(&url, &["--protocol", "http2", "--deadline", "3s"]).await;
+    for _ in 0..3 {
+        let head = "POST / HTTP/1.1\r\ncontent-length: 100000\r\n\r\n";
+        let mut caller = proxy.raw(format!("{head}{}", "x".repeat(100_000))).await;
+        assert_eq!(caller.read_through("\r\n").await.trim(), "HTTP/1.1 401 Unauthorized");
+    }
+}

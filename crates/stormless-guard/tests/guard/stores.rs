@@ -87,6 +87,8 @@ enum Flaw {
     ReclaimsUnknownKeys,
     /// Not a flaw that conformance forbids: the first claims are stored, and their replies lost.
     LosesReplies(u32),
+    /// Nor this: the first claims fail, and are stored ten minutes later.
+    StoresLate(u32),
 }
 
 #[derive(Clone)]
@@ -109,6 +111,14 @@ impl Store for Flawed {
             }
             (Flaw::LosesReplies(count), _) if self.2.fetch_add(1, SeqCst) < count => {
                 self.0.claim(claim).await.and(Err(StoreError::disconnected("lost")))
+            }
+            (Flaw::StoresLate(count), _) if self.2.fetch_add(1, SeqCst) < count => {
+                let (store, claim) = (self.0.clone(), claim.clone());
+                tokio::spawn(async move {
+                    tokio::time::sleep(ms(600_000)).await;
+                    store.claim(&claim).await
+                });
+                Err(StoreError::new("it is busy"))
             }
             _ => self.0.claim(claim).await,
         }
@@ -177,6 +187,21 @@ async fn a_claim_whose_reply_was_lost_runs_once_or_is_released() {
         tokio::time::sleep(ms(1000)).await;
         assert_eq!(([first, rig.post("k").await], rig.runs()), (expected.map(String::from), 1));
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn claims_that_are_stored_long_after_they_failed_are_withdrawn() {
+    let store = flawed(Flaw::StoresLate(1000));
+    let rig = Rig::new(Guard::builder(store.clone(), anyone), |_, _| async { reply(201, "x") });
+    for key in 0..1000 {
+        assert_eq!(rig.post(&key.to_string()).await, "503 store-unavailable proof");
+    }
+    tokio::time::sleep(ms(600_001)).await;
+    assert_eq!(store.list(true, None).await.unwrap().ids.len(), 1000);
+    // A retry does not have to wait for the sweep.
+    assert_eq!(rig.post("7").await, "201 x");
+    tokio::time::sleep(ms(6000)).await;
+    assert_eq!((store.list(true, None).await.unwrap().ids.len(), rig.runs()), (0, 1));
 }
 
 /// Writes `STORMLESS_TEST_KEYS` keys through a guard, and waits in silence until `count` finds none.

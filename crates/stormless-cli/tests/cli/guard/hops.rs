@@ -141,3 +141,17 @@ async fn beside_a_retrying_hop_only_a_success_speaks_for_every_copy_of_a_write()
         assert!(!verdict(&guard.get("/").await).contains("unknown"));
     }
 }
+
+#[tokio::test]
+async fn a_retrying_hop_may_refuse_a_stream_that_it_has_passed_on() {
+    let refusing = || server([Step::refuse_stream()]);
+    for (lines, outcome) in [("", "failed"), ("retrying_hop = true", "unknown")] {
+        let ended = send(&refusing(), "k", &format!("protocol = 'http2'\n{lines}")).await;
+        assert!(ended.contains(outcome), "{ended}");
+    }
+    for (flag, marks) in [("--anonymous", "proof"), ("--retrying-hop=behind", "unknown final")] {
+        let (keys, hop) = (Keys::new(Kind::Memory).await, refusing());
+        let guard = keys.guard(&hop, &["--protocol", "http2", flag]).await;
+        assert_eq!(keys.post(&guard, "k").await, format!("502 upstream-failed {marks}"));
+    }
+}

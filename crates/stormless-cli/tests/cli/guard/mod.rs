@@ -4,6 +4,7 @@ mod cases;
 mod crashes;
 mod doubtful_answers;
 mod hops;
+mod keepalive;
 mod lost_keys;
 mod reconciling;
 mod redirects;

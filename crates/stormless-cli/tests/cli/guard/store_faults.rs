@@ -1,12 +1,14 @@
 //! A guard whose store is killed, paused, silent, locked, full, or behind a pooler.
 
-use std::time::Instant;
+use std::{convert::Infallible, time::Instant};
 
 use stormless_faults::{Server, Step};
+use stormless_guard::{Guard, scope::Scope, store::PostgresStore};
 use tokio::{task::JoinSet, time::sleep};
+use tower::{Layer, ServiceExt};
 
 use super::{
-    rig::{Keys, Kind, on_servers},
+    rig::{Keys, on_servers},
     settling::{ask, json},
 };
 use crate::support::{
@@ -229,6 +231,37 @@ async fn postgres_works_through_pgbouncer_and_under_any_default_isolation() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL and PgBouncer: run .ci/with-stores"]
+async fn a_guard_in_one_transaction_works_through_pgbouncer_and_replaces_silent_connections() {
+    let flags = ["-c", "default_transaction_isolation=repeatable read"];
+    let mut store = StoreServer::start_with(Engine::Postgres, "512m", &flags).await;
+    let (_pgbouncer, pooled) = pgbouncer(&mut store, "").await;
+    for url in [pooled, store.url()] {
+        let keys = PostgresStore::connect(&url).await.unwrap();
+        let guard = Guard::in_transaction(keys, |_: &_| Some(Scope::anonymous())).build();
+        let service = guard.layer(tower::service_fn(|_| async {
+            Ok::<_, Infallible>(http::Response::new(String::new()))
+        }));
+        let post = |key: u64| {
+            let request = http::Request::post("/").header("idempotency-key", key);
+            let sent = service.clone().oneshot(request.body(String::new()).unwrap());
+            async { sent.await.unwrap().status().as_u16() }
+        };
+        let first = fastrand::u64(..1 << 60);
+        let copies: JoinSet<_> = (0..200).map(|number| post(first + number / 5)).collect();
+        let statuses = copies.join_all().await;
+        assert!(statuses.iter().all(|status| [200, 409].contains(status)), "{statuses:?}");
+
+        store.silence();
+        let started = Instant::now();
+        while post(fastrand::u64(..)).await != 200 {
+            assert!(started.elapsed() < ms(15_000));
+            sleep(ms(50)).await;
+        }
+    }
+}
+
+#[tokio::test]
 #[ignore = "needs PostgreSQL: run .ci/with-stores"]
 async fn a_locked_table_draws_no_more_connections_than_documented() {
     let store = StoreServer::start(Engine::Postgres).await;
@@ -275,22 +308,5 @@ async fn a_full_sqlite_disk_recovers_once_its_keys_expire() {
             sleep(ms(500)).await;
         }
         until_serving(&keys, &guard).await;
-    }
-}
-
-#[tokio::test]
-async fn without_keepalive_each_keyed_write_has_a_connection_of_its_own() {
-    for (switch, expected) in [("on", 1), ("off", 4)] {
-        let (keys, service) = (Keys::new(Kind::Memory).await, created());
-        let guard = keys.guard(&service, &["--service-keepalive", switch]).await;
-        for name in ["a", "b", "c"] {
-            guard.get("/").await;
-            keys.post(&guard, name).await;
-        }
-        let requests = service.requests();
-        let connections: std::collections::HashSet<_> =
-            requests.iter().map(|request| request.connection()).collect();
-        // A busy machine can make the guard drop a connection that it would otherwise reuse.
-        assert!((expected..expected + 3).contains(&connections.len()), "{switch}: {connections:?}");
     }
 }

@@ -87,10 +87,15 @@ impl Process {
         self.child.try_wait().unwrap().is_none()
     }
 
+    /// Sends the server alone `signal`.
+    pub fn tell(&self, signal: Signal) {
+        let _ = kill_process(Pid::from_child(&self.child), signal);
+    }
+
     /// Sends the server alone `signal`, and waits for its end.
     pub async fn stop(&mut self, signal: Signal) {
         if self.is_running() {
-            let _ = kill_process(Pid::from_child(&self.child), signal);
+            self.tell(signal);
         }
         while self.is_running() {
             sleep(ms(1)).await;
