@@ -292,7 +292,7 @@ async fn a_full_sqlite_disk_recovers_once_its_keys_expire() {
         return eprintln!("skipped, as this user may not mount a file system");
     }
     let keys = Keys::at(&store.url());
-    let service = server([Step::status(201).header("x-padding", &"x".repeat(30_000))]);
+    let service = server([Step::status(201).header("x-padding", "x".repeat(30_000))]);
     let guard = keys.guard(&service, &["--retention", "6s", "--admin", "0"]).await;
     for _ in 0..2 {
         let mut count = 0;
