@@ -115,10 +115,11 @@ async fn route<S: InnerService<B>, B: InnerBody>(
             let supervisor = guard.keeper.supervisor();
             let look = || supervisor.store().get(&keyed.id);
             if let Ok(Some(record)) = supervisor.run("look a key up", look).await
-                // Whether this one holds depends on what the store may have lost.
-                && record.state != State::Cancelled
                 && redirect::followed_by(&keyed.summary, &record).is_none()
             {
+                if let Some(first_sent) = loss::first_sent(&head.headers) {
+                    unless_lost(guard, &keyed, Claimed::Taken(record.clone()), first_sent).await?;
+                }
                 return answer_from(guard, &keyed, record);
             }
             guard.turns.wait(deadline).await?
