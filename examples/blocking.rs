@@ -6,7 +6,8 @@
 //! ```
 
 use std::{
-    io::{self, Read, Write},
+    io,
+    io::{Read, Write},
     net::{SocketAddr, TcpStream},
     time::Duration,
 };

@@ -5,7 +5,10 @@
 use std::time::{Duration, UNIX_EPOCH};
 
 use http::{HeaderMap, HeaderValue};
-use stormless_core::{date, hint, time::FOREVER, wire};
+use stormless_core::{
+    http::{date, hint, wire},
+    time::FOREVER,
+};
 
 const NAMES: [&str; 12] = [
     "date",

@@ -3,7 +3,7 @@
 #![no_main]
 
 use serde_json::Value as Json;
-use stormless_core::json::{Pointer, Value};
+use stormless_core::http::json::{Pointer, Value};
 
 libfuzzer_sys::fuzz_target!(|input: &str| {
     let [place, value, document] = input.splitn(3, '\n').collect::<Vec<_>>()[..] else { return };

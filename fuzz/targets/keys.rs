@@ -6,7 +6,7 @@
 mod key;
 
 use http::{HeaderMap, HeaderValue};
-use stormless_core::{Key, wire::IDEMPOTENCY_KEY};
+use stormless_core::{__private::KeyInternals, Key, http::wire::IDEMPOTENCY_KEY};
 
 fn at_guard(line: HeaderValue) -> Option<Key> {
     key::read(&HeaderMap::from_iter([(IDEMPOTENCY_KEY, line)]), &IDEMPOTENCY_KEY).ok()?

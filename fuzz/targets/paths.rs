@@ -4,8 +4,8 @@
 
 use http::Method;
 use stormless_core::{
-    Config, Endpoint, Safety, Upstream, path,
-    routes::{self, Routes, Target},
+    Config, Endpoint, Safety, Upstream, routing,
+    routing::{Routes, Target, path},
 };
 
 libfuzzer_sys::fuzz_target!(|input: &str| {
@@ -16,7 +16,7 @@ libfuzzer_sys::fuzz_target!(|input: &str| {
 
     let endpoints: Vec<_> =
         lines.map(|path| Endpoint::new(Method::POST, path).safety(Safety::Key)).collect();
-    let are_all_fit = routes::refusals(&endpoints).iter().all(Option::is_none);
+    let are_all_fit = routing::refusals(&endpoints).iter().all(Option::is_none);
     let upstream = Upstream::new("orders", "http://orders.example/v1");
     let upstream = endpoints.into_iter().fold(upstream, Upstream::endpoint);
     let routes = Routes::new(&Config::new().upstream(upstream));

@@ -3,7 +3,7 @@
 #![no_main]
 
 use percent_encoding::percent_decode_str;
-use stormless_core::status::{Template, Values};
+use stormless_core::config::{Template, Values};
 
 libfuzzer_sys::fuzz_target!(|input: &str| {
     let [text, key, id, body] = input.splitn(4, '\n').collect::<Vec<_>>()[..] else { return };

@@ -5,7 +5,8 @@
 
 use std::{
     error::Error,
-    io::{self, Write},
+    io,
+    io::Write,
     process::Stdio,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,

@@ -7,9 +7,11 @@ use std::{
 
 use stormless::{Config, Jitter, Policy};
 use stormless_core::{
-    date,
-    file::values::{Count, Limit, Size, Status, Wait, check_backoff},
-    upstream::{Network, Protocol},
+    config::{
+        file::values::{Count, Limit, Size, Status, Wait, check_backoff},
+        network::{Network, Protocol},
+    },
+    http::date,
 };
 
 use crate::exit::Usage;

@@ -1,9 +1,6 @@
 //! Whether reports are coloured.
 
-use std::{
-    env,
-    io::{self, IsTerminal},
-};
+use std::{env, io, io::IsTerminal};
 
 /// Only on a terminal that can show it, and never against `NO_COLOR`.
 pub fn on_stdout() -> bool {

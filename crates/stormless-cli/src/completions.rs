@@ -1,6 +1,6 @@
 //! `stormless completions`: a shell's completion script.
 
-use std::io::{self, Write};
+use std::{io, io::Write};
 
 use clap::{Arg, Command, ValueHint};
 

@@ -2,7 +2,7 @@
 
 use std::{fmt, io};
 
-use stormless_core::file::mask_url;
+use stormless_core::config::file::mask_url;
 
 pub const HELP: &str = "\
 Exit codes:

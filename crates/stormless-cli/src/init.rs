@@ -2,15 +2,18 @@
 
 use std::{
     fmt::Display,
-    fs::{self, File},
-    io::{self, Write},
+    fs,
+    fs::File,
+    io,
+    io::Write,
     path::{Path, PathBuf},
 };
 
-use stormless_core::upstream::BaseUrl;
+use stormless_core::config::url::BaseUrl;
 use stormless_inventory::{
     draft::{Draft, STARTER},
-    openapi::{self, Api},
+    openapi,
+    openapi::Api,
 };
 
 use crate::{

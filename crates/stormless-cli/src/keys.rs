@@ -1,26 +1,23 @@
 //! `stormless keys`: looks at a guard's keys, and settles the unknown ones.
 
-use std::{
-    collections::HashSet,
-    ffi::OsString,
-    io::{self, Write},
-    time::SystemTime,
-};
+use std::{collections::HashSet, ffi::OsString, io, io::Write, time::SystemTime};
 
 use clap::{Subcommand, ValueEnum};
 use http::{HeaderMap, Response, StatusCode};
 use serde_json::{Value, json};
 use stormless_core::{
-    Key, date,
-    file::values::{Count, Limit, Wait},
-    status::Found,
+    Key, call,
+    call::Found,
+    config::file::values::{Count, Limit, Wait},
+    http::date,
 };
 use stormless_guard::{
-    keys::{self, Entry, Resolution},
+    keys,
+    keys::{Entry, Resolution},
     scope::Scope,
     store::{KeyId, Store},
 };
-use stormless_net::BoxError;
+use stormless_sidecar::BoxError;
 
 use crate::{
     exit::{Exit, Usage},
@@ -224,7 +221,7 @@ async fn carry_out(job: Job<'_>, store: &dyn Store) -> Result<(Value, String), B
         Job::Resolve(id, resolution) => {
             let state = match &resolution {
                 Resolution::Applied { answer, .. } => {
-                    if Found::of_stored_status(answer.status().as_u16()) != Found::Applied {
+                    if call::judge_stored_status(answer.status().as_u16()) != Found::Applied {
                         log::say(format_args!(
                             "stormless: only a 2xx or a 303 tells callers that their write happened; this answer will not"
                         ));

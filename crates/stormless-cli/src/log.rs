@@ -1,9 +1,6 @@
 //! What the command writes to stderr.
 
-use std::{
-    fmt,
-    io::{self, Write},
-};
+use std::{fmt, io, io::Write};
 
 use clap::ValueEnum;
 use tracing::{Event, Subscriber, field::Field, level_filters::LevelFilter};

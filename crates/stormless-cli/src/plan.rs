@@ -3,16 +3,17 @@
 use std::{
     collections::BTreeMap,
     fs::File,
-    io::{self, BufRead, BufReader, BufWriter, Read, Write},
+    io,
+    io::{BufRead, BufReader, BufWriter, Read, Write},
     path::PathBuf,
 };
 
 use serde_json::{Value, json, value::RawValue};
 use stormless::{Safety, StopReason};
 use stormless_core::{
-    backoff,
-    file::{nearest, values::MethodName},
-    rule::{Situation, decide},
+    call::rule::{Situation, decide},
+    config::file::{nearest, values::MethodName},
+    control::backoff,
 };
 
 use crate::{

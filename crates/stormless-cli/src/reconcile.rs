@@ -1,19 +1,17 @@
 //! `stormless reconcile`: settles a write after its call has ended.
 
-use std::{
-    io::{self, Write},
-    time::SystemTime,
-};
+use std::{io, io::Write, time::SystemTime};
 
 use http::Method;
 use stormless::{Found, Key, Outcome, Overrides, Report, StatusCheck, StopReason, UnknownWrite};
-use stormless_net::client::Client;
+use stormless_sidecar::client::Client;
 use tower::Layer;
 
 use crate::{
     args::{ConfigArgs, NetworkArgs, PolicyArgs, parse_first_sent},
     exit::{Exit, Usage},
-    log::{self, LogArgs},
+    log,
+    log::LogArgs,
     send::{Hop, KeyArgs, Payload, RequestArgs, engine_for_one_call},
 };
 
@@ -86,7 +84,7 @@ pub fn run(mut args: Args) -> Result<Exit, Usage> {
         write = write.key(text.parse::<Key>().map_err(|error| Usage::of("--key", error))?);
     }
     if let Some(data) = args.request.body() {
-        hop.payload = Payload::open(data, route.contract.limits.with(&policy).replay_limit)?;
+        hop.payload = Payload::open(data, route.contract.policy.with(&policy).replay_limit)?;
     }
     let network = args.network.over(hop.network(&config, engine.routes()));
     let mut request = hop.request();

@@ -4,8 +4,8 @@ use std::{net::SocketAddr, num::NonZero, time::Duration};
 
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 use metrics_util::MetricKindMask;
-use stormless_core::file::values::{Count, Limit, Listen, Wait};
-use stormless_net::{
+use stormless_core::config::file::values::{Count, Limit, Listen, Wait};
+use stormless_sidecar::{
     admin::Admin,
     server::{Limits, Port, Server},
     signals::Signals,

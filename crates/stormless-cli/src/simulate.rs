@@ -1,16 +1,14 @@
 //! `stormless simulate`: compares retry policies in a simulated incident.
 
-use std::{
-    io::{self, Write},
-    path::PathBuf,
-};
+use std::{io, io::Write, path::PathBuf};
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use indicatif::{ProgressBar, ProgressStyle};
 use stormless::Safety;
 use stormless_core::{
-    file::values::{Limit, MethodName, Wait},
-    routes::{Route, Routes, UNLISTED},
+    __private::ConfigInternals,
+    config::file::values::{Limit, MethodName, Wait},
+    routing::{Route, Routes, UNLISTED},
 };
 use stormless_lab::simulate::{Options, Scenario, Study, Subject};
 
@@ -179,31 +177,31 @@ fn save(flag: &str, file: Option<Destination>, text: impl Fn() -> String) -> io:
 impl Args {
     /// The contract and the policy that `--upstream` and `--endpoint` choose.
     fn route<'a>(&self, routes: &'a Routes) -> Result<Route<'a>, Usage> {
-        let sites = match &self.upstream {
+        let upstreams = match &self.upstream {
             Some(name) => {
-                vec![routes.listed_site(name).map_err(|why| Usage::of("--upstream", why))?]
+                vec![routes.listed_upstream(name).map_err(|why| Usage::of("--upstream", why))?]
             }
-            None => routes.sites().iter().collect(),
+            None => routes.upstreams().iter().collect(),
         };
         let found: Vec<_> = match &self.endpoint {
-            None => sites.iter().map(|site| site.unlisted_route(Safety::Key)).collect(),
+            None => upstreams.iter().map(|site| site.unlisted_route(Safety::Key)).collect(),
             Some(endpoint) => {
                 let wrong =
                     || Usage::of("--endpoint", "expected a method and a path: 'POST /orders'");
                 let (method, path) = endpoint.trim().split_once(' ').ok_or_else(wrong)?;
                 let MethodName(method) = method.parse().map_err(|_| wrong())?;
-                let routes = sites.iter().map(|site| site.route(&method, path.trim()));
+                let routes = upstreams.iter().map(|site| site.route(&method, path.trim()));
                 routes.filter(|route| route.contract.name.is_some()).collect()
             }
         };
         match found[..] {
             [route] => Ok(route),
             [] if self.endpoint.is_none() => {
-                Ok(routes.site_named(UNLISTED).unlisted_route(Safety::Key))
+                Ok(routes.upstream_named(UNLISTED).unlisted_route(Safety::Key))
             }
             [] => Err(Usage::of("--endpoint", "the configuration lists no such endpoint")),
             _ => {
-                let names: Vec<_> = found.iter().map(|route| &*route.site.name).collect();
+                let names: Vec<_> = found.iter().map(|route| &*route.upstream.name).collect();
                 Err(Usage::new(format!("choose one of {names:?} with --upstream")))
             }
         }

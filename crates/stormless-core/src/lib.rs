@@ -3,51 +3,40 @@
 //!
 //! **This crate is internal.** Depend on `stormless`, which re-exports the types that are kept
 //! stable. Everything else here may change in any release.
+//!
+//! | Module | Answers |
+//! |---|---|
+//! | [`config`] | What has the user stated about upstreams and endpoints? |
+//! | [`routing`] | Which contract applies to this request? |
+//! | [`http`](mod@self::http) | What do these headers and this body say? |
+//! | [`transport`] | What happened in this attempt? |
+//! | [`control`] | May the upstream be given another attempt now? |
+//! | [`call`] | What does this call do next, and how does it end? |
 
-pub mod backoff;
+#[doc(hidden)]
+pub mod __private;
 pub mod call;
-pub mod contract;
-pub mod date;
-pub mod dialect;
-#[cfg(feature = "config")]
-pub mod file;
-pub mod hint;
-pub mod json;
-mod key;
-mod key_terms;
-mod outcome;
-pub mod path;
-pub mod policy;
-#[cfg(feature = "config")]
-mod presets;
-#[cfg(feature = "problem")]
-pub mod problem;
-pub mod routes;
-pub mod rule;
-pub mod signal;
-pub mod status;
-pub mod storm;
-pub mod terms;
+pub mod config;
+pub mod control;
+pub mod http;
+pub mod routing;
 pub mod time;
-mod transport;
-pub mod upstream;
-pub mod wire;
+pub mod transport;
 
-mod config;
-mod config_error;
-
-pub use backoff::Jitter;
-pub use config::Config;
-pub use config_error::ConfigError;
-pub use contract::{Endpoint, Safety};
-pub use key::{InvalidKey, Key};
-pub use key_terms::{Concurrent, KeyScope, KeyTerms};
-pub use outcome::{Outcome, StopReason};
-pub use policy::Policy;
 #[cfg(feature = "config")]
-pub use presets::Preset;
-pub use signal::{Fault, Signal};
-pub use status::StatusCheck;
-pub use storm::{Breaker, Budget, InFlightLimit, SharedPause};
-pub use transport::{Probe, Purpose, TransportError};
-pub use upstream::Upstream;
+pub use self::config::presets::Preset;
+pub use self::{
+    call::{Outcome, StopReason},
+    config::{
+        endpoint::{Endpoint, Safety},
+        error::ConfigError,
+        key_terms::{Concurrent, KeyScope, KeyTerms},
+        policy::Policy,
+        root::Config,
+        status_check::StatusCheck,
+        upstream::Upstream,
+    },
+    control::{Breaker, Budget, InFlightLimit, SharedPause, backoff::Jitter},
+    http::key::{InvalidKey, Key},
+    transport::{Fault, Probe, Purpose, Signal, TransportError},
+};

@@ -5,7 +5,7 @@ use bytes::{Buf, BufMut, Bytes};
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode, header, request, response};
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
-use stormless_core::{Key, status::Found, wire};
+use stormless_core::{Key, call, call::Found, http::wire};
 
 use crate::{Body, scope::Scope};
 
@@ -168,7 +168,7 @@ impl Answer {
 
     /// What it says about its write.
     pub(crate) fn effect(&self) -> Found {
-        let found = Found::of_stored_status(self.status.as_u16());
+        let found = call::judge_stored_status(self.status.as_u16());
         // An outcome means that the service has relayed the answer to a call of its own. That call's
         // refusal does not say what the service had done by then.
         let is_relayed = wire::has(&self.headers, &wire::OUTCOME);

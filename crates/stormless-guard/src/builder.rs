@@ -7,7 +7,7 @@ use std::{
 };
 
 use http::{HeaderName, Method, request::Parts};
-use stormless_core::{time::FOREVER, wire};
+use stormless_core::{http::wire, time::FOREVER};
 use tokio::sync::{Semaphore, watch};
 use tracing::Instrument;
 

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::SystemTime};
 
 use bytes::Bytes;
 use http::{HeaderValue, Request, Response, request::Parts};
-use stormless_core::{Key, time::FOREVER, wire};
+use stormless_core::{Key, http::wire, time::FOREVER};
 use tokio::time::{Instant, timeout};
 
 use crate::{
@@ -17,11 +17,13 @@ use crate::{
     key,
     keyed::Keyed,
     layer::InnerService,
-    loss,
-    observe::{self, TARGET},
-    redirect::{self, Followed},
+    loss, observe,
+    observe::TARGET,
+    redirect,
+    redirect::Followed,
     refusal::Refusal,
-    run::{self, Run},
+    run,
+    run::Run,
     status,
     store::{Claim, Kind, Record, State, Token},
 };

@@ -1,7 +1,7 @@
 //! Reads the key of a request.
 
 use http::{HeaderMap, HeaderName};
-use stormless_core::Key;
+use stormless_core::{__private::KeyInternals, Key};
 
 /// The request has two keys, or one that is not 1 to 255 visible ASCII characters.
 #[derive(Debug, PartialEq)]
@@ -37,7 +37,7 @@ pub(crate) fn of_text(text: &str) -> Result<Key, Malformed> {
 
 #[cfg(test)]
 mod tests {
-    use stormless_core::wire::IDEMPOTENCY_KEY;
+    use stormless_core::http::wire::IDEMPOTENCY_KEY;
 
     use super::*;
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http::{HeaderValue, Uri, request::Parts};
-use stormless_core::Key;
+use stormless_core::{__private::KeyInternals, Key};
 
 use crate::{
     admission::Reserved, answer::Summary, body, builder::Shared, fingerprint::Subject,

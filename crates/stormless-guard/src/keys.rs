@@ -7,7 +7,7 @@ use std::{
 
 use bytes::Bytes;
 use http::{HeaderMap, Response, StatusCode};
-use stormless_core::{status::Found, wire};
+use stormless_core::{call::Found, http::wire};
 
 use crate::{
     answer::{Answer, Summary},

@@ -3,7 +3,7 @@
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use http::HeaderMap;
-use stormless_core::{date, wire};
+use stormless_core::http::{date, wire};
 
 use crate::{builder::Shared, refusal::Refusal};
 

@@ -1,7 +1,7 @@
 //! The answers that the guard gives by itself.
 
 use http::{HeaderMap, HeaderValue, Response, StatusCode, header};
-use stormless_core::{problem::Problem, wire};
+use stormless_core::http::{problem::Problem, wire};
 
 use crate::{Body, NotApplied};
 

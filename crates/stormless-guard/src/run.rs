@@ -9,7 +9,7 @@ use std::{
 };
 
 use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header};
-use stormless_core::wire;
+use stormless_core::http::wire;
 use tokio::time::{Instant, timeout};
 
 use crate::{
@@ -22,7 +22,8 @@ use crate::{
     hold::{Hold, Settled, Settlement},
     keyed::Keyed,
     layer::InnerService,
-    observe::{self, TARGET},
+    observe,
+    observe::TARGET,
     redirect,
     refusal::{Refusal, mark_final, mark_unknown},
     store::Token,

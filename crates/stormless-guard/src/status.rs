@@ -3,14 +3,15 @@
 use http::{HeaderValue, Method, Response, StatusCode, header, request::Parts};
 use percent_encoding::percent_decode_str;
 use serde_json::json;
-use stormless_core::{Key, status::Found, wire};
+use stormless_core::{__private::KeyInternals, Key, call::Found, http::wire};
 
 use crate::{
     Body,
     answer::{Answer, Summary, masked},
     builder::Shared,
     hold::Seen,
-    key::{self, Malformed},
+    key,
+    key::Malformed,
     loss, observe,
     refusal::Refusal,
     store::{Claim, State, Token},

@@ -5,14 +5,10 @@ use std::{
     time::Duration,
 };
 
-use stormless_core::date;
+use stormless_core::http::date;
 use tokio::time::sleep;
 
-use crate::{
-    builder::Shared,
-    keys::PURGE_BATCH,
-    observe::{self, TARGET},
-};
+use crate::{builder::Shared, keys::PURGE_BATCH, observe, observe::TARGET};
 
 const MAX_PURGE_INTERVAL: Duration = Duration::from_secs(30);
 const HISTORY_INTERVAL: Duration = Duration::from_secs(5);

@@ -7,9 +7,10 @@ use std::{
 
 use indexmap::IndexMap;
 use stormless_core::{
-    Config, ConfigError, Endpoint, Safety, Upstream, file,
-    routes::{self, Routes},
-    upstream::BaseUrl,
+    Config, ConfigError, Endpoint, Safety, Upstream,
+    config::{file, url::BaseUrl},
+    routing,
+    routing::Routes,
 };
 
 use crate::{
@@ -200,7 +201,7 @@ impl<'a> Entry<'a> {
 fn fit(entries: &mut [Entry<'_>]) -> Result<(), ConfigError> {
     let endpoints: Vec<_> = entries.iter().map(Entry::endpoint).collect();
     let (mut upstream, mut by_name) = (Upstream::named("draft"), HashMap::new());
-    for (index, refusal) in routes::refusals(&endpoints).into_iter().enumerate() {
+    for (index, refusal) in routing::refusals(&endpoints).into_iter().enumerate() {
         let entry = &mut entries[index];
         if refusal.is_none() {
             upstream = upstream.endpoint(entry.endpoint());
@@ -212,7 +213,7 @@ fn fit(entries: &mut [Entry<'_>]) -> Result<(), ConfigError> {
     for index in 0..entries.len() {
         let entry = &entries[index];
         let (method, keys, name) = (&entry.operation.method, &entry.operation.keys, entry.name());
-        let route = routes.site_named("draft").route(method, &template::sample(&entry.path));
+        let route = routes.upstream_named("draft").route(method, &template::sample(&entry.path));
         let Some(reached) = route.contract.name.as_deref().and_then(|name| by_name.get(name))
         else {
             continue;
@@ -277,7 +278,7 @@ mod tests {
         let routes = Routes::new(&config).unwrap();
         let is_repeated = |path: &String| {
             let request = template::sample(&template::from_openapi(path));
-            routes.sites()[0].route(&Method::POST, &request).safety != Safety::Never
+            routes.upstreams()[0].route(&Method::POST, &request).safety != Safety::Never
         };
         let keyless = paths.iter().filter(|(_, has_key)| !has_key);
         keyless.map(|(path, _)| path.clone()).filter(is_repeated).collect()

@@ -5,7 +5,8 @@ use std::{
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, Wake, Waker},
-    thread::{self, Thread},
+    thread,
+    thread::Thread,
     time::Instant,
 };
 

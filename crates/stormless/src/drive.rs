@@ -4,9 +4,8 @@ use std::time::{Duration, Instant, SystemTime};
 
 use http::StatusCode;
 use stormless_core::{
-    call::{Ask, Call, Driver, Next, Step, Turn},
-    status::{Found, Sighting},
-    storm::Storm,
+    call::{Ask, Call, CheckResult, Driver, Found, Next, Step, Turn},
+    control::UpstreamState,
 };
 
 use crate::{
@@ -78,15 +77,15 @@ pub(crate) struct Tried {
 
 /// What one status check brought.
 pub(crate) struct Checked<R> {
-    pub seen: Sighting,
+    pub seen: CheckResult,
     pub status: Option<StatusCode>,
     pub error: Option<TransportError>,
     /// What the caller gets if the call ends `applied`.
     pub confirmation: Option<Box<R>>,
 }
 
-impl<R> From<Sighting> for Checked<R> {
-    fn from(seen: Sighting) -> Self {
+impl<R> From<CheckResult> for Checked<R> {
+    fn from(seen: CheckResult) -> Self {
         Self { seen, status: None, error: None, confirmation: None }
     }
 }
@@ -141,7 +140,7 @@ impl<F: Face> Driver for Asked<'_, F> {
 /// and nothing more is sent.
 pub(crate) async fn drive<F: Face>(
     plan: &Plan<'_>,
-    storm: &Storm,
+    storm: &UpstreamState,
     identity: &mut Identity,
     face: &mut F,
     reply: &mut Option<F::Reply>,
@@ -171,7 +170,7 @@ pub(crate) async fn drive<F: Face>(
                 let checked = Box::pin(face.check(ask, now)).await;
                 let began = std::mem::replace(&mut now, F::Clock::now());
                 call.record_check(now, &checked.seen, &mut Asked(plan.engine, face));
-                let Checked { seen: Sighting { found, .. }, status, error, .. } = checked;
+                let Checked { seen: CheckResult { found, .. }, status, error, .. } = checked;
                 let record = CheckRecord {
                     found,
                     status,

@@ -10,8 +10,8 @@ use std::{
 };
 
 use stormless_core::{
-    routes::{Routes, Site},
-    storm::Storm,
+    control::UpstreamState,
+    routing::{ResolvedUpstream, Routes},
 };
 
 use crate::{
@@ -45,8 +45,8 @@ pub struct Engine(pub(crate) Arc<Shared>);
 
 pub(crate) struct Shared {
     pub routes: Routes,
-    /// One for each of `routes.sites()`.
-    storms: Vec<Storm>,
+    /// One for each of `routes.upstreams()`.
+    storms: Vec<UpstreamState>,
     unlisted: Arc<Unlisted>,
     pub memory: Memory,
     pub hooks: Hooks,
@@ -57,7 +57,7 @@ pub(crate) struct Shared {
 }
 
 /// By the hash of the origin, with the time of its first call.
-type Unlisted = RwLock<HashMap<u64, (Arc<Storm>, Instant)>>;
+type Unlisted = RwLock<HashMap<u64, (Arc<UpstreamState>, Instant)>>;
 
 /// Builds an [`Engine`] with more than a configuration.
 #[derive(Debug)]
@@ -105,16 +105,19 @@ impl Engine {
     /// As [`Engine::new`].
     pub fn reconfigured(&self, config: Config) -> Result<Self, ConfigError> {
         let (old, routes) = (&*self.0, Routes::new(&config)?);
-        let storm = |site: &Site| {
-            let before = old.routes.site_named(&site.name);
+        let storm = |site: &ResolvedUpstream| {
+            let before = old.routes.upstream_named(&site.name);
             let kept = before
                 .index
                 .filter(|_| before.url == site.url)
                 .and_then(|index| old.storms.get(index));
-            kept.map_or_else(|| Storm::new(&site.storm), |storm| storm.under(&site.storm))
+            kept.map_or_else(
+                || UpstreamState::new(&site.control),
+                |storm| storm.under(&site.control),
+            )
         };
         Ok(Self::of(Shared {
-            storms: routes.sites().iter().map(storm).collect(),
+            storms: routes.upstreams().iter().map(storm).collect(),
             routes,
             unlisted: old.unlisted.clone(),
             memory: old.memory.clone(),
@@ -138,7 +141,7 @@ impl Engine {
             meter::describe();
             self.0
                 .routes
-                .sites()
+                .upstreams()
                 .iter()
                 .zip(&self.0.storms)
                 .for_each(|(site, storm)| meter::state(site, storm));
@@ -172,7 +175,7 @@ impl Default for Engine {
 
 impl fmt::Debug for Engine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let names: Vec<_> = self.0.routes.sites().iter().map(|site| &site.name).collect();
+        let names: Vec<_> = self.0.routes.upstreams().iter().map(|site| &site.name).collect();
         f.debug_struct("Engine").field("upstreams", &names).finish_non_exhaustive()
     }
 }
@@ -242,7 +245,11 @@ impl EngineBuilder {
     pub fn build(self) -> Result<Engine, ConfigError> {
         let routes = Routes::new(&self.config)?;
         Ok(Engine::of(Shared {
-            storms: routes.sites().iter().map(|site| Storm::new(&site.storm)).collect(),
+            storms: routes
+                .upstreams()
+                .iter()
+                .map(|site| UpstreamState::new(&site.control))
+                .collect(),
             routes,
             unlisted: Arc::default(),
             memory: Memory::new(self.max_buffered),
@@ -257,14 +264,14 @@ impl EngineBuilder {
 
 /// An upstream's storm control, borrowed where the engine keeps it for good.
 pub(crate) enum StormRef<'a> {
-    Listed(&'a Storm),
-    Unlisted(Arc<Storm>),
+    Listed(&'a UpstreamState),
+    Unlisted(Arc<UpstreamState>),
 }
 
 impl Deref for StormRef<'_> {
-    type Target = Storm;
+    type Target = UpstreamState;
 
-    fn deref(&self) -> &Storm {
+    fn deref(&self) -> &UpstreamState {
         match self {
             Self::Listed(storm) => storm,
             Self::Unlisted(storm) => storm,
@@ -274,7 +281,7 @@ impl Deref for StormRef<'_> {
 
 impl Shared {
     /// The storm control of `site`. Upstreams that are not listed are told apart by `origin`.
-    pub(crate) fn storm(&self, site: &Site, origin: impl Hash) -> StormRef<'_> {
+    pub(crate) fn storm(&self, site: &ResolvedUpstream, origin: impl Hash) -> StormRef<'_> {
         if let Some(storm) = site.index.and_then(|index| self.storms.get(index)) {
             return StormRef::Listed(storm);
         }
@@ -301,7 +308,7 @@ impl Shared {
         StormRef::Unlisted(
             table
                 .entry(origin)
-                .or_insert_with(|| (Arc::new(Storm::new(&site.storm)), now))
+                .or_insert_with(|| (Arc::new(UpstreamState::new(&site.control)), now))
                 .0
                 .clone(),
         )

@@ -5,6 +5,8 @@ use std::{
     sync::{Mutex, PoisonError},
 };
 
+use stormless_core::__private::TransportErrorInternals;
+
 use crate::{BoxError, Key, Outcome, Report};
 
 /// A call that ended `unknown`, or that `failed` with no response to show. For an

@@ -2,7 +2,7 @@
 
 use std::{fs::File, io::Read, path::Path};
 
-use stormless_core::file;
+use stormless_core::config::file;
 
 use crate::{Config, ConfigError};
 

@@ -4,7 +4,7 @@ use std::{fmt, pin::Pin, sync::Arc, time::SystemTime};
 
 use bytes::Bytes;
 use http::{Extensions, HeaderMap, HeaderValue, Method, StatusCode, Uri};
-use stormless_core::{dialect::Dialect, signal};
+use stormless_core::{config::dialect::Dialect, transport};
 
 use crate::{BoxError, Signal, observe::Names};
 
@@ -20,7 +20,7 @@ pub(crate) struct Hooks {
 impl Hooks {
     /// The signal for a response's head. `attempt_id` is the one that can be echoed as proof.
     pub(crate) fn read(&self, head: &ResponseHead<'_>, attempt_id: Option<&HeaderValue>) -> Signal {
-        let signal = signal::read_head(head.status, head.headers, attempt_id, SystemTime::now);
+        let signal = transport::read_head(head.status, head.headers, attempt_id, SystemTime::now);
         let signal = head.dialect.read(signal, head.headers);
         self.classifiers.iter().fold(signal, |signal, classify| classify(head, signal))
     }

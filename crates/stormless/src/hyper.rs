@@ -37,6 +37,7 @@ use hyper_util::client::legacy::{
     Client,
     connect::{Connect, capture_connection},
 };
+use stormless_core::__private::ProbeInternals;
 use tower_service::Service;
 
 use crate::{BoxError, Probe, RequestBody, TransportError, exchange::hyper_error::diagnose};

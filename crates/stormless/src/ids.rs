@@ -7,6 +7,7 @@ use std::{
 };
 
 use http::HeaderValue;
+use stormless_core::__private::KeyInternals;
 
 use crate::Key;
 

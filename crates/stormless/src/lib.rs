@@ -64,7 +64,7 @@ pub use report::{AttemptRecord, CheckRecord, Report, ResponseExt};
 #[doc(inline)]
 pub use stormless_core::Preset;
 #[doc(inline)]
-pub use stormless_core::status::Found;
+pub use stormless_core::call::Found;
 #[doc(inline)]
 pub use stormless_core::{
     Breaker, Budget, Concurrent, Config, ConfigError, Endpoint, Fault, InFlightLimit, InvalidKey,

@@ -8,14 +8,13 @@ use std::{
 
 use http::{HeaderValue, Method};
 use stormless_core::{
+    __private::{KeyInternals, KeyTermsInternals, StatusCheckInternals},
     KeyTerms,
-    call::Call,
-    date,
-    policy::Limits,
-    routes::Route,
-    status::{Checking, Template},
-    storm::Storm,
-    terms::Terms,
+    call::{Call, CallParams},
+    config::{CheckKind, Template, policy::ResolvedPolicy},
+    control::UpstreamState,
+    http::date,
+    routing::Route,
     time::later,
 };
 
@@ -31,10 +30,10 @@ pub(crate) struct Plan<'a> {
     pub engine: &'a Shared,
     pub route: Route<'a>,
     pub overrides: &'a Overrides,
-    pub limits: Layered<'a, Limits>,
+    pub limits: Layered<'a, ResolvedPolicy>,
     pub key: Layered<'a, KeyTerms>,
     /// How the write is looked up, if the face can do that.
-    pub checking: Option<Checking>,
+    pub checking: Option<CheckKind>,
     /// Whether the caller chose the key.
     is_key_given: bool,
     /// When the call began, if it has already waited for its body.
@@ -64,7 +63,7 @@ impl<'a> Plan<'a> {
     pub(crate) fn new(engine: &'a Shared, mut route: Route<'a>, overrides: &'a Overrides) -> Self {
         let contract = route.contract;
         route.safety = overrides.safety.unwrap_or(route.safety);
-        let limits = overrides.policy.as_ref().map(|layer| Box::new(contract.limits.with(layer)));
+        let limits = overrides.policy.as_ref().map(|layer| Box::new(contract.policy.with(layer)));
         let key = overrides
             .key_retention
             .map(|retention| Box::new(contract.key.clone().retention(retention)));
@@ -72,7 +71,7 @@ impl<'a> Plan<'a> {
             engine,
             route,
             overrides,
-            limits: limits.map_or(Layered::Stated(&contract.limits), Layered::Overridden),
+            limits: limits.map_or(Layered::Stated(&contract.policy), Layered::Overridden),
             key: key.map_or(Layered::Stated(&contract.key), Layered::Overridden),
             checking: None,
             is_key_given: false,
@@ -95,7 +94,7 @@ impl<'a> Plan<'a> {
             self.overrides.status_check.as_deref().or(self.route.status_check)?,
             self.route.safety,
         );
-        let applies = if check.checking() == Checking::Guard {
+        let applies = if check.kind() == CheckKind::Guard {
             safety == Safety::Key
         } else {
             safety.is_write()
@@ -163,18 +162,18 @@ impl<'a> Plan<'a> {
         self.overrides.no_later_than.map_or(deadline, |at| at.min(deadline))
     }
 
-    pub(crate) fn start<'c>(&'c self, storm: &'c Storm, now: Instant) -> Call<'c> {
-        let terms = Terms {
+    pub(crate) fn start<'c>(&'c self, storm: &'c UpstreamState, now: Instant) -> Call<'c> {
+        let terms = CallParams {
             safety: self.route.safety,
             key: &self.key,
             not_applied: self.route.not_applied,
-            retrying_hop: self.route.site.retrying_hop,
+            retrying_hop: self.route.upstream.retrying_hop,
             is_key_given: self.is_key_given,
             limits: &self.limits,
         };
         let mut call = Call::new(terms, storm, now, self.deadline(now));
         if let Some(first_sent) = self.overrides.first_sent {
-            call.take_up(first_sent.elapsed().unwrap_or_default());
+            call.resume(first_sent.elapsed().unwrap_or_default());
         }
         if let Some(checking) = self.checking {
             call.check_with(checking);

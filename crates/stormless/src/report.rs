@@ -7,7 +7,7 @@ use std::{
 };
 
 use http::{HeaderName, HeaderValue, StatusCode};
-use stormless_core::{call::Ending, status::Found};
+use stormless_core::call::{Ending, Found};
 
 use crate::{Key, Outcome, Safety, Signal, StopReason, TransportError};
 

@@ -35,7 +35,7 @@ use std::{
 
 use http::{Extensions, HeaderMap, Request, Response, Uri, request::Parts};
 use http_body::Body;
-use stormless_core::routes::{Origin, Target};
+use stormless_core::routing::{Origin, Target};
 use tower_layer::Layer;
 use tower_service::Service;
 
@@ -43,7 +43,8 @@ use crate::{
     BoxError, ConfigError, Engine, Error, Overrides, Report, RequestBody, ResponseBody,
     UnknownWrite,
     drive::Ended,
-    exchange::{self, Aside, Client, Failure, Message, Sendable},
+    exchange,
+    exchange::{Aside, Client, Failure, Message, Sendable},
     overrides::NO_OVERRIDES,
 };
 
@@ -71,7 +72,7 @@ impl RetryLayer {
     ///
     /// If the configuration has no upstream of that name.
     pub fn upstream(self, name: &str) -> Result<Self, ConfigError> {
-        Ok(Self { home: self.engine.0.routes.listed_site(name)?.index, ..self })
+        Ok(Self { home: self.engine.0.routes.listed_upstream(name)?.index, ..self })
     }
 
     /// Reads the last response, if its length is known and up to `limit` bytes, inside the attempt, so that a

@@ -9,7 +9,7 @@ mod proxy;
 mod servers;
 mod sqlite;
 
-use std::io::{self, Write};
+use std::{io, io::Write};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 

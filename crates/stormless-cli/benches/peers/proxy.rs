@@ -3,8 +3,8 @@
 use stormless_lab::report::{Align, Table};
 
 use crate::{
-    ROUNDS, Result,
-    load::{self, Requests},
+    ROUNDS, Result, load,
+    load::Requests,
     median,
     process::{Bench, OTHER_CORE, OWN_CORE},
     ratio,

@@ -2,7 +2,8 @@
 //! doing the two bare steps.
 
 use std::{
-    io::{self, Read, Write},
+    io,
+    io::{Read, Write},
     net::{TcpListener, TcpStream},
     sync::{
         Arc,
@@ -14,8 +15,8 @@ use std::{
 use stormless_lab::report::{Align, Table, thousands};
 
 use crate::{
-    ROUNDS, Result,
-    load::{self, CONNECTIONS, Requests, word_after},
+    ROUNDS, Result, load,
+    load::{CONNECTIONS, Requests, word_after},
     median,
     process::{Bench, on, output},
     ratio,

@@ -6,8 +6,8 @@ use rusqlite::Connection;
 use stormless_lab::report::{Align, Table, thousands};
 
 use crate::{
-    ROUNDS, Result,
-    load::{self, Requests},
+    ROUNDS, Result, load,
+    load::Requests,
     median,
     process::{Bench, Process},
     ratio,

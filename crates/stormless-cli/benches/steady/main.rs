@@ -14,11 +14,7 @@ mod sidecar;
 mod soak;
 mod transfers;
 
-use std::{
-    error::Error,
-    io::{self, Write},
-    time::Duration,
-};
+use std::{error::Error, io, io::Write, time::Duration};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use stormless_lab::report::{Align, Table};

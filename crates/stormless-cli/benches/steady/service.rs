@@ -19,10 +19,7 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, StatusCode};
 use tokio::{net::TcpSocket, time::sleep};
 
-use crate::{
-    Result,
-    pattern::{self, Pattern},
-};
+use crate::{Result, pattern, pattern::Pattern};
 
 /// Longer than it takes to make every call of a crowd.
 const BUSY_SECONDS: &str = "20";

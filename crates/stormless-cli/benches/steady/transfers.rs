@@ -5,8 +5,8 @@ use http_body_util::BodyExt;
 use hyper_util::{client::legacy::Client, rt::TokioExecutor};
 
 use crate::{
-    Findings, Result, mib,
-    pattern::{self, Pattern},
+    Findings, Result, mib, pattern,
+    pattern::Pattern,
     service::Service,
     sidecar::{BOTH, Setup, Sidecar},
 };

@@ -6,11 +6,12 @@ mod terminal;
 
 use std::{
     fs::File,
-    io::{self, Read, Write},
+    io,
+    io::{Read, Write},
     path::{Path, PathBuf},
 };
 
-use stormless_core::file::{self, values::MethodName};
+use stormless_core::config::{file, file::values::MethodName};
 use stormless_inventory::{
     check::{Drift, Explanation, Inventory, Report, Row, Severity},
     text::{count, duration},

@@ -2,22 +2,21 @@
 
 mod server;
 
-use std::{
-    ffi::OsString,
-    io::{self, Write},
-    path::PathBuf,
-    time::Duration,
-};
+use std::{ffi::OsString, io, io::Write, path::PathBuf, time::Duration};
 
 use http::HeaderName;
 use indicatif::{ProgressBar, ProgressStyle};
 use stormless::Config;
 use stormless_core::{
-    file::values::{Header, Limit},
-    wire,
+    __private::ConfigInternals,
+    config::file::values::{Header, Limit},
+    http::wire,
 };
-use stormless_lab::drill::{self, Check, Findings, Overall, client::Command, server::Target};
-use stormless_net::signals::Signals;
+use stormless_lab::{
+    drill,
+    drill::{Check, Findings, Overall, client::Command, server::Target},
+};
+use stormless_sidecar::signals::Signals;
 
 use self::server::ServerArgs;
 use crate::{

@@ -4,12 +4,11 @@ use std::{ffi::OsString, time::Duration};
 
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri, header};
 use stormless_core::{
-    file::values::MethodName,
+    config::{file::values::MethodName, network::Network, url::BaseUrl},
     time::FOREVER,
-    upstream::{BaseUrl, Network},
 };
 use stormless_lab::drill::server::{MAX_WRITES, Target, WRITES};
-use stormless_net::client::basic_auth;
+use stormless_sidecar::client::basic_auth;
 use url::{Position, Url};
 
 use crate::{

@@ -13,16 +13,15 @@ use http::Request;
 use http_body_util::{Either, Full};
 use stormless_core::{
     TransportError,
-    file::values::{Listen, MethodName},
-    path,
-    upstream::{BaseUrl, Network},
+    config::{
+        file::values::{Listen, MethodName},
+        network::Network,
+        url::BaseUrl,
+    },
+    routing::path,
 };
 use stormless_faults::{Proxy, ProxyBuilder};
-use stormless_net::{
-    client::Client,
-    forward::{self, Gateway},
-    signals::Signals,
-};
+use stormless_sidecar::{client::Client, forward, forward::Gateway, signals::Signals};
 use tower::ServiceExt;
 
 use crate::{

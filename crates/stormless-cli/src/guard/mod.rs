@@ -7,16 +7,19 @@ use std::{io::Write, sync::Arc};
 
 use http::{HeaderName, request::Parts};
 use stormless_core::{
-    file::values::{Count, Header, Limit, Listen, MethodName, Size, Wait, Whole},
-    upstream::{BaseUrl, Network},
-    wire,
+    config::{
+        file::values::{Count, Header, Limit, Listen, MethodName, Size, Wait, Whole},
+        network::Network,
+        url::BaseUrl,
+    },
+    http::wire,
 };
 use stormless_guard::{
-    Guard, GuardBuilder, RetryingHop,
-    scope::{self, Scope},
+    Guard, GuardBuilder, RetryingHop, scope,
+    scope::Scope,
     store::{PostgresStore, Store},
 };
-use stormless_net::signals::Signals;
+use stormless_sidecar::signals::Signals;
 use tower::Layer;
 
 use self::{late_store::LateStore, service::Service};
@@ -24,7 +27,8 @@ use crate::{
     args::NetworkArgs,
     exit::{Exit, Usage},
     log::LogArgs,
-    sidecar::{self, ServingArgs},
+    sidecar,
+    sidecar::ServingArgs,
     store::StoreName,
 };
 

@@ -13,14 +13,16 @@ use http::{HeaderName, Request, Response, StatusCode};
 use http_body_util::{Either, Full};
 use hyper::body::Incoming;
 use stormless_core::{
+    __private::ProbeInternals,
     Fault, Probe, TransportError,
-    upstream::{BaseUrl, Network},
+    config::{network::Network, url::BaseUrl},
 };
 use stormless_guard::{Body, InDoubt, NotApplied};
-use stormless_net::{
+use stormless_sidecar::{
     Problem,
     client::{Client, ClientBody, OwnConnection},
-    forward::{self, Gateway, Relayed},
+    forward,
+    forward::{Gateway, Relayed},
 };
 use tower::ServiceExt;
 

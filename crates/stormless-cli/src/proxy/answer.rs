@@ -2,8 +2,11 @@
 
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
 use stormless::{Fault, Key, Outcome, Report, StopReason};
-use stormless_core::{date, wire};
-use stormless_net::Problem;
+use stormless_core::{
+    __private::KeyInternals,
+    http::{date, wire},
+};
+use stormless_sidecar::Problem;
 
 /// The answer to a call that has no response to show.
 pub fn problem(report: &Report) -> Problem {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use stormless::Engine;
-use stormless_net::server::{Limits, Server};
+use stormless_sidecar::server::{Limits, Server};
 
 use super::{
     layout::Door,

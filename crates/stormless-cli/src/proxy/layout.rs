@@ -5,8 +5,9 @@ use std::net::{Ipv4Addr, SocketAddr};
 use http::Method;
 use stormless::{Config, Upstream};
 use stormless_core::{
-    routes::{Origin, Routes, Target},
-    upstream::{BaseUrl, Network},
+    __private::{ConfigInternals, UpstreamInternals},
+    config::{network::Network, url::BaseUrl},
+    routing::{Origin, Routes, Target},
 };
 
 use super::Args;
@@ -55,7 +56,7 @@ impl Layout {
         let doors = if let Some((text, url)) = url {
             // The file's contracts hold for this URL too, wherever the file has one that covers it.
             let target = Target { origin: Some(Origin::of(&url)), home: None, path: url.path() };
-            let listed = Routes::new(&config)?.route(&Method::GET, target).site.index;
+            let listed = Routes::new(&config)?.route(&Method::GET, target).upstream.index;
             let index = listed.unwrap_or_else(|| {
                 let name = url.authority().to_string();
                 let is_taken = upstreams.iter().any(|upstream| upstream.name() == name);

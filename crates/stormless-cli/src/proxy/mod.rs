@@ -9,8 +9,8 @@ use std::{sync::Arc, time::Duration};
 
 use arc_swap::ArcSwap;
 use stormless::Engine;
-use stormless_core::file::values::{Listen, Size};
-use stormless_net::signals::{Asked, Signals};
+use stormless_core::config::file::values::{Listen, Size};
+use stormless_sidecar::signals::{Asked, Signals};
 
 use self::{doors::Doors, layout::Layout};
 use crate::{

@@ -18,11 +18,12 @@ use stormless::{
     Engine, Overrides, RequestBody, ResponseBody,
     tower::{Disassembled, RetryLayer},
 };
-use stormless_core::{time::later, wire};
-use stormless_net::{
+use stormless_core::{http::wire, time::later};
+use stormless_sidecar::{
     Problem,
     client::{Client, ClientBody},
-    forward::{self, Gateway, Relayed, Tunnel},
+    forward,
+    forward::{Gateway, Relayed, Tunnel},
 };
 use tower::Service;
 
@@ -88,7 +89,7 @@ impl Forwarder {
             gateway: Gateway::new(&door.url)?,
             should_retry: engine
                 .routes()
-                .site_named(&door.upstream)
+                .upstream_named(&door.upstream)
                 .dialect
                 .should_retry_header
                 .clone(),

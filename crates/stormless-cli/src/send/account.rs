@@ -1,16 +1,12 @@
 //! How `send` ended: its exit code, its last words and the file of `--report`.
 
-use std::{
-    fmt,
-    io::{self, Write},
-    time::SystemTime,
-};
+use std::{fmt, io, io::Write, time::SystemTime};
 
 use http::StatusCode;
 use serde_json::{Value, json};
 use stormless::{AttemptRecord, CheckRecord, Key, Outcome, Report, StopReason};
-use stormless_core::{date, time::millis};
-use stormless_net::BoxError;
+use stormless_core::{__private::ProbeInternals, http::date, time::millis};
+use stormless_sidecar::BoxError;
 
 use super::{advice::Advice, files::Destination, transport::Witness};
 use crate::exit::Exit;

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use http::{StatusCode, header};
 use stormless::{AttemptRecord, Key, Report, Safety, StatusCheck, StopReason};
-use stormless_core::{routes::Route, status::Template};
+use stormless_core::{__private::StatusCheckInternals, config::Template, routing::Route};
 
 use super::{Args, Hop};
 use crate::log;

@@ -1,8 +1,10 @@
 //! Files that are written whole or not at all.
 
 use std::{
-    fs::{self, File},
-    io::{self, Seek, Write},
+    fs,
+    fs::File,
+    io,
+    io::{Seek, Write},
     path::{Path, PathBuf},
 };
 

@@ -18,11 +18,13 @@ use http::{Method, Response, StatusCode};
 use stormless::{
     Config, Engine, KeyTerms, Outcome, Overrides, Policy, Report, ResponseExt, Safety, StatusCheck,
 };
-use stormless_core::{file::values::Limit, time::later, upstream::Network, wire};
-use stormless_net::{
-    client::Client,
-    signals::{self, Signals},
+use stormless_core::{
+    __private::{KeyInternals, KeyTermsInternals},
+    config::{file::values::Limit, network::Network},
+    http::wire,
+    time::later,
 };
+use stormless_sidecar::{client::Client, signals, signals::Signals};
 use tower::{Layer, ServiceExt};
 use tracing::level_filters::LevelFilter;
 
@@ -39,7 +41,8 @@ pub use self::{
 };
 use crate::{
     args::{ConfigArgs, NetworkArgs, PolicyArgs, parse_first_sent},
-    exit::{self, Exit, Usage},
+    exit,
+    exit::{Exit, Usage},
     log::LogArgs,
 };
 
@@ -184,7 +187,7 @@ pub fn run(mut args: Args) -> Result<Exit, Usage> {
     let config = args.config.load()?;
     let engine = engine_for_one_call(&config)?;
     let route = hop.route(engine.routes());
-    let limits = route.contract.limits.with(&policy);
+    let limits = route.contract.policy.with(&policy);
 
     let safety = args.contract.safety(route.safety);
     let overrides = args.contract.apply(&mut hop, &route.contract.key, safety)?;

@@ -1,7 +1,8 @@
 //! Writes the last response out.
 
 use std::{
-    io::{self, Write},
+    io,
+    io::Write,
     path::Path,
     sync::{Arc, Mutex, PoisonError},
 };
@@ -9,7 +10,7 @@ use std::{
 use http::Response;
 use http_body_util::BodyExt;
 use stormless::Outcome;
-use stormless_net::BoxError;
+use stormless_sidecar::BoxError;
 use tokio::io::AsyncWriteExt;
 
 use super::{

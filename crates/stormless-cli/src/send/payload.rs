@@ -3,7 +3,8 @@
 use std::{
     ffi::OsStr,
     fs::File,
-    io::{self, Read},
+    io,
+    io::Read,
     pin::Pin,
     task::{Context, Poll, ready},
 };

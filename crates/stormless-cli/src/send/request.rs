@@ -6,12 +6,12 @@ use http::{
     HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, Uri, header,
 };
 use stormless_core::{
+    __private::{ConfigInternals, UpstreamInternals},
     Config, Upstream,
-    file::values::MethodName,
-    routes::{Origin, Route, Routes, Target},
-    upstream::{BaseUrl, Network},
+    config::{file::values::MethodName, network::Network, url::BaseUrl},
+    routing::{Origin, Route, Routes, Target},
 };
-use stormless_net::client::basic_auth;
+use stormless_sidecar::client::basic_auth;
 use url::{Position, Url};
 
 use super::payload::Payload;
@@ -132,7 +132,7 @@ impl Hop {
             upstream.network().listen.is_some_and(|listen| Origin::of(&self.origin).is_at(listen))
         };
         let upstream = config.upstreams().iter().find(is_its_proxy);
-        let is_listed = self.route(routes).site.index.is_some();
+        let is_listed = self.route(routes).upstream.index.is_some();
         let Some(base) = upstream.and_then(Upstream::base_url).filter(|_| !is_listed) else {
             return Ok(self);
         };
@@ -156,7 +156,8 @@ impl Hop {
 
     /// The settings that the configuration has for connections to this request's upstream.
     pub fn network(&self, config: &Config, routes: &Routes) -> Network {
-        let listed = self.route(routes).site.index.and_then(|index| config.upstreams().get(index));
+        let listed =
+            self.route(routes).upstream.index.and_then(|index| config.upstreams().get(index));
         listed.map(|upstream| upstream.network().clone()).unwrap_or_default()
     }
 

@@ -12,8 +12,13 @@ use http::{Request, Response};
 use http_body::Body as _;
 use http_body_util::{BodyExt, Either, Empty};
 use stormless::{Fault, Key, Probe, RequestBody, ResponseBody, TransportError};
-use stormless_core::{Purpose, time::FOREVER, wire};
-use stormless_net::client::{Client, ClientBody};
+use stormless_core::{
+    __private::{ProbeInternals, TransportErrorInternals},
+    Purpose,
+    http::wire,
+    time::FOREVER,
+};
+use stormless_sidecar::client::{Client, ClientBody};
 use tokio::io::AsyncWriteExt;
 use tower::{Service, ServiceExt};
 

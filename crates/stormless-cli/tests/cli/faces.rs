@@ -1,7 +1,8 @@
 //! One table of scenarios, run against every face of the engine on real sockets.
 
 use std::{
-    io::{self, Read, Write},
+    io,
+    io::{Read, Write},
     net::{SocketAddr, TcpStream},
 };
 

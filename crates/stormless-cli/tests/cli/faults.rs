@@ -88,7 +88,7 @@ async fn retry_after_comes_in_seconds_or_as_a_date() {
     assert_eq!(proxy.get("/").await.header("retry-after"), Some("2"));
     let now = SystemTime::now();
     let date =
-        stormless_core::date::parse(proxy.get("/").await.header("retry-after").unwrap(), now);
+        stormless_core::http::date::parse(proxy.get("/").await.header("retry-after").unwrap(), now);
     assert!((3600..3630).contains(&date.unwrap().duration_since(now).unwrap().as_secs()));
     assert!(proxy.get("/").await.header("retry-after").unwrap().contains("9999"));
     assert_eq!(proxy.get("/").await.header("retry-after"), None);

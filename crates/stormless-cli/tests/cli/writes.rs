@@ -2,7 +2,7 @@
 
 use std::time::{Instant, SystemTime};
 
-use stormless_core::date;
+use stormless_core::http::date;
 use stormless_faults::{Server, Step};
 
 use crate::support::{Proxy, Sandbox, closed, contract, keyed, lines_of, ms, send, server, until};

@@ -122,7 +122,7 @@ impl Callers {
     pub async fn reconcile(&self, write: &Write, path: &str, first_sent: SystemTime) -> Verdict {
         let url = format!("{}{path}", self.urls.0);
         if self.adapter == Adapter::Send {
-            let time = stormless_core::date::format(first_sent);
+            let time = stormless_core::http::date::format(first_sent);
             let mut command = self.command("reconcile", write, &url);
             let ran = command.args(["--cancel", "--first-sent", &time]).output().await.unwrap();
             let outcome = match ran.status.code() {

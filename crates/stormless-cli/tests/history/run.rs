@@ -23,7 +23,8 @@ use crate::{
     service::Service,
     store_faults,
     store_server::StoreServer,
-    writes::{self, Protection, Write, dice},
+    writes,
+    writes::{Protection, Write, dice},
 };
 
 /// Longer than a request can be held up, by the network, a frozen process and the service together.

@@ -3,7 +3,11 @@
 //! A driver asks [`Call::next`] what to do, and tells [`Call::record`] what each attempt brought,
 //! and [`Call::record_check`] what each status check did.
 
-mod inquiry;
+mod check_result;
+mod outcome;
+mod params;
+pub mod rule;
+mod status_check;
 
 use std::{
     task::Waker,
@@ -12,13 +16,17 @@ use std::{
 
 use http::StatusCode;
 
-pub use self::inquiry::Ask;
-use self::inquiry::{Inquiry, Setback};
+use self::status_check::{Inquiry, Setback};
+pub use self::{
+    check_result::{CheckResult, Found, judge_stored_status, read_check},
+    outcome::{Outcome, StopReason},
+    params::{ASSUMED_RETENTION, CallParams},
+    status_check::Ask,
+};
 use crate::{
-    Outcome, Safety, Signal, StopReason, backoff,
-    rule::{self, Situation},
-    storm::{Place, Storm},
-    terms::{Terms, Verdict},
+    Safety, Signal,
+    call::{params::Verdict, rule::Situation},
+    control::{LimiterPermit, UpstreamState, backoff},
     time::later,
 };
 
@@ -91,8 +99,8 @@ pub struct Ending {
 /// in-flight limit.
 #[derive(Debug)]
 pub struct Call<'a> {
-    terms: Terms<'a>,
-    storm: &'a Storm,
+    terms: CallParams<'a>,
+    storm: &'a UpstreamState,
     started: Instant,
     deadline: Instant,
     /// How long before `started` the write was first sent.
@@ -104,7 +112,7 @@ pub struct Call<'a> {
     wake: Instant,
     barred_until: Option<Instant>,
     previous_jitter: Duration,
-    place: Option<Place>,
+    place: Option<LimiterPermit>,
     is_trial: bool,
     /// Whether the present attempt has time enough for a timeout to be the upstream's fault.
     has_fair_time: bool,
@@ -115,7 +123,12 @@ pub struct Call<'a> {
 
 impl<'a> Call<'a> {
     /// A call that starts at `now` and must end by `deadline`.
-    pub fn new(terms: Terms<'a>, storm: &'a Storm, now: Instant, deadline: Instant) -> Self {
+    pub fn new(
+        terms: CallParams<'a>,
+        storm: &'a UpstreamState,
+        now: Instant,
+        deadline: Instant,
+    ) -> Self {
         Self {
             terms,
             storm,
@@ -138,7 +151,7 @@ impl<'a> Call<'a> {
     }
 
     /// Makes this call take up a write that ended `unknown` and was first sent `age` ago.
-    pub fn take_up(&mut self, age: Duration) {
+    pub fn resume(&mut self, age: Duration) {
         self.arrived = true;
         self.age = age;
     }
@@ -177,8 +190,8 @@ impl<'a> Call<'a> {
 
     /// Whether a queued call's turn has come. If not, `waker` is woken when it does.
     pub fn has_turn(&self, waker: &Waker) -> bool {
-        let queued = self.storm.gate.as_ref().zip(self.place.as_ref());
-        queued.is_none_or(|(gate, place)| gate.has_turn(place, Some(waker)))
+        let queued = self.storm.limiter.as_ref().zip(self.place.as_ref());
+        queued.is_none_or(|(limiter, place)| limiter.has_turn(place, Some(waker)))
     }
 
     /// Everything is checked afresh after each wait, as any of it may have changed.
@@ -239,10 +252,10 @@ impl<'a> Call<'a> {
 
     /// Takes a place under the in-flight limit, and says whether its turn has come.
     fn pass_gate(&mut self) -> Result<bool, StopReason> {
-        let Some(gate) = &self.storm.gate else { return Ok(true) };
+        let Some(limiter) = &self.storm.limiter else { return Ok(true) };
         let place =
-            self.place.take().or_else(|| gate.enter()).ok_or(StopReason::TooManyInFlight)?;
-        Ok(gate.has_turn(self.place.insert(place), None))
+            self.place.take().or_else(|| limiter.enter()).ok_or(StopReason::TooManyInFlight)?;
+        Ok(limiter.has_turn(self.place.insert(place), None))
     }
 
     /// Takes in what the attempt that ended at `now` brought.
@@ -308,12 +321,12 @@ impl<'a> Call<'a> {
     /// circuit.
     fn tell_the_others(&mut self, now: Instant, signal: &Signal, driver: &impl Driver) {
         if let (Some(StatusCode::TOO_MANY_REQUESTS), Some(hint), false) =
-            (signal.meant_status(), signal.hint, signal.replayed)
+            (signal.effective_status(), signal.hint, signal.replayed)
         {
             self.storm.pauses.start(now, hint, |scope| driver.scope(scope));
         }
         if let Some((circuit, has_failed)) =
-            self.storm.circuit.as_ref().zip(signal.shows_ill_health(self.has_fair_time))
+            self.storm.circuit.as_ref().zip(signal.is_unhealthy(self.has_fair_time))
         {
             circuit.record(now, self.is_trial, has_failed);
         }
@@ -434,8 +447,8 @@ impl<'a> Call<'a> {
     }
 
     fn leave_gate(&mut self) {
-        if let Some((gate, place)) = self.storm.gate.as_ref().zip(self.place.take()) {
-            gate.leave(place);
+        if let Some((limiter, place)) = self.storm.limiter.as_ref().zip(self.place.take()) {
+            limiter.leave(place);
         }
     }
 }

@@ -8,8 +8,11 @@ use proptest::{
     test_runner::{Config as Cases, RngSeed},
 };
 use stormless_core::{
-    Breaker, Budget, Config, InFlightLimit, Jitter, Safety, SharedPause, file, policy::Limits,
-    routes::Routes, storm::Settings,
+    __private::{ConfigInternals, UpstreamInternals},
+    Breaker, Budget, Config, InFlightLimit, Jitter, Safety, SharedPause,
+    config::{file, policy::ResolvedPolicy},
+    control::Settings,
+    routing::Routes,
 };
 
 use crate::rig::ms;
@@ -71,16 +74,19 @@ fn assert_reads_as_full(bytes: &[u8]) {
         in_flight: Some(InFlightLimit::new(100).max_queued(0)),
         ..Settings::default()
     };
-    assert_eq!(routes.site_named("orders").storm, storm);
-    let orders = routes.site_named("orders").route(&Method::POST, "/orders");
-    let limits = orders.contract.limits;
+    assert_eq!(routes.upstream_named("orders").control, storm);
+    let orders = routes.upstream_named("orders").route(&Method::POST, "/orders");
+    let limits = orders.contract.policy;
     assert_eq!(
         (orders.safety, limits.deadline, limits.backoff.jitter),
         (Safety::Key, ms(1500), Jitter::Equal)
     );
     assert!(orders.not_applied.contains(StatusCode::TOO_MANY_REQUESTS));
-    let refunds = routes.site_named("orders").route(&Method::POST, "/refunds");
-    assert_eq!((refunds.safety, refunds.contract.limits), (Safety::StatusCheck, Limits::default()));
+    let refunds = routes.upstream_named("orders").route(&Method::POST, "/refunds");
+    assert_eq!(
+        (refunds.safety, refunds.contract.policy),
+        (Safety::StatusCheck, ResolvedPolicy::default())
+    );
 }
 
 #[test]
@@ -121,15 +127,15 @@ fn storm_control_is_switched_with_true_and_false() {
         breaker: Some(Breaker::new()),
         in_flight: None,
     };
-    assert_eq!(Routes::new(&config).unwrap().site_named("a").storm, storm);
+    assert_eq!(Routes::new(&config).unwrap().upstream_named("a").control, storm);
 }
 
 #[test]
 fn an_empty_file_is_the_defaults() {
     let routes = Routes::new(&Config::from_toml("").unwrap()).unwrap();
     assert_eq!(
-        routes.site_named("any").route(&Method::GET, "/").contract.limits,
-        Limits::default()
+        routes.upstream_named("any").route(&Method::GET, "/").contract.policy,
+        ResolvedPolicy::default()
     );
 }
 

@@ -4,10 +4,11 @@ use std::time::UNIX_EPOCH;
 
 use http::{HeaderMap, HeaderValue, StatusCode};
 use stormless_core::{
-    Budget, Concurrent, Fault, Jitter, KeyTerms, Policy,
-    Safety::{self, Idempotent, Key, Never, Read, StatusCheck},
-    Signal, signal,
-    storm::{Settings, Storm},
+    Budget, Concurrent, Fault, Jitter, KeyTerms, Policy, Safety,
+    Safety::{Idempotent, Key, Never, Read, StatusCheck},
+    Signal,
+    control::{Settings, UpstreamState},
+    transport,
 };
 
 use crate::rig::{Setup, ms, status};
@@ -20,7 +21,7 @@ fn head(code: u16, lines: &[(&'static str, &'static str)]) -> Signal {
     let headers: HeaderMap =
         lines.iter().map(|(n, v)| (n.parse().unwrap(), v.parse().unwrap())).collect();
     let id = HeaderValue::from_static("mine");
-    signal::read_head(StatusCode::from_u16(code).unwrap(), &headers, Some(&id), || UNIX_EPOCH)
+    transport::read_head(StatusCode::from_u16(code).unwrap(), &headers, Some(&id), || UNIX_EPOCH)
 }
 
 #[track_caller]
@@ -174,7 +175,7 @@ fn a_call_that_takes_up_a_write_starts_in_doubt() {
 
 #[test]
 fn a_body_that_is_gone_stops_a_retry_without_spending_a_token() {
-    let storm = Storm::new(&Settings::default());
+    let storm = UpstreamState::new(&Settings::default());
     let run = Setup { replayable: false, ..Setup::new(Idempotent) }.run_in(&storm, &[status(503)]);
     assert_eq!(run.summary(), "1 unknown body-not-replayable");
     assert_eq!(storm.budget.tokens(), Some(50.0));
@@ -182,7 +183,8 @@ fn a_body_that_is_gone_stops_a_retry_without_spending_a_token() {
 
 #[test]
 fn an_empty_budget_stops_retries_but_not_first_attempts() {
-    let storm = Storm::new(&Settings { budget: Budget::new().tokens(1), ..Settings::default() });
+    let storm =
+        UpstreamState::new(&Settings { budget: Budget::new().tokens(1), ..Settings::default() });
     let setup = Setup::new(Read);
     assert_eq!(setup.run_in(&storm, &[status(503)]).summary(), "2 failed budget-exhausted");
     assert_eq!(setup.run_in(&storm, &[status(503)]).summary(), "1 failed budget-exhausted");

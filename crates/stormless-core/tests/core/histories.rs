@@ -13,7 +13,7 @@ use proptest::{
 use stormless_core::{
     Breaker, Budget, Concurrent, Fault, InFlightLimit, Jitter, KeyTerms, Outcome, Policy, Safety,
     Signal,
-    storm::{Settings, Storm},
+    control::{Settings, UpstreamState},
 };
 
 use crate::rig::{Run, Setup, ms, status};
@@ -110,10 +110,10 @@ prop_compose! {
 
 impl History {
     fn run(&self) -> Run {
-        self.run_in(&Storm::new(&Settings::default()))
+        self.run_in(&UpstreamState::new(&Settings::default()))
     }
 
-    fn run_in(&self, storm: &Storm) -> Run {
+    fn run_in(&self, storm: &UpstreamState) -> Run {
         self.setup.run_in(storm, &self.events.iter().map(|(signal, _)| *signal).collect::<Vec<_>>())
     }
 
@@ -183,7 +183,7 @@ proptest! {
 
     #[test]
     fn storm_control_only_ever_delays_or_refuses(earlier in history(), mut history in history(), min_calls in 1..4u32) {
-        let storm = Storm::new(&Settings {
+        let storm = UpstreamState::new(&Settings {
             budget: Budget::new().tokens(3),
             breaker: Some(Breaker::new().min_calls(min_calls).open_for(ms(300))),
             in_flight: Some(InFlightLimit::new(1)),
@@ -193,7 +193,7 @@ proptest! {
         let run = history.run_in(&storm);
         history.assert_no_unprotected_repeat(&run);
         history.assert_outcome_is_exact(&run);
-        prop_assert_eq!(storm.gate.as_ref().unwrap().load(), (0, 0));
+        prop_assert_eq!(storm.limiter.as_ref().unwrap().load(), (0, 0));
     }
 
     #[test]
@@ -202,7 +202,7 @@ proptest! {
     ) {
         let names = ["retry-after", "date", "ratelimit", "retry-after-ms"];
         let headers = names.iter().zip(&values).map(|(n, v)| (n.parse().unwrap(), v.parse().unwrap()));
-        let wait = stormless_core::hint::read(&headers.collect(), std::time::UNIX_EPOCH + ms(1 << 41));
+        let wait = stormless_core::http::hint::read(&headers.collect(), std::time::UNIX_EPOCH + ms(1 << 41));
         prop_assert!(wait.is_none_or(|wait| !wait.is_zero() && wait <= stormless_core::time::FOREVER));
     }
 }

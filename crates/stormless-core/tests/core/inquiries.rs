@@ -4,20 +4,20 @@ use std::time::{Duration, Instant};
 
 use stormless_core::{
     Budget, Fault, InFlightLimit, KeyTerms, Outcome, Policy, Safety, Signal, StopReason,
-    call::{Call, Ending, Step},
-    signal,
-    status::{Checking, Found, Sighting},
-    storm::{Settings, Storm},
+    call::{Call, CheckResult, Ending, Found, Step},
+    config::CheckKind,
+    control::{Settings, UpstreamState},
+    transport,
 };
 
 use crate::rig::{Dice, Setup, ms, status};
 
 const SETTLE: Duration = ms(400);
-const BY_PATH: Checking = Checking::Status { settle: SETTLE };
+const BY_PATH: CheckKind = CheckKind::Status { settle: SETTLE };
 
 trait Service {
     fn attempt(&mut self, now: Duration) -> Signal;
-    fn check(&mut self, now: Duration, cancels: bool) -> Sighting;
+    fn check(&mut self, now: Duration, cancels: bool) -> CheckResult;
 }
 
 #[derive(Debug)]
@@ -42,16 +42,16 @@ impl Run {
 /// `look` makes it a reconciliation, and says whether that cancels.
 fn run(
     setup: &Setup,
-    how: Checking,
+    how: CheckKind,
     look: Option<bool>,
-    storm: &Storm,
+    storm: &UpstreamState,
     service: &mut impl Service,
 ) -> Run {
     let (limits, origin) = (setup.limits(), setup.origin);
     let mut dice =
         Dice { rng: fastrand::Rng::with_seed(setup.seed), replayable: setup.replayable, scope: 0 };
     let mut call = Call::new(setup.terms(&limits), storm, origin, origin + limits.deadline);
-    setup.taken_up_after.inspect(|age| call.take_up(*age));
+    setup.taken_up_after.inspect(|age| call.resume(*age));
     call.check_with(how);
     look.inspect(|cancels| call.only_look(*cancels));
     let (mut now, mut steps): (Instant, _) = (origin, Vec::new());
@@ -78,7 +78,7 @@ fn run(
 }
 
 /// Each list repeats its last.
-struct Script(Vec<Signal>, Vec<Sighting>);
+struct Script(Vec<Signal>, Vec<CheckResult>);
 
 fn next_of<T: Copy>(list: &mut Vec<T>) -> T {
     if list.len() > 1 { list.remove(0) } else { list[0] }
@@ -89,20 +89,20 @@ impl Service for Script {
         next_of(&mut self.0)
     }
 
-    fn check(&mut self, _: Duration, _: bool) -> Sighting {
+    fn check(&mut self, _: Duration, _: bool) -> CheckResult {
         next_of(&mut self.1)
     }
 }
 
 fn scripted(
     setup: &Setup,
-    how: Checking,
+    how: CheckKind,
     look: Option<bool>,
     signals: &[Signal],
     found: &[Found],
 ) -> Run {
     let mut script = Script(signals.to_vec(), found.iter().map(|found| (*found).into()).collect());
-    run(setup, how, look, &Storm::new(&Settings::default()), &mut script)
+    run(setup, how, look, &UpstreamState::new(&Settings::default()), &mut script)
 }
 
 const fn lost() -> Signal {
@@ -112,7 +112,7 @@ const fn lost() -> Signal {
 #[test]
 fn what_a_status_endpoint_shows_decides_the_call() {
     use Found::{Absent, Applied, Nothing, Running};
-    let cut_success = signal::cut_short(status(201), Fault::ResponseCut);
+    let cut_success = transport::cut_short(status(201), Fault::ResponseCut);
     for (safety, signals, found, expected) in [
         (Safety::StatusCheck, &[status(201)][..], &[Absent][..], "A answered -"),
         (Safety::StatusCheck, &[lost()], &[Applied], "Ac applied -"),
@@ -159,14 +159,14 @@ fn what_the_guard_shows_decides_the_call() {
         (&[lost()], &[Absent], "AAc unknown max-attempts"),
     ] {
         assert_eq!(
-            scripted(&setup, Checking::Guard, None, signals, found).summary(),
+            scripted(&setup, CheckKind::Guard, None, signals, found).summary(),
             expected,
             "{found:?}"
         );
     }
     let once = Setup { replayable: false, ..setup };
     assert_eq!(
-        scripted(&once, Checking::Guard, None, &[lost()], &[Applied]).summary(),
+        scripted(&once, CheckKind::Guard, None, &[lost()], &[Applied]).summary(),
         "Ac applied -"
     );
 }
@@ -185,15 +185,16 @@ fn a_stalled_attempt_leaves_time_to_ask() {
         policy: Policy::new().deadline(ms(2000)).attempt_timeout(ms(900)),
         ..Setup::new(Safety::Key)
     };
-    let run = scripted(&keyed, Checking::Guard, None, &stalled, &[Found::Cancelled]);
+    let run = scripted(&keyed, CheckKind::Guard, None, &stalled, &[Found::Cancelled]);
     assert_eq!(run.summary(), "AAc failed deadline-exhausted");
 }
 
 #[test]
 fn checks_obey_hints_and_all_but_the_first_are_paid_for() {
     let (setup, later) = (Setup::new(Safety::StatusCheck), status(503).retry_after(ms(700)));
-    let storm = Storm::new(&Settings { budget: Budget::new().tokens(2), ..Settings::default() });
-    let mut script = Script(vec![later], vec![Sighting::nothing(&later)]);
+    let storm =
+        UpstreamState::new(&Settings { budget: Budget::new().tokens(2), ..Settings::default() });
+    let mut script = Script(vec![later], vec![CheckResult::nothing(&later)]);
     let first = run(&setup, BY_PATH, None, &storm, &mut script);
     assert_eq!(first.summary(), "Accc unknown unknown-result");
     assert!(first.steps.windows(2).all(|pair| pair[1].1 - pair[0].1 > ms(700)));
@@ -205,7 +206,8 @@ fn checks_obey_hints_and_all_but_the_first_are_paid_for() {
 
 #[test]
 fn with_an_empty_budget_the_free_check_waits_until_absence_counts() {
-    let storm = Storm::new(&Settings { budget: Budget::new().tokens(0), ..Settings::default() });
+    let storm =
+        UpstreamState::new(&Settings { budget: Budget::new().tokens(0), ..Settings::default() });
     let mut script = Script(vec![lost()], vec![Found::Absent.into()]);
     let run = run(&Setup::new(Safety::StatusCheck), BY_PATH, None, &storm, &mut script);
     assert_eq!(run.summary(), "Ac failed budget-exhausted");
@@ -214,17 +216,17 @@ fn with_an_empty_budget_the_free_check_waits_until_absence_counts() {
 #[test]
 fn a_reconciliation_sends_nothing_and_trusts_absence_only_between_settle_and_retention() {
     use Found::{Absent, Applied, Cancelled, Refused};
-    let long = Checking::Status { settle: ms(60_000) };
+    let long = CheckKind::Status { settle: ms(60_000) };
     for (safety, how, age, found, expected) in [
         (Safety::StatusCheck, BY_PATH, 0, Absent, "cc failed -"),
         (Safety::StatusCheck, long, 99_000, Absent, "c unknown unknown-result"),
         (Safety::Read, long, 0, Absent, "c unknown unknown-result"),
         (Safety::StatusCheck, BY_PATH, 100_001, Absent, "c unknown key-expired"),
-        (Safety::Key, Checking::Guard, 99_000, Cancelled, "c failed -"),
-        (Safety::Key, Checking::Guard, 100_001, Cancelled, "c unknown key-expired"),
-        (Safety::Key, Checking::Guard, 99_000, Absent, "c unknown unknown-result"),
-        (Safety::Key, Checking::Guard, 900_000, Applied, "c applied -"),
-        (Safety::Key, Checking::Guard, 0, Refused, "c failed -"),
+        (Safety::Key, CheckKind::Guard, 99_000, Cancelled, "c failed -"),
+        (Safety::Key, CheckKind::Guard, 100_001, Cancelled, "c unknown key-expired"),
+        (Safety::Key, CheckKind::Guard, 99_000, Absent, "c unknown unknown-result"),
+        (Safety::Key, CheckKind::Guard, 900_000, Applied, "c applied -"),
+        (Safety::Key, CheckKind::Guard, 0, Refused, "c failed -"),
     ] {
         let key = KeyTerms::new().retention(ms(100_000));
         let setup = Setup { key, taken_up_after: Some(ms(age)), ..Setup::new(safety) };
@@ -242,7 +244,7 @@ fn a_long_deadline_does_not_make_an_old_key_last() {
     let setup = Setup { policy, taken_up_after: Some(ms(3_600_000)), ..Setup::new(Safety::Key) };
     for look in [None, Some(true)] {
         assert_eq!(
-            scripted(&setup, Checking::Guard, look, &[], &[Found::Cancelled]).summary(),
+            scripted(&setup, CheckKind::Guard, look, &[], &[Found::Cancelled]).summary(),
             "c unknown key-expired"
         );
     }
@@ -280,11 +282,11 @@ impl Service for World {
         signal
     }
 
-    fn check(&mut self, now: Duration, cancels: bool) -> Sighting {
+    fn check(&mut self, now: Duration, cancels: bool) -> CheckResult {
         if cancels && self.writes_by(now) == 0 && self.rng.u8(..5) > 0 {
             self.cancelled_at.get_or_insert(now);
         }
-        Sighting::from(match self.writes_by(now) {
+        CheckResult::from(match self.writes_by(now) {
             _ if self.rng.u8(..4) == 0 => Found::Nothing,
             0 if self.cancelled_at.is_some() => Found::Cancelled,
             0 => Found::Absent,
@@ -301,7 +303,7 @@ fn every_outcome_agrees_with_what_ran_and_stays_within_its_limits() {
         let (safety, how) = [
             (Safety::StatusCheck, BY_PATH),
             (Safety::Key, BY_PATH),
-            (Safety::Key, Checking::Guard),
+            (Safety::Key, CheckKind::Guard),
         ][seed as usize % 3];
         let (attempts, deadline) = (rng.u32(1..7), ms(rng.u64(1..6000)));
         let policy = Policy::new().deadline(deadline).max_attempts(attempts);
@@ -313,7 +315,7 @@ fn every_outcome_agrees_with_what_ran_and_stays_within_its_limits() {
             replayable: rng.u8(..9) > 0,
             ..Setup::new(safety)
         };
-        let storm = Storm::new(&Settings {
+        let storm = UpstreamState::new(&Settings {
             budget: Budget::new().tokens(rng.u32(..9)),
             in_flight: Some(InFlightLimit::new(1)),
             ..Settings::default()
@@ -338,7 +340,7 @@ fn every_outcome_agrees_with_what_ran_and_stays_within_its_limits() {
             "{seed}: {run:?}"
         );
         assert!(
-            run.ended <= deadline && storm.gate.as_ref().unwrap().load() == (0, 0),
+            run.ended <= deadline && storm.limiter.as_ref().unwrap().load() == (0, 0),
             "{seed}: {run:?}"
         );
         outcomes.insert((seed % 3, run.ending.outcome));

@@ -1,7 +1,7 @@
 //! What a preset brings, and what wins over it.
 
 use http::Method;
-use stormless_core::{Config, Safety, routes::Routes};
+use stormless_core::{__private::KeyTermsInternals, Config, Safety, routing::Routes};
 
 use crate::rig::ms;
 
@@ -16,7 +16,7 @@ fn routes(preset: &str, above: &str, below: &str) -> Routes {
 fn only_a_vendor_that_takes_keys_everywhere_makes_a_post_safe() {
     for preset in ["stripe", "adyen", "PayPal", "github", "openai", "anthropic"] {
         let routes = routes(preset, "", "");
-        let safety = |method| routes.site_named("a").route(&method, "/things").safety;
+        let safety = |method| routes.upstream_named("a").route(&method, "/things").safety;
         assert_eq!(
             safety(Method::POST),
             if preset == "stripe" { Safety::Key } else { Safety::Never }
@@ -29,10 +29,10 @@ fn only_a_vendor_that_takes_keys_everywhere_makes_a_post_safe() {
 fn every_layer_of_the_file_wins_over_the_preset() {
     let deadline = |above, below| {
         routes("openai", above, below)
-            .site_named("a")
+            .upstream_named("a")
             .route(&Method::POST, "/a")
             .contract
-            .limits
+            .policy
             .deadline
     };
     assert_eq!(deadline("", ""), ms(600_000));
@@ -42,7 +42,7 @@ fn every_layer_of_the_file_wins_over_the_preset() {
     let overloaded = 529.try_into().unwrap();
     let is_not_applied = |below| {
         routes("anthropic", "", below)
-            .site_named("a")
+            .upstream_named("a")
             .route(&Method::POST, "/a")
             .not_applied
             .contains(overloaded)
@@ -51,11 +51,11 @@ fn every_layer_of_the_file_wins_over_the_preset() {
 
     let endpoint = |lines| format!("[[upstream.endpoint]]\nmethod = 'POST'\npath = '/a'\n{lines}");
     let safety = |lines| {
-        routes("stripe", "", &endpoint(lines)).site_named("a").route(&Method::POST, "/a").safety
+        routes("stripe", "", &endpoint(lines)).upstream_named("a").route(&Method::POST, "/a").safety
     };
     assert_eq!([safety("owner = 'us'"), safety("safety = 'never'")], [Safety::Key, Safety::Never]);
 
     let paypal = routes("paypal", "", &endpoint("safety = 'key'\nkey = { max_length = 108 }"));
-    let terms = &paypal.site_named("a").route(&Method::POST, "/a").contract.key;
+    let terms = &paypal.upstream_named("a").route(&Method::POST, "/a").contract.key;
     assert_eq!((terms.header_name().as_str(), terms.longest()), ("paypal-request-id", 108));
 }

@@ -5,10 +5,9 @@ use std::time::{Duration, Instant};
 use http::StatusCode;
 use stormless_core::{
     KeyTerms, Policy, Safety, Signal,
-    call::{Call, Driver, Ending, Next, Step},
-    policy::Limits,
-    storm::{Settings, Storm},
-    terms::Terms,
+    call::{Call, CallParams, Driver, Ending, Next, Step},
+    config::policy::ResolvedPolicy,
+    control::{Settings, UpstreamState},
 };
 
 pub const fn ms(millis: u64) -> Duration {
@@ -98,22 +97,22 @@ impl Setup {
         }
     }
 
-    pub fn limits(&self) -> Limits {
-        Limits::default().with(&self.policy)
+    pub fn limits(&self) -> ResolvedPolicy {
+        ResolvedPolicy::default().with(&self.policy)
     }
 
-    pub fn terms<'a>(&'a self, limits: &'a Limits) -> Terms<'a> {
+    pub fn terms<'a>(&'a self, limits: &'a ResolvedPolicy) -> CallParams<'a> {
         let not_applied = self.not_applied.iter().copied().collect();
         let Self { safety, retrying_hop, is_key_given, .. } = *self;
-        Terms { safety, key: &self.key, not_applied, retrying_hop, is_key_given, limits }
+        CallParams { safety, key: &self.key, not_applied, retrying_hop, is_key_given, limits }
     }
 
     /// Answers each attempt with the next signal, and repeats the last.
     pub fn run(&self, signals: &[Signal]) -> Run {
-        self.run_in(&Storm::new(&Settings::default()), signals)
+        self.run_in(&UpstreamState::new(&Settings::default()), signals)
     }
 
-    pub fn run_in(&self, storm: &Storm, signals: &[Signal]) -> Run {
+    pub fn run_in(&self, storm: &UpstreamState, signals: &[Signal]) -> Run {
         let (limits, origin) = (self.limits(), self.origin);
         let mut dice = Dice {
             rng: fastrand::Rng::with_seed(self.seed),
@@ -122,7 +121,7 @@ impl Setup {
         };
         let mut call = Call::new(self.terms(&limits), storm, origin, origin + limits.deadline);
         if let Some(age) = self.taken_up_after {
-            call.take_up(age);
+            call.resume(age);
         }
         let (mut now, mut sent) = (origin, Vec::new());
         let ending = loop {

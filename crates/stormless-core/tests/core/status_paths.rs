@@ -7,8 +7,9 @@ use proptest::{
 use serde_json::Value as Json;
 use stormless_core::{
     Config, Signal, StatusCheck,
-    json::{Pointer, Value},
-    status::{Found, Template, Values},
+    call::Found,
+    config::{Template, Values},
+    http::json::{Pointer, Value},
 };
 
 fn fill(template: &str, key: &str, body: &str) -> Result<String, String> {
@@ -101,7 +102,13 @@ fn the_guard_is_believed_only_with_a_state_that_fits_the_status() {
     ] {
         let signal = Signal::from_status(status.try_into().unwrap());
         assert_eq!(
-            StatusCheck::guard().read(&signal, &Default::default(), body.as_bytes()).found,
+            stormless_core::call::read_check(
+                &StatusCheck::guard(),
+                &signal,
+                &Default::default(),
+                body.as_bytes()
+            )
+            .found,
             expected
         );
     }

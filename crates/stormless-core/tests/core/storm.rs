@@ -13,20 +13,23 @@ use stormless_core::{
     Safety::{Idempotent, Never, Read},
     SharedPause, Signal, StopReason,
     call::{Call, Step},
-    storm::{CircuitState, Settings, Storm},
+    control::{CircuitState, Settings, UpstreamState},
 };
 
 use crate::rig::{Dice, Run, Setup, ms, status};
 
 /// An upstream, and calls to it at times counted from one origin.
 struct Scene {
-    storm: Storm,
+    storm: UpstreamState,
     base: Setup,
 }
 
 impl Scene {
     fn new(settings: Settings) -> Self {
-        Self { storm: Storm::new(&settings), base: Setup { latency: ms(0), ..Setup::new(Never) } }
+        Self {
+            storm: UpstreamState::new(&settings),
+            base: Setup { latency: ms(0), ..Setup::new(Never) },
+        }
     }
 
     fn at(&self, millis: u64) -> Setup {
@@ -234,7 +237,7 @@ fn turns_pass_in_order_through_a_bounded_queue_and_survive_dropped_calls() {
         .run_in(&scene.storm, &[status(200)]);
     assert_eq!((late.summary().as_str(), late.ended), ("0 failed too-many-in-flight", ms(480)));
     drop(fourth);
-    assert_eq!(scene.storm.gate.as_ref().unwrap().load(), (0, 0));
+    assert_eq!(scene.storm.limiter.as_ref().unwrap().load(), (0, 0));
 }
 
 #[test]

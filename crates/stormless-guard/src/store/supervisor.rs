@@ -14,7 +14,7 @@ use tokio::{
 };
 
 use super::{Claim, KeyId, Kind, Store, StoreError, TIMEOUT, Token};
-use crate::observe::{self, TARGET};
+use crate::{observe, observe::TARGET};
 
 const MAX_TRIES: u32 = 32;
 /// A failure that takes this long is a stall. Lock waits fail before [`TIMEOUT`], and count too.

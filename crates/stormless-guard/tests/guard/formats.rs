@@ -4,8 +4,8 @@
 use axum::body::Body;
 use http::Request;
 use stormless_guard::{
-    Guard,
-    scope::{self, Scope},
+    Guard, scope,
+    scope::Scope,
     store::{Claim, MemoryStore, SqliteStore, State, Store, Token},
 };
 

@@ -2,10 +2,10 @@
 
 use http::Method;
 use stormless_core::{
+    __private::{KeyTermsInternals, StatusCheckInternals},
     Budget, Jitter, Safety, StopReason,
-    file::Node,
-    routes::{Route, Site, UNLISTED},
-    status::Checking,
+    config::{CheckKind, file::Node},
+    routing::{ResolvedUpstream, Route, UNLISTED},
 };
 
 use super::{
@@ -20,9 +20,9 @@ use crate::text::{count, duration};
 type PolicyFinding<'a> = (Code, &'a Node, String, &'static str);
 
 pub(super) fn audit(inventory: &Inventory, findings: &mut Findings<'_>) {
-    let sites = inventory.routes.sites();
-    let only_the_policy = sites.is_empty().then(|| inventory.routes.site_named(UNLISTED));
-    for site in sites.iter().chain(only_the_policy) {
+    let upstreams = inventory.routes.upstreams();
+    let only_the_policy = upstreams.is_empty().then(|| inventory.routes.upstream_named(UNLISTED));
+    for site in upstreams.iter().chain(only_the_policy) {
         let table = inventory.table_of(site);
         let subject = Subject { table, upstream: table.map(|_| &*site.name), endpoint: None };
         let layers = inventory.layers(site, None, None);
@@ -46,7 +46,7 @@ pub(super) fn audit(inventory: &Inventory, findings: &mut Findings<'_>) {
         }
     }
     for clash in &inventory.clashes {
-        let site = &sites[clash.upstream];
+        let site = &upstreams[clash.upstream];
         let table = inventory.table_of(site).and_then(|it| it.list("endpoint").get(clash.endpoint));
         let Some((method, path)) = table.and_then(|it| method_of(it).zip(it.get("path"))) else {
             continue;
@@ -65,7 +65,7 @@ pub(super) fn audit(inventory: &Inventory, findings: &mut Findings<'_>) {
 }
 
 fn policy<'a>(route: Route<'_>, layers: &Layers<'a>) -> Vec<PolicyFinding<'a>> {
-    let (limits, mut found) = (&route.contract.limits, Vec::new());
+    let (limits, mut found) = (&route.contract.policy, Vec::new());
     if let (Jitter::None, Some(at)) = (limits.backoff.jitter, layers.own(&["policy.jitter"])) {
         let message = "with no jitter, clients that fail together retry together";
         found.push((Code::NoJitter, at, message.into(), "remove this, or set `jitter = \"full\"`"));
@@ -98,12 +98,17 @@ fn policy<'a>(route: Route<'_>, layers: &Layers<'a>) -> Vec<PolicyFinding<'a>> {
     found
 }
 
-fn upstream(site: &Site, table: &Node, subject: Subject<'_>, findings: &mut Findings<'_>) {
+fn upstream(
+    site: &ResolvedUpstream,
+    table: &Node,
+    subject: Subject<'_>,
+    findings: &mut Findings<'_>,
+) {
     let mut add = |code, key, problem, help| {
         let at = table.get(key).unwrap_or(table);
         findings.add(subject, code, at, &format!("upstream `{}` {problem}", site.name), help);
     };
-    if site.storm.budget == Budget::unlimited() {
+    if site.control.budget == Budget::unlimited() {
         let problem = "has no retry budget, so in an outage every call makes all its attempts";
         add(Code::NoBudget, "budget", problem, "remove this, or give the budget more `tokens`");
     }
@@ -213,7 +218,7 @@ fn key(entry: &Entry<'_>, findings: &mut Findings<'_>) {
             findings.add(entry.into(), code, at, &message, &help);
         }
     }
-    let deadline = route.contract.limits.deadline;
+    let deadline = route.contract.policy.deadline;
     if let Some(retention) = retention.filter(|retention| *retention < deadline) {
         let at = entry.layers.own(&["key.retention", "policy.deadline"]).unwrap_or(at);
         let message = format!(
@@ -248,10 +253,10 @@ fn status_check(entry: &Entry<'_>, findings: &mut Findings<'_>) {
         let help = "remove them; a status check is sent with the call's own credentials";
         add(Code::CredentialsInUrl, "status_check.path", message, help);
     }
-    let Some(Checking::Status { settle }) = route.status_check.map(|check| check.checking()) else {
+    let Some(CheckKind::Status { settle }) = route.status_check.map(|check| check.kind()) else {
         return;
     };
-    let (settle, deadline) = (duration(settle), duration(route.contract.limits.deadline));
+    let (settle, deadline) = (duration(settle), duration(route.contract.policy.deadline));
     let (code, when, help) = match rehearsal::settles(route) {
         (false, _) => (
             Code::SettleTooLong,

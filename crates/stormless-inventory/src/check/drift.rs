@@ -4,11 +4,10 @@ use std::{collections::HashMap, ptr};
 
 use indexmap::IndexMap;
 use stormless_core::{
+    __private::{KeyTermsInternals, StatusCheckInternals},
     Safety,
-    file::Node,
-    path,
-    routes::{Contract, Site},
-    status::Checking,
+    config::{CheckKind, file::Node},
+    routing::{Contract, ResolvedUpstream, path},
 };
 
 use super::{
@@ -48,11 +47,16 @@ impl<'a> Drift<'a> {
     ///
     /// If there is no such upstream.
     pub fn new(inventory: &'a Inventory, api: &'a Api, name: Option<&str>) -> Result<Self, String> {
-        let sites: Vec<_> = match name {
+        let upstreams: Vec<_> = match name {
             Some(name) => {
-                vec![inventory.routes.listed_site(name).map_err(|it| one_line(&it.to_string()))?]
+                vec![
+                    inventory
+                        .routes
+                        .listed_upstream(name)
+                        .map_err(|it| one_line(&it.to_string()))?,
+                ]
             }
-            None => inventory.routes.sites().iter().collect(),
+            None => inventory.routes.upstreams().iter().collect(),
         };
         let mut groups: IndexMap<Option<&Server>, Vec<&Operation>> = IndexMap::new();
         for operation in &api.operations {
@@ -62,19 +66,21 @@ impl<'a> Drift<'a> {
         let mut placed = IndexMap::<&str, Vec<_>>::new();
         for (server, operations) in &groups {
             let servers = server.map_or(&api.servers[..], std::slice::from_ref);
-            let has_url = |site: &Site| {
+            let has_url = |site: &ResolvedUpstream| {
                 let url = site.url.as_ref().map(ToString::to_string);
                 // A server that has operations of its own does not stand for the rest.
                 let is_apart = |own: &Server| server.is_none() && groups.contains_key(&Some(own));
                 url.is_some() && servers.iter().any(|own| own.url == url && !is_apart(own))
             };
             let mut candidates: Vec<_> =
-                sites.iter().map(|site| (*site, place(site, servers, operations))).collect();
+                upstreams.iter().map(|site| (*site, place(site, servers, operations))).collect();
             if candidates.iter().any(|(site, _)| has_url(site)) {
                 candidates.retain(|(site, _)| has_url(site));
             } else {
-                let is_clear = |site: &Site, placed_there: &[Placed<'_>]| {
-                    sites.len() == 1 || listed(placed_there) > 0 || placed.contains_key(&*site.name)
+                let is_clear = |site: &ResolvedUpstream, placed_there: &[Placed<'_>]| {
+                    upstreams.len() == 1
+                        || listed(placed_there) > 0
+                        || placed.contains_key(&*site.name)
                 };
                 candidates.retain(|(site, placed_there)| is_clear(site, placed_there));
                 candidates.sort_by_cached_key(|(_, placed)| std::cmp::Reverse(listed(placed)));
@@ -92,7 +98,7 @@ impl<'a> Drift<'a> {
 
     pub(super) fn report(&self, findings: &mut Findings<'_>) {
         for (name, operations) in &self.placed {
-            let site = self.inventory.routes.site_named(name);
+            let site = self.inventory.routes.upstream_named(name);
             let Some(table) = self.inventory.table_of(site) else { continue };
             let subject = Subject { table: Some(table), upstream: Some(name), endpoint: None };
             let mut reached = HashMap::<_, Vec<_>>::new();
@@ -125,7 +131,11 @@ impl<'a> Drift<'a> {
 
 /// Places `operations` in `site`. The base path may be in its URL or in its endpoints' paths, and
 /// a gateway may have another, so the reading that lists the most is taken.
-fn place<'a>(site: &'a Site, servers: &[Server], operations: &[&'a Operation]) -> Vec<Placed<'a>> {
+fn place<'a>(
+    site: &'a ResolvedUpstream,
+    servers: &[Server],
+    operations: &[&'a Operation],
+) -> Vec<Placed<'a>> {
     let own_base = site.url.as_ref().map_or("", |url| url.path());
     let under = |base: &str| -> Vec<_> {
         let place = |operation: &&'a Operation| {
@@ -197,7 +207,7 @@ fn compare(entry: &Entry<'_>, served: &[&Placed<'_>], findings: &mut Findings<'_
     // A preset and the guard vouch for their keys themselves.
     let carrier = carrier(&route.contract.key);
     let is_presets = |header: &Node| carrier == Carrier::Header(header.text().into());
-    if route.status_check.is_some_and(|check| check.checking() == Checking::Guard)
+    if route.status_check.is_some_and(|check| check.kind() == CheckKind::Guard)
         || entry
             .layers
             .in_preset("safety")

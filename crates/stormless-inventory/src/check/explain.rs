@@ -7,12 +7,12 @@ use std::{
 
 use http::{HeaderMap, Method, StatusCode, Uri};
 use stormless_core::{
+    __private::{KeyTermsInternals, StatusCheckInternals},
     Fault, Safety, Signal,
-    policy::Limits,
-    routes::{Origin, Route, Target},
-    signal::read_head,
-    status::Checking,
+    config::{CheckKind, policy::ResolvedPolicy},
+    routing::{Origin, Route, Target},
     time::parse_duration,
+    transport::read_head,
 };
 
 use super::{
@@ -76,17 +76,18 @@ impl Explanation {
         }
         let route = route(inventory, method, url, upstream)?;
         let entry = inventory
-            .entries_of(route.site)
+            .entries_of(route.upstream)
             .find(|entry| ptr::eq(entry.route.contract, route.contract));
         // A HEAD may have matched a GET's endpoint.
         let covered = entry.as_ref().map_or(method, |entry| &entry.method);
-        let layers = inventory.layers(route.site, Some(covered), entry.as_ref().map(|it| it.table));
+        let layers =
+            inventory.layers(route.upstream, Some(covered), entry.as_ref().map(|it| it.table));
         let mut settings = Settings { layers, all: Vec::new() };
         settings.contract(route, method, entry.as_ref());
-        settings.policy(&route.contract.limits);
+        settings.policy(&route.contract.policy);
         settings.upstream(route);
         Ok(Self {
-            upstream: route.site.index.map(|_| route.site.name.to_string()),
+            upstream: route.upstream.index.map(|_| route.upstream.name.to_string()),
             endpoint: entry.map(|it| (it.name().to_owned(), inventory.file.line(it.path))),
             settings: settings.all,
             reactions: reactions(route),
@@ -102,8 +103,10 @@ fn route<'a>(
 ) -> Result<Route<'a>, String> {
     const EXPECTED: &str = "expected a URL such as https://orders.example/v1/orders, or a path";
     let routes = &inventory.routes;
-    let home = match (upstream, routes.sites()) {
-        (Some(name), _) => Some(routes.listed_site(name).map_err(|it| one_line(&it.to_string()))?),
+    let home = match (upstream, routes.upstreams()) {
+        (Some(name), _) => {
+            Some(routes.listed_upstream(name).map_err(|it| one_line(&it.to_string()))?)
+        }
         (None, [only]) => Some(only),
         (None, _) => None,
     };
@@ -182,9 +185,9 @@ impl Settings<'_> {
             }
         }
         if let Some(check) = route.status_check {
-            let value = match check.checking() {
-                Checking::Guard => "guard".into(),
-                Checking::Status { settle } => {
+            let value = match check.kind() {
+                CheckKind::Guard => "guard".into(),
+                CheckKind::Status { settle } => {
                     let path =
                         self.layers.find("status_check.path").map_or("", |(_, it)| it.text());
                     let path = path.split('?').next().unwrap_or_default();
@@ -195,7 +198,7 @@ impl Settings<'_> {
         }
     }
 
-    fn policy(&mut self, limits: &Limits) {
+    fn policy(&mut self, limits: &ResolvedPolicy) {
         let timeout = limits.attempt_timeout.map_or("not set".into(), duration);
         self.add("policy.deadline", duration(limits.deadline));
         self.add("policy.attempt_timeout", timeout);
@@ -203,7 +206,7 @@ impl Settings<'_> {
         self.add("policy.idle_timeout", duration(limits.idle_timeout));
         self.add("policy.min_attempt_time", duration(limits.min_attempt_time));
         self.add("policy.max_attempts", limits.max_attempts);
-        let (backoff, usual) = (limits.backoff, Limits::default().backoff);
+        let (backoff, usual) = (limits.backoff, ResolvedPolicy::default().backoff);
         for (path, value, default, other) in [
             ("policy.base", backoff.base, usual.base, "lowered to a cap"),
             ("policy.cap", backoff.cap, usual.cap, "raised to a base"),
@@ -220,7 +223,8 @@ impl Settings<'_> {
     }
 
     fn upstream(&mut self, route: Route<'_>) {
-        let tokens = stormless_core::storm::Storm::new(&route.site.storm).budget.tokens();
+        let tokens =
+            stormless_core::control::UpstreamState::new(&route.upstream.control).budget.tokens();
         self.add("budget", tokens.map_or("off".into(), |tokens| format!("{tokens} tokens")));
         for key in [
             "retrying_hop",
@@ -247,9 +251,9 @@ fn reactions(route: Route<'_>) -> Vec<Reaction> {
     let answer = |status| {
         let headers = HeaderMap::new();
         let signal = read_head(status, &headers, None, SystemTime::now);
-        (route.site.dialect.read(signal, &headers), Duration::ZERO)
+        (route.upstream.dialect.read(signal, &headers), Duration::ZERO)
     };
-    let connecting = route.contract.limits.connect_timeout;
+    let connecting = route.contract.policy.connect_timeout;
     let scenes = [
         ("429", answer(StatusCode::TOO_MANY_REQUESTS)),
         ("503", answer(StatusCode::SERVICE_UNAVAILABLE)),
@@ -264,7 +268,7 @@ fn reactions(route: Route<'_>) -> Vec<Reaction> {
     ];
     let react = |(name, (signal, takes))| Reaction {
         signal: name,
-        run: Scene { takes, ..Scene::of(route, signal) }.play(route, &route.site.storm),
+        run: Scene { takes, ..Scene::of(route, signal) }.play(route, &route.upstream.control),
     };
     scenes.map(react).into()
 }

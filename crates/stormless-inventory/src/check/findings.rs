@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use stormless_core::file::{Excerpt, Node, nearest};
+use stormless_core::config::file::{Excerpt, Node, nearest};
 
 use super::{
     Code, Inventory, Severity,
@@ -40,7 +40,7 @@ pub(super) struct Subject<'a> {
 
 impl<'a> From<&'a Entry<'_>> for Subject<'a> {
     fn from(entry: &'a Entry<'_>) -> Self {
-        let upstream = Some(&*entry.route.site.name);
+        let upstream = Some(&*entry.route.upstream.name);
         Self { table: Some(entry.table), upstream, endpoint: Some(entry.name()) }
     }
 }
@@ -89,7 +89,7 @@ impl<'a> Findings<'a> {
     /// The findings, and the ids of the endpoints that have an error.
     pub fn finish(mut self, has_drift: bool) -> (Vec<Finding>, HashSet<usize>) {
         let inventory = self.inventory;
-        for site in inventory.routes.sites() {
+        for site in inventory.routes.upstreams() {
             let (table, upstream) = (inventory.table_of(site), Some(&*site.name));
             self.audit_allow(Subject { table, upstream, endpoint: None }, has_drift);
             for entry in inventory.entries_of(site) {

@@ -4,18 +4,19 @@ use std::path::Path;
 
 use http::Method;
 use stormless_core::{
+    __private::PresetInternals,
     ConfigError, Preset,
-    file::{Clash, Node, Written, values::MethodName},
-    routes::{Route, Routes, Site},
+    config::file::{Clash, Node, SpannedConfig, values::MethodName},
+    routing::{ResolvedUpstream, Route, Routes},
 };
 
 /// A `stormless.toml`, read for an audit.
 #[derive(Debug)]
 pub struct Inventory {
-    pub(super) file: Written,
+    pub(super) file: SpannedConfig,
     pub(super) routes: Routes,
     pub(super) clashes: Vec<Clash>,
-    presets: Vec<(Preset, Written)>,
+    presets: Vec<(Preset, SpannedConfig)>,
 }
 
 /// One endpoint.
@@ -29,7 +30,7 @@ pub(super) struct Entry<'a> {
 
 /// The tables that may state a value for a request, the one that wins first.
 pub(super) struct Layers<'a> {
-    pub file: &'a Written,
+    pub file: &'a SpannedConfig,
     tables: Vec<(Layer, &'a Node)>,
 }
 
@@ -48,20 +49,24 @@ impl Inventory {
     ///
     /// Whatever would keep the engine from loading it, but for endpoints that clash.
     pub fn read(bytes: &[u8], path: &Path) -> Result<Self, ConfigError> {
-        let file = Written::read(bytes, path)?;
+        let file = SpannedConfig::read(bytes, path)?;
         let (routes, clashes) = file.routes()?;
-        let read = |preset: Preset| Ok((preset, Written::read(preset.text().as_bytes(), path)?));
+        let read =
+            |preset: Preset| Ok((preset, SpannedConfig::read(preset.text().as_bytes(), path)?));
         let presets = Preset::ALL.into_iter().map(read).collect::<Result<_, ConfigError>>()?;
         Ok(Self { file, routes, clashes, presets })
     }
 
     /// The table of `site`, unless it stands for the unlisted upstreams.
-    pub(super) fn table_of(&self, site: &Site) -> Option<&Node> {
+    pub(super) fn table_of(&self, site: &ResolvedUpstream) -> Option<&Node> {
         self.file.root().list("upstream").get(site.index?)
     }
 
     /// The endpoints of `site` that are in force.
-    pub(super) fn entries_of<'a>(&'a self, site: &'a Site) -> impl Iterator<Item = Entry<'a>> {
+    pub(super) fn entries_of<'a>(
+        &'a self,
+        site: &'a ResolvedUpstream,
+    ) -> impl Iterator<Item = Entry<'a>> {
         let tables = self.table_of(site).map_or(&[][..], |upstream| upstream.list("endpoint"));
         let in_force = tables.iter().enumerate().filter(move |(index, _)| {
             let place = (site.index, *index);
@@ -83,7 +88,8 @@ impl Inventory {
 
     /// Whether an endpoint that was left out clashes with `entry`, and may be the one that is right.
     pub(super) fn is_contested(&self, entry: &Entry<'_>) -> bool {
-        let (site, named) = (entry.route.site, format!("`{}`", entry.template()).to_lowercase());
+        let (site, named) =
+            (entry.route.upstream, format!("`{}`", entry.template()).to_lowercase());
         let tables = self.table_of(site).map_or(&[][..], |upstream| upstream.list("endpoint"));
         self.clashes.iter().any(|clash| {
             Some(clash.upstream) == site.index
@@ -93,12 +99,12 @@ impl Inventory {
     }
 
     pub(super) fn entries(&self) -> impl Iterator<Item = Entry<'_>> {
-        self.routes.sites().iter().flat_map(|site| self.entries_of(site))
+        self.routes.upstreams().iter().flat_map(|site| self.entries_of(site))
     }
 
     pub(super) fn layers<'a>(
         &'a self,
-        site: &Site,
+        site: &ResolvedUpstream,
         method: Option<&Method>,
         endpoint: Option<&'a Node>,
     ) -> Layers<'a> {

@@ -3,7 +3,11 @@
 use std::time::Duration;
 
 use http::Method;
-use stormless_core::{Concurrent, KeyTerms, Safety, status::Checking};
+use stormless_core::{
+    __private::{KeyTermsInternals, StatusCheckInternals},
+    Concurrent, KeyTerms, Safety,
+    config::CheckKind,
+};
 
 use super::{
     WorstCase,
@@ -46,7 +50,7 @@ impl Row {
     pub(super) fn of(entry: &Entry<'_>, is_ready: bool) -> Self {
         let (route, said) = (entry.route, |key| prose(entry.table, key).map(str::to_owned));
         Self {
-            upstream: route.site.name.to_string(),
+            upstream: route.upstream.name.to_string(),
             method: entry.method.clone(),
             path: entry.template().to_owned(),
             line: entry.layers.file.line(entry.path),
@@ -54,8 +58,8 @@ impl Row {
             owner: said("owner"),
             safety: route.safety,
             why: why(entry),
-            deadline: route.contract.limits.deadline,
-            max_attempts: route.contract.limits.max_attempts,
+            deadline: route.contract.policy.deadline,
+            max_attempts: route.contract.policy.max_attempts,
             worst_case: WorstCase::of(route),
             on_unknown: said("on_unknown"),
             is_ready,
@@ -106,10 +110,12 @@ fn why(entry: &Entry<'_>) -> String {
         }
         _ => reasons.push(NOT_REPEATED.into()),
     }
-    let checking = route.status_check.filter(|_| route.safety.is_write()).map(|it| it.checking());
+    let checking = route.status_check.filter(|_| route.safety.is_write()).map(|it| it.kind());
     reasons.extend(checking.map(|checking| match checking {
-        Checking::Guard => "looked up at the guard".into(),
-        Checking::Status { settle } => format!("a status check settles it in {}", duration(settle)),
+        CheckKind::Guard => "looked up at the guard".into(),
+        CheckKind::Status { settle } => {
+            format!("a status check settles it in {}", duration(settle))
+        }
     }));
     if route.safety.is_write() && route.not_applied != Default::default() {
         reasons

@@ -3,12 +3,12 @@
 use std::time::{Duration, Instant};
 
 use stormless_core::{
+    __private::StatusCheckInternals,
     Budget, Fault, Signal, StopReason,
-    call::{Call, Driver, Ending, Next, Step},
-    routes::Route,
-    status::{Checking, Found, Sighting},
-    storm::{Settings, Storm},
-    terms::Terms,
+    call::{Call, CallParams, CheckResult, Driver, Ending, Found, Next, Step},
+    config::CheckKind,
+    control::{Settings, UpstreamState},
+    routing::Route,
     time::later,
 };
 
@@ -78,26 +78,26 @@ pub struct WorstCase {
 impl Scene {
     /// Every attempt brings `signal` at once, pauses are average, and a status check finds no write.
     pub fn of(route: Route<'_>, signal: Signal) -> Self {
-        let is_guard = route.status_check.is_some_and(|check| check.checking() == Checking::Guard);
+        let is_guard = route.status_check.is_some_and(|check| check.kind() == CheckKind::Guard);
         let found = if is_guard { Found::Cancelled } else { Found::Absent };
         Self { signal, last: None, takes: Duration::ZERO, found, unit: 0.5 }
     }
 
     /// Makes a call to `route`, whose upstream's storm control is fresh and set by `settings`.
     pub fn play(mut self, route: Route<'_>, settings: &Settings) -> Run {
-        let (key, limits) = (&route.contract.key, &route.contract.limits);
-        let terms = Terms {
+        let (key, limits) = (&route.contract.key, &route.contract.policy);
+        let terms = CallParams {
             safety: route.safety,
             key,
             not_applied: route.not_applied,
-            retrying_hop: route.site.retrying_hop,
+            retrying_hop: route.upstream.retrying_hop,
             is_key_given: false,
             limits,
         };
-        let (storm, start) = (Storm::new(settings), Instant::now());
+        let (storm, start) = (UpstreamState::new(settings), Instant::now());
         let mut call = Call::new(terms, &storm, start, later(start, limits.deadline));
         if let Some(check) = route.status_check.filter(|_| route.safety.is_write()) {
-            call.check_with(check.checking());
+            call.check_with(check.kind());
         }
         let (mut now, mut first, mut ending) = (start, None, None);
         let (mut attempts, mut checks, mut was_cleared) = (0, 0, false);
@@ -119,7 +119,7 @@ impl Scene {
                 }
                 Step::Check(_) => {
                     checks += 1;
-                    let seen = Sighting::from(self.found);
+                    let seen = CheckResult::from(self.found);
                     call.record_check(now, &seen, &mut self);
                     if !call.in_doubt() {
                         (was_cleared, unsettled) = (true, 0);
@@ -191,7 +191,7 @@ impl WorstCase {
                         || run
                             .ending
                             .is_none_or(|end| end.stop == Some(StopReason::DeadlineExhausted));
-                    let time = if could_go_on { route.contract.limits.deadline } else { run.took };
+                    let time = if could_go_on { route.contract.policy.deadline } else { run.took };
                     worst = Self {
                         requests: worst.requests.max(run.attempts + run.checks),
                         is_cut_short: worst.is_cut_short || run.ending.is_none(),

@@ -2,8 +2,10 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    fs::{self, File},
-    io::{self, Read},
+    fs,
+    fs::File,
+    io,
+    io::Read,
     path::{Path, PathBuf},
     rc::Rc,
 };

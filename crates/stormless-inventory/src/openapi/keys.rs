@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use http::HeaderName;
 use indexmap::IndexMap;
-use stormless_core::{KeyTerms, wire};
+use stormless_core::{__private::KeyTermsInternals, KeyTerms, http::wire};
 
 use super::{Carrier, Key, Problem, files::Files, tree::Id};
 

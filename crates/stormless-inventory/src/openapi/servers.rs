@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use stormless_core::upstream::BaseUrl;
+use stormless_core::config::url::BaseUrl;
 
 use super::{Problem, Server, files::Files, tree::Id};
 use crate::template;

@@ -4,7 +4,10 @@ use std::{collections::HashMap, fmt, rc::Rc};
 
 use indexmap::IndexMap;
 use saphyr_parser::{Event, Parser, ScalarStyle};
-use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
+use serde::{
+    de,
+    de::{DeserializeSeed, MapAccess, SeqAccess, Visitor},
+};
 
 /// The deepest nesting of lists and mappings.
 const MAX_DEPTH: usize = 120;

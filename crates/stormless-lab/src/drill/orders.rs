@@ -16,8 +16,10 @@ use http::{
 use http_body_util::{BodyExt, Full};
 use stormless_core::{
     Safety,
-    json::{Pointer, Value},
-    wire,
+    http::{
+        json::{Pointer, Value},
+        wire,
+    },
 };
 use stormless_guard::{Guard, scope::Scope, store::MemoryStore};
 use tower::{Layer, ServiceExt, service_fn};

@@ -6,18 +6,19 @@ use bytes::Bytes;
 use http::{HeaderMap, Method, StatusCode};
 use stormless::{Config, Engine, Policy, Safety, StatusCheck, Upstream};
 use stormless_core::{
+    __private::{ConfigInternals, KeyTermsInternals, StatusCheckInternals, UpstreamInternals},
     Endpoint,
-    routes::{Route, Routes, Site},
-    status::Template,
-    upstream::{BaseUrl, Network},
-    wire,
+    config::{Template, network::Network, url::BaseUrl},
+    http::wire,
+    routing::{ResolvedUpstream, Route, Routes},
 };
 
 use super::{
-    Check, Error, Findings, Progress, Section,
-    client::{self, Caller, Subject},
+    Check, Error, Findings, Progress, Section, client,
+    client::{Caller, Subject},
     orders::{COUNT_PATH, Promises},
-    server::{self, Target},
+    server,
+    server::Target,
     stage::{Scene, Stage},
 };
 use crate::report::printable;
@@ -48,14 +49,14 @@ pub async fn drill(
         "Nothing was sent to the real upstreams. The stand-ins keep each endpoint's contract; `stormless drill --server` tries whether a real server keeps its keys.".to_owned(),
     ];
     let (mut subjects, mut is_cut) = (Vec::new(), false);
-    for (site, upstream) in cast.routes.sites().iter().zip(cast.config.upstreams()) {
+    for (site, upstream) in cast.routes.upstreams().iter().zip(cast.config.upstreams()) {
         let mut operations: Vec<_> = upstream.operations().collect();
         if operations.is_empty() {
             operations = vec![(&Method::GET, "/{*unlisted}"), (&Method::POST, "/{*unlisted}")];
         }
         for (method, template) in operations {
             let path = sample_path(template);
-            is_cut |= site.route(method, &path).contract.limits.deadline > cast.longest;
+            is_cut |= site.route(method, &path).contract.policy.deadline > cast.longest;
             let name = format!("{}: {method} {template}", site.name);
             let mut subject = cast.subject(site, method, &path).map_err(|error| {
                 Error::Unfit(format!("cannot drill {}: {error}", printable(&name)))
@@ -87,7 +88,7 @@ async fn built_in(
         .policy(Policy::new().attempt_timeout(longest / 3));
     let orders = Upstream::new("orders", "http://orders.invalid").endpoint(keyed);
     let cast = Cast::new(config.upstream(orders), longest, checks)?;
-    let site = cast.routes.site_named("orders");
+    let site = cast.routes.upstream_named("orders");
     let mut subjects = Vec::new();
     for (name, method, path) in [
         ("The engine: a read", Method::GET, "/orders"),
@@ -140,14 +141,19 @@ impl<'a> Cast<'a> {
         Ok(Self { config: Arc::new(config), routes, longest, checks })
     }
 
-    fn subject(&self, site: &Site, method: &Method, path: &str) -> Result<Subject, Error> {
+    fn subject(
+        &self,
+        site: &ResolvedUpstream,
+        method: &Method,
+        path: &str,
+    ) -> Result<Subject, Error> {
         let route = site.route(method, path);
         let applies = |check: &Check| match check {
             Check::SameKey => route.safety == Safety::Key,
             check => !check.needs_write() || route.safety.is_write(),
         };
         let checks = Check::CLIENT.into_iter().filter(applies);
-        let deadline = route.contract.limits.deadline.min(self.longest);
+        let deadline = route.contract.policy.deadline.min(self.longest);
         let base = site.url.as_ref().map_or("", BaseUrl::path);
         let endpoint = client::Endpoint {
             config: self.config.clone(),

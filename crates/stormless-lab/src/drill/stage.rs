@@ -17,12 +17,13 @@ use hyper_util::{
     rt::{TokioExecutor, TokioIo},
     server::conn::auto,
 };
-use stormless_net::BoxError;
+use stormless_sidecar::BoxError;
 use tokio::{net::TcpListener, sync::watch, task::JoinSet};
 
 use super::{
     findings::{Attempt, Effect, Marks},
-    orders::{self, Orders, Promises},
+    orders,
+    orders::{Orders, Promises},
 };
 
 const MAX_BODY: usize = 10 << 20;

@@ -3,7 +3,8 @@
 use std::{fmt, ops::Range};
 
 use super::{
-    svg::{self, Axis, KEY_HEIGHT, WIDTH},
+    svg,
+    svg::{Axis, KEY_HEIGHT, WIDTH},
     text::Tone,
 };
 

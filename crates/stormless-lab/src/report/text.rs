@@ -1,9 +1,6 @@
 //! Text that is safe to show, and numbers as people read them.
 
-use std::{
-    fmt::{self, Write},
-    time::Duration,
-};
+use std::{fmt, fmt::Write, time::Duration};
 
 use unicode_width::UnicodeWidthStr;
 

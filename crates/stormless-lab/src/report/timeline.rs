@@ -3,7 +3,8 @@
 use std::{fmt, ops::Range, time::Duration};
 
 use super::{
-    svg::{self, Axis, KEY_HEIGHT, LETTER, WIDTH},
+    svg,
+    svg::{Axis, KEY_HEIGHT, LETTER, WIDTH},
     text::{Escaped, Tone, duration},
 };
 

@@ -3,12 +3,15 @@
 use std::time::Duration;
 
 use stormless_core::{
+    __private::StatusCheckInternals,
     Budget, Jitter, KeyTerms, Policy, Safety, SharedPause,
-    policy::{Limits, StatusSet},
-    routes::Route,
-    status::Checking,
-    storm,
-    terms::Terms,
+    call::CallParams,
+    config::{
+        CheckKind,
+        policy::{ResolvedPolicy, StatusSet},
+    },
+    control,
+    routing::Route,
 };
 
 use super::Scenario;
@@ -17,9 +20,9 @@ use super::Scenario;
 #[derive(Clone, Debug)]
 pub struct Subject {
     pub(super) safety: Safety,
-    pub(super) limits: Limits,
-    pub(super) storm: storm::Settings,
-    pub(super) checking: Option<Checking>,
+    pub(super) limits: ResolvedPolicy,
+    pub(super) storm: control::Settings,
+    pub(super) checking: Option<CheckKind>,
     key: KeyTerms,
     not_applied: StatusSet,
     retrying_hop: bool,
@@ -28,25 +31,25 @@ pub struct Subject {
 impl Subject {
     /// What applies to calls on `route`, with `flags` on top.
     pub fn new(route: &Route<'_>, flags: &Policy) -> Self {
-        let applies = |checking: &Checking| match checking {
-            Checking::Guard => route.safety == Safety::Key,
-            Checking::Status { .. } => route.safety.is_write(),
+        let applies = |checking: &CheckKind| match checking {
+            CheckKind::Guard => route.safety == Safety::Key,
+            CheckKind::Status { .. } => route.safety.is_write(),
         };
         Self {
             safety: route.safety,
-            checking: route.status_check.map(|check| check.checking()).filter(applies),
-            limits: route.contract.limits.with(flags),
-            storm: route.site.storm,
+            checking: route.status_check.map(|check| check.kind()).filter(applies),
+            limits: route.contract.policy.with(flags),
+            storm: route.upstream.control,
             key: route.contract.key.clone(),
             not_applied: route.not_applied,
-            retrying_hop: route.site.retrying_hop,
+            retrying_hop: route.upstream.retrying_hop,
         }
     }
 
-    pub(super) fn terms(&self) -> Terms<'_> {
+    pub(super) fn terms(&self) -> CallParams<'_> {
         let Self { safety, not_applied, retrying_hop, .. } = *self;
         let (key, limits) = (&self.key, &self.limits);
-        Terms { safety, key, not_applied, retrying_hop, is_key_given: false, limits }
+        CallParams { safety, key, not_applied, retrying_hop, is_key_given: false, limits }
     }
 }
 
@@ -104,7 +107,7 @@ impl Contender {
     pub fn new(kind: Kind, user: &Subject) -> Self {
         let is_harmless = matches!(user.safety, Safety::Read | Safety::Idempotent);
         let attempts = match user.limits.max_attempts {
-            1 => Limits::default().max_attempts,
+            1 => ResolvedPolicy::default().max_attempts,
             attempts => attempts,
         };
         let retrying = Policy::new().max_attempts(attempts);
@@ -127,10 +130,10 @@ impl Contender {
             safety: if is_harmless { user.safety } else { Safety::Idempotent },
             limits: user.limits.with(&policy),
             checking: None,
-            storm: storm::Settings {
+            storm: control::Settings {
                 budget: Budget::unlimited(),
                 shared_pause: SharedPause::Off,
-                ..storm::Settings::default()
+                ..control::Settings::default()
             },
             ..user.clone()
         };

@@ -1,7 +1,7 @@
 //! A discrete-event simulator that drives the real core.
 //!
 //! Every simulated call is a [`Call`](stormless_core::call::Call), and every client process has a
-//! real [`Storm`](stormless_core::storm::Storm). Only the clock and the server are models.
+//! real [`UpstreamState`](stormless_core::control::UpstreamState). Only the clock and the server are models.
 
 mod agenda;
 mod contender;

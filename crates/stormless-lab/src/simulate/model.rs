@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use stormless_core::policy::Limits;
+use stormless_core::config::policy::ResolvedPolicy;
 
 use super::{Impossible, Scenario};
 use crate::report::{duration, thousands};
@@ -93,7 +93,11 @@ impl Arrivals {
 }
 
 impl Model {
-    pub fn new(scenario: Scenario, options: &Options, limits: &Limits) -> Result<Self, Impossible> {
+    pub fn new(
+        scenario: Scenario,
+        options: &Options,
+        limits: &ResolvedPolicy,
+    ) -> Result<Self, Impossible> {
         use Scenario::*;
 
         options.check_flags(scenario)?;
@@ -151,7 +155,7 @@ impl Model {
         Some(rate.min(service.capacity).min(service.rate_limit.unwrap_or(rate)))
     }
 
-    fn check(&self, limits: &Limits) -> Result<(), String> {
+    fn check(&self, limits: &ResolvedPolicy) -> Result<(), String> {
         let allowed = limits.attempt_timeout.unwrap_or(limits.deadline).min(limits.deadline);
         // A round of `contention` is four messages.
         let needed = self.latency * if self.service.is_some() { 1 } else { 4 };

@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use http::{HeaderMap, HeaderValue, StatusCode};
-use stormless_core::{Fault, Outcome, Signal, call::Ending, signal::read_head, wire};
+use stormless_core::{Fault, Outcome, Signal, call::Ending, http::wire, transport::read_head};
 
 /// The last status, or a gateway's error in place of one, and what is left of any hint.
 pub(super) fn plain(last: Option<Signal>, ending: &Ending) -> Signal {

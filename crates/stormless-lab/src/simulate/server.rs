@@ -120,7 +120,7 @@ impl Server {
 
 #[cfg(test)]
 mod tests {
-    use stormless_core::policy::Limits;
+    use stormless_core::{__private::SignalInternals, config::policy::ResolvedPolicy};
 
     use super::*;
     use crate::simulate::Options;
@@ -130,7 +130,7 @@ mod tests {
     /// The fates of requests that arrive at `times`, in ms, and wait a second. Ten start a second.
     fn fates(scenario: Scenario, options: Options, times: &[Time]) -> String {
         let options = Options { rate: Some(1.0), capacity: Some(10.0), ..options };
-        let model = Model::new(scenario, &options, &Limits::default()).unwrap();
+        let model = Model::new(scenario, &options, &ResolvedPolicy::default()).unwrap();
         let (mut server, mut rng) =
             (Server::new(&model, model.service.unwrap()), Rng::with_seed(1));
         let fate = |time: &Time| match server.take(time * MS, time * MS + SECOND, &mut rng) {

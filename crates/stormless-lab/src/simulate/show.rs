@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use stormless_core::{Fault, Safety, Signal, storm::Storm};
+use stormless_core::{Fault, Safety, Signal, control::UpstreamState};
 
 use super::{
     Findings, Scenario,
@@ -201,7 +201,7 @@ impl Findings {
     }
 
     pub(super) fn budget_tokens(&self) -> Option<f64> {
-        Storm::new(&self.subject.storm).budget.tokens()
+        UpstreamState::new(&self.subject.storm).budget.tokens()
     }
 
     /// The user's policy in words, under the names of its settings.

@@ -2,7 +2,10 @@
 
 use std::{ops::Range, time::Duration};
 
-use stormless_core::{Outcome, Signal, StopReason, call::Ending, status::Found};
+use stormless_core::{
+    Outcome, Signal, StopReason,
+    call::{Ending, Found},
+};
 
 use super::{
     agenda::{Time, nanos},

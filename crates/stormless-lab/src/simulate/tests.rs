@@ -10,9 +10,10 @@ use proptest::{
     test_runner::{Config as Cases, RngSeed},
 };
 use stormless_core::{
+    __private::ConfigInternals,
     Breaker, Budget, Config, Endpoint, InFlightLimit, Jitter, Policy, Safety, StatusCheck,
     Upstream,
-    routes::{Route, Routes},
+    routing::{Route, Routes},
 };
 
 use super::{contender::Kind::*, *};
@@ -41,7 +42,7 @@ fn study(
     safety: Safety,
 ) -> Result<Study, Impossible> {
     let routes = Routes::new(&Config::new().upstream(upstream).over(scenario.policy())).unwrap();
-    let route = routes.sites()[0].route(&Method::POST, "/orders");
+    let route = routes.upstreams()[0].route(&Method::POST, "/orders");
     let subject = Subject::new(&Route { safety, ..route }, &Policy::new());
     Study::new(scenario, options, subject)
 }

@@ -10,9 +10,8 @@ use fastrand::Rng;
 use http::StatusCode;
 use stormless_core::{
     Outcome, Safety, Signal, StopReason,
-    call::{Ask, Call, Driver, Ending, Next, Step},
-    status::{Found, Sighting},
-    storm::Storm,
+    call::{Ask, Call, CheckResult, Driver, Ending, Found, Next, Step},
+    control::UpstreamState,
 };
 
 use super::{
@@ -44,7 +43,8 @@ pub(super) fn run(
 ) -> Result<Run, Impossible> {
     let mut seeds = Rng::with_seed(model.seed.wrapping_add(index));
     let processes = (model.processes * model.layers) as usize;
-    let storms: Vec<_> = (0..processes).map(|_| Storm::new(&contender.subject.storm)).collect();
+    let storms: Vec<_> =
+        (0..processes).map(|_| UpstreamState::new(&contender.subject.storm)).collect();
     let (mut traffic, (bell, turns)) = (seeds.fork(), mpsc::channel());
     let mut world = World {
         model,
@@ -95,7 +95,7 @@ struct World<'a> {
     model: &'a Model,
     contender: &'a Contender,
     /// One for each process, layer by layer from the top. The same goes for `ratios`.
-    storms: &'a [Storm],
+    storms: &'a [UpstreamState],
     ratios: Option<Vec<RatioBudget>>,
     server: Option<Server>,
     /// That of the one row, which stands in where there is no `server`.
@@ -133,7 +133,7 @@ enum Due {
     /// Its attempt ends.
     Signal(Signal),
     /// Its status check ends.
-    Sighting(Sighting),
+    CheckResult(CheckResult),
     /// Its read reaches the row.
     Read(Round),
     /// Its write, which is based on this version, reaches the row.
@@ -188,7 +188,7 @@ impl World<'_> {
             match due {
                 Due::Step => self.step(ticket.slot),
                 Due::Signal(signal) => self.record(ticket.slot, signal),
-                Due::Sighting(seen) => self.record_check(ticket.slot, &seen),
+                Due::CheckResult(seen) => self.record_check(ticket.slot, &seen),
                 Due::Read(round) => self.read(ticket.slot, round),
                 Due::Write(round, version) => self.write(ticket.slot, round, version),
             }
@@ -322,13 +322,13 @@ impl World<'_> {
             OK if self.tally.was_applied(id) => Found::Applied.into(),
             OK if ask.cancels => Found::Cancelled.into(),
             OK => Found::Absent.into(),
-            _ => Sighting::nothing(&signal),
+            _ => CheckResult::nothing(&signal),
         };
         self.tally.trace(id, now..time, Heard::Check(seen.found));
-        self.schedule(slot, time, Due::Sighting(seen));
+        self.schedule(slot, time, Due::CheckResult(seen));
     }
 
-    fn record_check(&mut self, slot: u32, seen: &Sighting) {
+    fn record_check(&mut self, slot: u32, seen: &CheckResult) {
         let now = self.clock.instant(self.now);
         match self.slots[slot as usize].call.record_check(now, seen, &mut self.dice) {
             Next::Retry(pause) | Next::Check(pause) => {

@@ -4,12 +4,11 @@ mod memory;
 mod request;
 mod response;
 
+use bytes::{Buf, Bytes};
 pub(crate) use memory::Memory;
 pub(crate) use request::Replay;
 pub use request::RequestBody;
 pub use response::ResponseBody;
-
-use bytes::{Buf, Bytes};
 
 /// A body's data as `Bytes`. This copies nothing if it already is.
 fn into_bytes(mut data: impl Buf) -> Bytes {

@@ -11,6 +11,7 @@ use std::{
 use bytes::{Bytes, BytesMut};
 use http::{HeaderMap, Method};
 use http_body::{Body, Frame, SizeHint};
+use stormless_core::__private::ProbeInternals;
 
 use super::{Memory, into_bytes, memory::Share};
 use crate::{BoxError, Fault, Probe, TransportError, lock};

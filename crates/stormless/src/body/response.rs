@@ -11,6 +11,7 @@ use std::{
 use bytes::{Bytes, BytesMut};
 use http::HeaderMap;
 use http_body::{Body, Frame, SizeHint};
+use stormless_core::__private::TransportErrorInternals;
 use tokio::time::{Instant, Sleep};
 
 use super::{Memory, into_bytes};

@@ -11,14 +11,14 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Method, Response};
 use http_body::Body;
 use stormless_core::{
+    __private::{KeyTermsInternals, ProbeInternals},
     Purpose,
     call::{Ask, Call, Turn},
-    date, path,
-    routes::Target,
-    signal,
+    config::url::BaseUrl,
+    http::{date, wire},
+    routing::{Target, path},
     time::later,
-    upstream::BaseUrl,
-    wire,
+    transport,
 };
 use tracing::Instrument;
 
@@ -111,7 +111,7 @@ impl<C: Client> Face for Exchange<'_, C> {
 
     fn scope(&self, with_endpoint: bool) -> u64 {
         let (base, whole) =
-            (self.plan.route.site.url.as_ref().map_or("", BaseUrl::path), self.target.path);
+            (self.plan.route.upstream.url.as_ref().map_or("", BaseUrl::path), self.target.path);
         let unlisted = (self.method, path::below(whole, base).unwrap_or(whole));
         self.plan.scope(with_endpoint, Some(unlisted), &self.credentials_in(self.headers))
     }
@@ -185,7 +185,7 @@ impl<C: Client> Exchange<'_, C> {
             .client
             .show(aside)
             .map_err(|cause| Failure::of_request("its URL is not valid", cause))?;
-        let upstream = self.plan.route.site.name.clone();
+        let upstream = self.plan.route.upstream.name.clone();
         let name = self.plan.key.header_name();
         let key = self.key.as_ref().and(headers.get(name)).cloned();
         let mut request = Outgoing {
@@ -228,7 +228,7 @@ impl<C: Client> Exchange<'_, C> {
     }
 
     fn credentials_in(&self, headers: &HeaderMap) -> Credentials {
-        let names = self.plan.route.site.credential_headers.iter();
+        let names = self.plan.route.upstream.credential_headers.iter();
         names.map(|name| headers.get_all(name).iter().cloned().collect()).collect()
     }
 
@@ -265,7 +265,7 @@ impl<C: Client> Exchange<'_, C> {
             Err(failure) => {
                 let tried = self.blame_body(failure).into_tried(probe.revoke());
                 let signal = if probe.saw_success() {
-                    signal::after_success(tried.signal)
+                    transport::after_success(tried.signal)
                 } else {
                     tried.signal
                 };
@@ -280,13 +280,13 @@ impl<C: Client> Exchange<'_, C> {
         let status = response.status();
         let seen = ResponseHead {
             names: Names::of(&self.plan.route),
-            dialect: &self.plan.route.site.dialect,
+            dialect: &self.plan.route.upstream.dialect,
             status,
             headers: response.headers(),
         };
         let mut signal = self.plan.engine.hooks.read(&seen, attempt_id);
         if self.is_hearsay || (probe.is_write() && probe.was_redirected()) {
-            signal = signal::second_hand(signal, probe.was_redirected());
+            signal = transport::possibly_redirected(signal, probe.was_redirected());
         }
         let mut error = None;
         // A response that may be discarded is not waited for: its head says enough.
@@ -294,7 +294,7 @@ impl<C: Client> Exchange<'_, C> {
             && call.is_final(&signal)
             && let Err(cut) = self.buffer(response.body_mut(), until).await
         {
-            (signal, error) = (signal::cut_short(signal, cut.fault()), Some(cut));
+            (signal, error) = (transport::cut_short(signal, cut.fault()), Some(cut));
             *slot = earlier.map(|boxed| *boxed);
         }
         Tried { signal, status: Some(status), has_reply: error.is_none(), error, cause: None }

@@ -1,5 +1,7 @@
 //! Why an attempt brought no response.
 
+use stormless_core::__private::TransportErrorInternals;
+
 use crate::{BoxError, Fault, TransportError, drive::Tried};
 
 pub(crate) struct Failure {

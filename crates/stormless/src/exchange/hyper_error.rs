@@ -3,6 +3,7 @@
 use std::error::Error;
 
 use hyper_util::client::legacy;
+use stormless_core::__private::TransportErrorInternals;
 
 use crate::{Fault, TransportError};
 

@@ -5,9 +5,12 @@ use std::time::SystemTime;
 use bytes::Bytes;
 use http::{HeaderMap, header};
 use stormless_core::{
-    date,
-    json::{Pointer, Value},
-    wire,
+    __private::{KeyInternals, KeyTermsInternals},
+    http::{
+        date,
+        json::{Pointer, Value},
+        wire,
+    },
 };
 
 use crate::{Key, body::Replay, ids, plan::Plan, report::Identity};

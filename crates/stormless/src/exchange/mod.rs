@@ -15,7 +15,11 @@ use std::{
 use bytes::Bytes;
 use http::{Extensions, HeaderMap, Method, Response, Uri, uri::PathAndQuery};
 use http_body::Body;
-use stormless_core::{routes::Target, status::Template};
+use stormless_core::{
+    __private::{KeyTermsInternals, StatusCheckInternals},
+    config::Template,
+    routing::Target,
+};
 
 pub(crate) use self::failure::Failure;
 use self::{attempt::Exchange, identity::Carriers, status::Lookup};
@@ -97,7 +101,7 @@ where
 {
     let Message { method, target, headers, body, overrides, buffer_limit } = message;
     let mut plan = Plan::new(&engine.0, engine.0.routes.route(method, *target), overrides);
-    let storm = engine.0.storm(plan.route.site, target.origin);
+    let storm = engine.0.storm(plan.route.upstream, target.origin);
     // A 429 from where a POST's 303 led says nothing about the POST, and that may be the same URL.
     let is_hearsay = plan.route.safety.is_write() && client.may_redirect_writes();
     if is_hearsay {
@@ -144,7 +148,7 @@ fn settle<'a>(
         identity::settle(plan, Carriers { headers, body, whole: &mut whole });
     identity.refusal = unread.or(identity.refusal);
     let Some(check) = plan.status_check() else { return (identity, None) };
-    plan.checking = Some(check.checking());
+    plan.checking = Some(check.kind());
     let key = identity.key.as_ref().filter(|_| has_key);
     match Lookup::new(check, plan, request, key, whole.as_ref()) {
         Ok(lookup) => (identity, Some(Box::new(lookup))),

@@ -7,15 +7,17 @@ use http::{
     HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode, header, uri::PathAndQuery,
 };
 use stormless_core::{
+    __private::{
+        KeyInternals, KeyTermsInternals, ProbeInternals, StatusCheckInternals,
+        TransportErrorInternals,
+    },
     Purpose,
-    call::Ask,
-    path,
-    routes::Target,
-    signal,
-    status::{Checking, Found, Sighting, Trust, Values},
+    call::{Ask, CheckResult, Found},
+    config::{CheckKind, Trust, Values, url::BaseUrl},
+    http::wire,
+    routing::{Target, path},
     time::later,
-    upstream::BaseUrl,
-    wire,
+    transport,
 };
 
 use super::{
@@ -64,11 +66,11 @@ impl<'a> Lookup<'a> {
             );
         }
         let (is_guard, is_in_body) =
-            (check.checking() == Checking::Guard, plan.key.pointer().is_some());
+            (check.kind() == CheckKind::Guard, plan.key.pointer().is_some());
         if is_guard && is_in_body {
             return Err("the guard takes keys in a header, and this endpoint in its body".into());
         }
-        let url = plan.route.site.url.as_ref();
+        let url = plan.route.upstream.url.as_ref();
         let base = match url.map(BaseUrl::path) {
             // With no base path to go by, the write's own path is the surest way to its guard.
             None if is_guard => write.path.trim_end_matches('/'),
@@ -111,7 +113,7 @@ impl<C: Client> Exchange<'_, C> {
     pub(super) async fn look_up(&mut self, ask: Ask, now: Instant) -> Checked<Reply<C>> {
         let can_tell = |lookup: &&Lookup<'_>| lookup.guard.is_some() || lookup.trust != Trust::None;
         let Some(Lookup { check, target, .. }) = self.lookup.as_deref().filter(can_tell) else {
-            return Sighting::from(Found::Unknown).into();
+            return CheckResult::from(Found::Unknown).into();
         };
         let method = if ask.cancels { Method::DELETE } else { Method::GET };
         let (check, aside) = (*check, Aside { method, target: target.clone() });
@@ -123,14 +125,14 @@ impl<C: Client> Exchange<'_, C> {
             Err(Failure { error, .. }) => {
                 return Checked {
                     error: Some(error.clone()),
-                    ..Sighting::nothing(&error.signal()).into()
+                    ..CheckResult::nothing(&error.signal()).into()
                 };
             }
         };
 
         let status = head.status;
-        let signal = signal::read_head(status, &head.headers, None, std::time::SystemTime::now);
-        let signal = self.plan.route.site.dialect.read(signal, &head.headers);
+        let signal = transport::read_head(status, &head.headers, None, std::time::SystemTime::now);
+        let signal = self.plan.route.upstream.dialect.read(signal, &head.headers);
         let mut body = ResponseBody::new(body, self.plan.limits.idle_timeout);
         if !matches!(within(ask.until, body.read_ahead(DRAIN_LIMIT)).await, Some(Ok(true))) {
             body.clear();
@@ -139,11 +141,12 @@ impl<C: Client> Exchange<'_, C> {
             );
             head.headers.insert(wire::BODY_OMITTED, HeaderValue::from_static("true"));
         }
-        let mut seen = check.read(&signal, &head.headers, body.buffered());
+        let mut seen =
+            stormless_core::call::read_check(check, &signal, &head.headers, body.buffered());
         let is_believed = |lookup: &Lookup<'_>| lookup.is_believed(seen.found, &head.headers);
         // A redirect may lead to a login page, which answers 200 too.
         if probe.was_redirected() || !self.lookup.as_deref().is_some_and(is_believed) {
-            seen = Sighting::nothing(&signal);
+            seen = CheckResult::nothing(&signal);
         }
         head.status = StatusCode::OK;
         Checked {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use stormless_core::time::millis;
+use stormless_core::{__private::SignalInternals, time::millis};
 
 use super::Names;
 use crate::{AttemptRecord, CheckRecord, Outcome, Report};

@@ -7,8 +7,9 @@ use metrics::{
     gauge, histogram,
 };
 use stormless_core::{
-    routes::{Route, Site, UNLISTED},
-    storm::Storm,
+    __private::SignalInternals,
+    control::UpstreamState,
+    routing::{ResolvedUpstream, Route, UNLISTED},
 };
 
 use crate::{AttemptRecord, CheckRecord, Outcome, Report};
@@ -43,20 +44,20 @@ pub(crate) fn describe() {
 }
 
 /// Records the state of a listed upstream.
-pub(crate) fn state(site: &Site, storm: &Storm) {
+pub(crate) fn state(site: &ResolvedUpstream, storm: &UpstreamState) {
     // An alert on a counter's growth misses its first step unless it was there at zero.
     counter!(UNKNOWN, upstream(site)).increment(0);
     levels(site, storm);
 }
 
-fn upstream(site: &Site) -> Vec<Label> {
+fn upstream(site: &ResolvedUpstream) -> Vec<Label> {
     let mut labels = Vec::with_capacity(4);
     labels.push(Label::new("upstream", site.name.clone()));
     labels
 }
 
 /// Unlisted upstreams share one label but not their state, so they have no gauges.
-fn levels(site: &Site, storm: &Storm) {
+fn levels(site: &ResolvedUpstream, storm: &UpstreamState) {
     if site.index.is_none() {
         return;
     }
@@ -66,7 +67,7 @@ fn levels(site: &Site, storm: &Storm) {
     if let Some(circuit) = &storm.circuit {
         gauge!(BREAKER, upstream(site)).set(circuit.state() as u8);
     }
-    if let Some((in_flight, queued)) = storm.gate.as_ref().map(|gate| gate.load()) {
+    if let Some((in_flight, queued)) = storm.limiter.as_ref().map(|limiter| limiter.load()) {
         gauge!(IN_FLIGHT, upstream(site)).set(in_flight);
         gauge!(QUEUED, upstream(site)).set(queued as f64);
     }
@@ -75,14 +76,14 @@ fn levels(site: &Site, storm: &Storm) {
 #[derive(Clone, Copy)]
 pub(super) struct Meter<'a> {
     pub route: &'a Route<'a>,
-    pub storm: &'a Storm,
+    pub storm: &'a UpstreamState,
 }
 
 impl Meter<'_> {
     fn labels<const N: usize>(&self, more: [(&'static str, SharedString); N]) -> Vec<Label> {
         let endpoint =
             self.route.contract.name.clone().map_or(SharedString::const_str(UNLISTED), Into::into);
-        let mut labels = upstream(self.route.site);
+        let mut labels = upstream(self.route.upstream);
         labels.push(Label::new("endpoint", endpoint));
         labels.extend(more.map(|(name, value)| Label::new(name, value)));
         labels
@@ -90,8 +91,8 @@ impl Meter<'_> {
 
     /// A call has taken a place under the in-flight limit, if there is one.
     pub(super) fn load(&self) {
-        if self.storm.gate.is_some() {
-            levels(self.route.site, self.storm);
+        if self.storm.limiter.is_some() {
+            levels(self.route.upstream, self.storm);
         }
     }
 
@@ -110,7 +111,7 @@ impl Meter<'_> {
         counter!(ATTEMPTS, self.labels([("signal", signal.into())])).increment(1);
         if let Some(pause) = record.pause {
             self.paused(if record.signal.hint().is_some() { "hint" } else { "backoff" }, pause);
-            levels(self.route.site, self.storm);
+            levels(self.route.upstream, self.storm);
         }
     }
 
@@ -127,8 +128,8 @@ impl Meter<'_> {
         counter!(CALLS, self.labels([("outcome", outcome.as_str().into()), ("stop", stop.into())]))
             .increment(1);
         if outcome == Outcome::Unknown {
-            counter!(UNKNOWN, upstream(self.route.site)).increment(1);
+            counter!(UNKNOWN, upstream(self.route.upstream)).increment(1);
         }
-        levels(self.route.site, self.storm);
+        levels(self.route.upstream, self.storm);
     }
 }

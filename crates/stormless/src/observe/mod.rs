@@ -9,8 +9,8 @@ pub(crate) mod span;
 use std::time::Duration;
 
 use stormless_core::{
-    routes::{Route, UNLISTED},
-    storm::Storm,
+    control::UpstreamState,
+    routing::{Route, UNLISTED},
 };
 
 use crate::{AttemptRecord, CheckRecord, Outcome, Report, ids, plan::Plan, report::Identity};
@@ -26,7 +26,7 @@ impl<'a> Names<'a> {
     /// An unlisted endpoint's path is left out: it would make labels unbounded, and may be a secret.
     pub(crate) fn of(route: &Route<'a>) -> Self {
         Self {
-            upstream: &route.site.name,
+            upstream: &route.upstream.name,
             endpoint: route.contract.label.as_deref().unwrap_or(UNLISTED),
         }
     }
@@ -48,7 +48,7 @@ pub(crate) struct Observer<'a> {
 impl<'a> Observer<'a> {
     pub(crate) fn new(
         plan: &'a Plan<'a>,
-        storm: &'a Storm,
+        storm: &'a UpstreamState,
         identity: &'a mut Identity,
         in_doubt: bool,
     ) -> Self {

@@ -4,8 +4,8 @@ use std::fmt;
 
 use http::{Method, StatusCode, Version};
 use stormless_core::{
-    routes::{Origin, Route, Target},
-    upstream::default_port,
+    config::url::default_port,
+    routing::{Origin, Route, Target},
 };
 use tracing::{Span, field::Empty};
 
@@ -22,10 +22,10 @@ pub(crate) fn of_attempt(
     number: u32,
 ) -> Span {
     let known = || KNOWN_METHODS.into_iter().find(|known| *known == method);
-    let origin = || target.origin.or_else(|| route.site.url.as_ref().map(Origin::of));
+    let origin = || target.origin.or_else(|| route.upstream.url.as_ref().map(Origin::of));
     let template = || {
         let (_, path) = route.contract.name.as_deref()?.split_once(' ')?;
-        Some(format!("{}{path}", route.site.url.as_ref().map_or("", |url| url.path())))
+        Some(format!("{}{path}", route.upstream.url.as_ref().map_or("", |url| url.path())))
     };
     let name = fmt::from_fn(|f| {
         f.write_str(known().unwrap_or("HTTP"))?;

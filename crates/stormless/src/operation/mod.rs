@@ -13,10 +13,9 @@ use std::{
 
 use http::{HeaderMap, Method, StatusCode};
 use stormless_core::{
-    call::{Ask, Call, Turn},
-    dialect::Dialect,
-    routes::Route,
-    status::{Checking, Found, Sighting},
+    call::{Ask, Call, CheckResult, Found, Turn},
+    config::{CheckKind, dialect::Dialect},
+    routing::Route,
     time::FOREVER,
 };
 
@@ -38,7 +37,7 @@ impl Engine {
     /// If the configuration has an upstream of that name, its policy and its storm control apply.
     /// Any other name gets the defaults, and a budget of its own.
     pub fn operation<'a>(&'a self, upstream: &'a str, safety: Safety) -> Operation<'a> {
-        let route = self.0.routes.site_named(upstream).unlisted_route(safety);
+        let route = self.0.routes.upstream_named(upstream).unlisted_route(safety);
         Operation { engine: &self.0, upstream, route, unlisted: None, overrides: None }
     }
 
@@ -55,7 +54,7 @@ impl Engine {
         path: &'a str,
     ) -> Result<Operation<'a>, ConfigError> {
         let path = path.split(['?', '#']).next().unwrap_or(path);
-        let route = self.0.routes.listed_site(upstream)?.route(method, path);
+        let route = self.0.routes.listed_upstream(upstream)?.route(method, path);
         Ok(Operation {
             engine: &self.0,
             upstream,
@@ -169,12 +168,12 @@ impl<'a> Operation<'a> {
         let mut plan = Plan::new(self.engine, self.route, overrides);
         plan.checking = settle
             .filter(|_| plan.route.safety.is_write())
-            .map(|settle| Checking::Status { settle: settle.min(FOREVER) });
+            .map(|settle| CheckKind::Status { settle: settle.min(FOREVER) });
         let mut identity = plan.prepare_key(overrides.key.clone(), true);
         if identity.key.is_none() {
             plan.distrust_key();
         }
-        let storm = self.engine.storm(self.route.site, self.upstream);
+        let storm = self.engine.storm(self.route.upstream, self.upstream);
         let mut face = Closures::<C, _, F, G> {
             operation: &self,
             plan: &plan,
@@ -244,7 +243,7 @@ impl<'a, C, U, F: Future, G: Future> Closures<'a, '_, C, U, F, G> {
             key: self.key.clone(),
             engine,
             names: Names::of(route),
-            dialect: &route.site.dialect,
+            dialect: &route.upstream.dialect,
         }
     }
 }
@@ -276,13 +275,13 @@ impl<C: Clock, U, F: Future, G: Future> Face for Closures<'_, '_, C, U, F, G> {
         match answer.map(self.confirm) {
             Some(CheckAnswer::Applied(result)) => Checked {
                 confirmation: Some(Box::new(result)),
-                ..Sighting::from(Found::Applied).into()
+                ..CheckResult::from(Found::Applied).into()
             },
-            Some(CheckAnswer::Absent) => Sighting::from(Found::Absent).into(),
+            Some(CheckAnswer::Absent) => CheckResult::from(Found::Absent).into(),
             Some(CheckAnswer::RetryAfter(wait)) => {
-                Sighting::nothing(&Signal::from_fault(Fault::Other).retry_after(wait)).into()
+                CheckResult::nothing(&Signal::from_fault(Fault::Other).retry_after(wait)).into()
             }
-            Some(CheckAnswer::Nothing) | None => Sighting::from(Found::Nothing).into(),
+            Some(CheckAnswer::Nothing) | None => CheckResult::from(Found::Nothing).into(),
         }
     }
 

@@ -32,13 +32,11 @@ mod setup;
 use ::reqwest::{Body, Request, Response, Url};
 use http::{Extensions, Method};
 use reqwest_middleware::{ClientBuilder, Middleware, Next, RequestBuilder};
-use stormless_core::routes::{Origin, Target};
+use stormless_core::routing::{Origin, Target};
 
 use crate::{
-    Engine, Outcome, Overrides, Report, ResponseExt, UnknownWrite,
-    exchange::{self, Message},
-    overrides::NO_OVERRIDES,
-    report::sealed::Sealed,
+    Engine, Outcome, Overrides, Report, ResponseExt, UnknownWrite, exchange, exchange::Message,
+    overrides::NO_OVERRIDES, report::sealed::Sealed,
 };
 
 /// The error of a call through reqwest, which holds the last response.

@@ -9,6 +9,7 @@ use ::reqwest::{Body, Request, ResponseBuilderExt, Url};
 use http::{Extensions, Response, Uri};
 use http_body::Body as _;
 use reqwest_middleware::{Error, Next};
+use stormless_core::__private::{ProbeInternals, TransportErrorInternals};
 
 use super::setup::{ATTEMPT, Current};
 use crate::{

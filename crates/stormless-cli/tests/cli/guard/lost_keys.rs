@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use stormless_core::date;
+use stormless_core::http::date;
 use stormless_faults::{Server, Step};
 use tokio::time::sleep;
 

@@ -45,7 +45,7 @@ async fn reconcile(url: &str, key: &str, first_sent: &str, flags: &[&str]) -> Ra
 }
 
 fn now() -> String {
-    stormless_core::date::format(std::time::SystemTime::now())
+    stormless_core::http::date::format(std::time::SystemTime::now())
 }
 
 on_stores!(a_call_that_would_stop_in_doubt_ends_with_the_real_answer_or_a_certain_failure);

@@ -20,7 +20,7 @@ fn moved(status: u16, to: &str) -> Step {
 
 /// What `reconcile --cancel` prints for the write at `path`.
 async fn reconcile(keys: &Keys, guard: &Proxy, path: &str) -> String {
-    let now = stormless_core::date::format(std::time::SystemTime::now());
+    let now = stormless_core::http::date::format(std::time::SystemTime::now());
     let args =
         ["reconcile", "--guard", "--cancel", "-H", "Authorization: ann", "--first-sent", &now];
     let ran = Sandbox::new()

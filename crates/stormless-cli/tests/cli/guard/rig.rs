@@ -23,7 +23,8 @@ macro_rules! on_stores {
     };
     ($case:ident, $($name:ident: $kind:ident)?) => {
         mod $case {
-            use crate::guard::rig::{Keys, Kind};
+            use crate::guard::rig::Keys;
+            use crate::guard::rig::Kind;
 
             $(#[tokio::test]
             async fn $name() {

@@ -4,10 +4,7 @@ use std::time::Duration;
 
 use sqlx::{AssertSqlSafe, PgConnection};
 
-use crate::store::{
-    Claim, KeyId, Page, Record, StoreError, Token,
-    row::{self, millis},
-};
+use crate::store::{Claim, KeyId, Page, Record, StoreError, Token, row, row::millis};
 
 /// The records whose answer starts with the status 307, 308, 408, 429, or any from 500. The schema's
 /// index has the same condition.

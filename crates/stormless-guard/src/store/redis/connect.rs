@@ -19,7 +19,8 @@ use ::redis::{
 use crate::store::{
     History, Kind, Opening, StoreError, TIMEOUT, Token,
     pool::Connector,
-    row::{self, FORMAT, check_format},
+    row,
+    row::{FORMAT, check_format},
 };
 
 pub(super) const FORMAT_KEY: &str = "stormless:format";

@@ -13,8 +13,7 @@ use ::redis::{Client, Cmd, FromRedisValue, InfoDict, Script, ToRedisArgs, cmd};
 use self::connect::{FORMAT_KEY, HISTORY_KEY, Server, failed};
 use super::{
     Claim, History, KeyId, Opening, Page, Record, Store, StoreError, Token, async_trait,
-    pool::Pool,
-    row::{self, millis},
+    pool::Pool, row, row::millis,
 };
 use crate::observe::TARGET;
 

@@ -10,8 +10,8 @@ use rusqlite::{Connection, OptionalExtension, Params, params};
 
 use self::writer::Writer;
 use super::{
-    Claim, History, KeyId, Page, Record, Store, StoreError, Token, async_trait,
-    row::{self, millis, now},
+    Claim, History, KeyId, Page, Record, Store, StoreError, Token, async_trait, row,
+    row::{millis, now},
 };
 
 /// Keys in a SQLite file, for the guards of one machine.

@@ -9,8 +9,8 @@ use bytes::Bytes;
 use http::{Method, Request, Uri, header};
 use http_body_util::Full;
 use stormless::{Config, Engine, Overrides, ResponseExt};
-use stormless_core::upstream::{BaseUrl, Network};
-use stormless_net::client::Client;
+use stormless_core::config::{network::Network, url::BaseUrl};
+use stormless_sidecar::client::Client;
 use tower::{Layer, ServiceExt};
 
 use crate::drill::{Error, findings::Ending, stage::Stage};

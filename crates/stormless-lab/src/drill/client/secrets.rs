@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 
-use stormless_core::file::mask_url;
+use stormless_core::config::file::mask_url;
 
 use crate::report::printable;
 

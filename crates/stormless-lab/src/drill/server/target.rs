@@ -12,10 +12,11 @@ use http::{HeaderMap, HeaderName, Method, Request, Response, Uri, header};
 use http_body_util::{BodyExt, Full, Limited, combinators::BoxBody};
 use serde_json::Value;
 use stormless_core::{
+    __private::ProbeInternals,
     Probe,
-    upstream::{BaseUrl, Network},
+    config::{network::Network, url::BaseUrl},
 };
-use stormless_net::client::Client;
+use stormless_sidecar::client::Client;
 use tokio::{sync::Notify, time::timeout};
 use tower::ServiceExt;
 

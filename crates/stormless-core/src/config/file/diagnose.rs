@@ -1,0 +1,217 @@
+//! Turns a parser's complaint into a message that points at the line and gives away no secret.
+
+use std::{ops::Range, path::Path};
+
+use crate::{ConfigError, config::error::Excerpt};
+
+/// A longer line is cut, around the fault.
+const MAX_COLUMNS: usize = 160;
+/// TOML's punctuation.
+const MARKS: &str = "[]{},=#";
+
+/// Rewrites the messages of serde and toml in the file's own terms.
+pub(super) fn reword(error: &toml::de::Error, text: &str) -> ConfigError {
+    let message = error.message().trim();
+    let quoted: Vec<&str> = message.split('`').skip(1).step_by(2).collect();
+    let at_fault = error.span().and_then(|span| text.get(span)).unwrap_or_default();
+    let message =
+        if let (true, [key, known @ ..]) = (message.starts_with("unknown field"), &quoted[..]) {
+            let key = key.escape_debug().to_string();
+            match nearest(&key, known) {
+                Some(meant) => format!("unknown key `{key}`; did you mean `{meant}`?"),
+                None => format!("unknown key `{key}`; the keys here are {}", known.join(", ")),
+            }
+        } else if let (true, [key]) = (message.starts_with("missing field"), &quoted[..]) {
+            format!("this table needs a `{key}`")
+        } else if let (true, Some((_, wanted))) =
+            (message.starts_with("invalid "), message.rsplit_once(", expected "))
+        {
+            // The part that is dropped repeats the value.
+            match wanted {
+                "a sequence" if at_fault.starts_with('[') => {
+                    format!("write this heading in double brackets: [{at_fault}]")
+                }
+                "a sequence" => "expected a list in square brackets".to_owned(),
+                _ => format!("expected {wanted}"),
+            }
+        } else {
+            message.to_owned()
+        };
+    ConfigError::new(message).at(error.span())
+}
+
+/// The known name that `key` is most likely a slip for.
+pub fn nearest<'a>(key: &str, known: &[&'a str]) -> Option<&'a str> {
+    let plain = |name: &str| name.to_ascii_lowercase().replace(['-', '_'], "");
+    let scored = known.iter().map(|name| (strsim::jaro_winkler(&plain(key), &plain(name)), *name));
+    scored
+        .filter(|(score, _)| *score > 0.8)
+        .max_by(|a, b| a.0.total_cmp(&b.0))
+        .map(|(_, name)| name)
+}
+
+/// Adds the file's name and the line at fault.
+pub(super) fn locate(mut error: ConfigError, text: &str, path: &Path) -> ConfigError {
+    let file = path.display().to_string();
+    let Some(span) = error.span.take() else {
+        return ConfigError::new(format!("{file}: {}", error.message));
+    };
+    let start = text.floor_char_boundary(span.start);
+    let line_start = text[..start].rfind('\n').map_or(0, |newline| newline + 1);
+    let line = text[..line_start].matches('\n').count() + 1;
+    let mut excerpt = excerpt(text, path, (line, line_start), start..span.end);
+    // A key that is known in another table is still unknown in this one.
+    if error.message.starts_with("unknown key") {
+        let after_first_key = excerpt.text.chars().position(|c| c == '=').unwrap_or(usize::MAX);
+        excerpt.text = mask_all_but(&excerpt.text, &[0..after_first_key, excerpt.columns.clone()]);
+    }
+    error.excerpt = Some(Box::new(excerpt));
+    error
+}
+
+/// The line in which `span` starts, given its number and where it starts.
+pub(super) fn excerpt(
+    text: &str,
+    path: &Path,
+    (number, line_start): (usize, usize),
+    span: Range<usize>,
+) -> Excerpt {
+    let line = text[line_start..].lines().next().unwrap_or_default();
+    let column =
+        |offset: usize| line[..line.floor_char_boundary(offset - line_start)].chars().count();
+    let (from, to) = (column(span.start), column(span.end.max(span.start)));
+    let skipped = if from < MAX_COLUMNS { 0 } else { from - MAX_COLUMNS / 2 };
+    Excerpt {
+        file: path.display().to_string(),
+        line: number,
+        column: from + 1,
+        text: mask(line).chars().skip(skipped).take(MAX_COLUMNS).collect(),
+        columns: from - skipped..(to - skipped).min(MAX_COLUMNS),
+    }
+}
+
+/// The keys whose values are never secret, apart from the credentials and the query of a URL, and
+/// the keys of the tables that hold them.
+const OPEN_KEYS: &str = "absent applied attempt_timeout base breaker budget cap concurrent \
+    connect_timeout deadline endpoint failure_rate header idle_timeout in_use jitter json key listen \
+    max_attempts max_in_flight max_length max_queued method min_attempt_time min_calls name \
+    not_applied open_for path per_success policy preset protocol quoted replay_limit retention \
+    retry_on retrying_hop safety scope settle shared_pause status_check throttle_wait throttled_on \
+    tokens upstream url";
+
+/// The keys among those that hold a table. Anything else that is written there may be a secret, as
+/// in `key = "…"`.
+const TABLE_KEYS: [&str; 5] = ["endpoint", "key", "policy", "status_check", "upstream"];
+
+/// What `mask` does with the next word of a line.
+#[derive(Clone, Copy, PartialEq)]
+enum Showing {
+    /// Keys are shown, and values are not.
+    Keys,
+    /// Values are shown too.
+    KeysAndValues,
+    /// A key that may hold a secret has been passed. Where its value ends is not certain.
+    Nothing,
+}
+
+/// The line with a `*` for each character that could be part of a secret, and without its comment.
+///
+/// A value is shown only if its key is one of [`OPEN_KEYS`], exactly. From any other key on,
+/// nothing is.
+fn mask(line: &str) -> String {
+    let is_open = |key: &str| {
+        key.split('.').all(|part| OPEN_KEYS.split_ascii_whitespace().any(|open| open == part))
+    };
+    // A line of a nested list starts with a bracket too, and has quotes or a comma.
+    let is_heading = line.trim_start().starts_with('[') && !line.contains(['"', '\'', ',']);
+    let mut showing = if is_heading { Showing::KeysAndValues } else { Showing::Keys };
+    let (mut shown, mut rest, mut may_be_key) = (String::new(), line, true);
+    while let Some(first) = rest.chars().next() {
+        let is_mark = |c: char| c.is_whitespace() || MARKS.contains(c);
+        let length = match first {
+            '#' => break,
+            '"' | '\'' => closing_quote(rest, first),
+            mark if is_mark(mark) => mark.len_utf8(),
+            // An unquoted URL runs to the next space, whatever marks its query has.
+            _ => {
+                let word = rest.find(is_mark).unwrap_or(rest.len());
+                if rest[..word].contains(['/', '?']) {
+                    rest.find(' ').unwrap_or(rest.len())
+                } else {
+                    word
+                }
+            }
+        };
+        let (token, after) = rest.split_at(length);
+        rest = after;
+        if is_mark(first) {
+            shown.push(if first.is_whitespace() { ' ' } else { first });
+            may_be_key |= "{,".contains(first);
+            continue;
+        }
+        // Base64 ends in `=` too.
+        let is_assigned = after.trim_start().starts_with('=')
+            && (is_open(token) || !after.trim_end_matches([' ', ',']).ends_with('='));
+        let is_key = may_be_key && is_assigned && token.len() <= 40;
+        may_be_key = false;
+        match showing {
+            Showing::Keys | Showing::KeysAndValues if is_key => {
+                shown.push_str(token);
+                showing = if !is_open(token) {
+                    Showing::Nothing
+                } else if TABLE_KEYS.contains(&token.rsplit('.').next().unwrap_or(token)) {
+                    Showing::Keys
+                } else {
+                    Showing::KeysAndValues
+                };
+            }
+            Showing::KeysAndValues if is_heading || is_plain_value(token) => {
+                shown.push_str(&mask_url(token));
+            }
+            _ => shown.extend(
+                token.chars().map(|c| if c == first && "\"'".contains(c) { c } else { '*' }),
+            ),
+        }
+    }
+    shown.trim_end().replace(char::is_control, " ")
+}
+
+/// Whether `token` looks like a setting: a number, a duration, a flag, a URL, or one quoted word. A
+/// header line that was pasted in, or a bare word, does not.
+fn is_plain_value(token: &str) -> bool {
+    if token.starts_with(['"', '\'']) {
+        return !token.contains(char::is_whitespace);
+    }
+    let is_amount =
+        token.starts_with(|c: char| c.is_ascii_digit() || c == '-') && token.len() <= 12;
+    is_amount || matches!(token, "true" | "false") || token.contains("://")
+}
+
+/// `shown` with everything but its punctuation and the characters in `kept` masked.
+fn mask_all_but(shown: &str, kept: &[Range<usize>]) -> String {
+    let is_kept = |at, c: char| {
+        kept.iter().any(|range| range.contains(&at)) || MARKS.contains(c) || " \"'".contains(c)
+    };
+    shown.chars().enumerate().map(|(at, c)| if is_kept(at, c) { c } else { '*' }).collect()
+}
+
+/// The length of the string that opens `text`, quotes included.
+fn closing_quote(text: &str, quote: char) -> usize {
+    let mut escaped = true;
+    let closes = |c| {
+        let closes = c == quote && !escaped;
+        escaped = c == '\\' && quote == '"' && !escaped;
+        closes
+    };
+    text.find(closes).map_or(text.len(), |end| end + 1)
+}
+
+/// One word, with the credentials and the query of a URL in it masked.
+pub fn mask_url(token: &str) -> String {
+    let inner = token.trim_end_matches(['"', '\'']);
+    let user = token.find("://").map_or(usize::from(token.starts_with(['"', '\''])), |at| at + 3);
+    let credentials = user..token.rfind('@').unwrap_or(0);
+    let query = token.find(['?', '#']).map_or(0..0, |at| at + 1..inner.len());
+    let hidden = |at| credentials.contains(&at) || query.contains(&at);
+    token.char_indices().map(|(at, c)| if hidden(at) { '*' } else { c }).collect()
+}

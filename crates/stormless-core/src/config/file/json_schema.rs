@@ -1,0 +1,125 @@
+//! The JSON Schema of the file. The tables derive theirs, and the single values have theirs here.
+
+use std::{borrow::Cow, str::FromStr};
+
+use schemars::{
+    JsonSchema, Schema, SchemaGenerator, generate::SchemaSettings, json_schema,
+    transform::RecursiveTransform,
+};
+use serde_json::{Value, json};
+
+use super::{
+    schema::File,
+    values::{
+        Amount, AnyStatus, Count, Flag, Header, Limit, Listen, MethodName, OrGuard, Parsed, Share,
+        Size, Status, Switch, Wait, Whole,
+    },
+};
+use crate::{
+    Concurrent, ConfigError, Jitter, KeyScope, Preset, Safety, SharedPause,
+    config::{network::Protocol, url::BaseUrl},
+    http::json::Pointer,
+};
+
+/// The schema, for editors. It describes each value's usual spelling; the file takes a few more.
+pub fn json_schema() -> Value {
+    let settings = SchemaSettings::draft07().with_transform(RecursiveTransform(for_toml));
+    let mut schema = settings.into_generator().into_root_schema_for::<File>().to_value();
+    schema["title"] = "stormless.toml".into();
+    // Whether serde_json keeps the order of keys depends on what else is in the build.
+    schema.sort_all_objects();
+    schema
+}
+
+/// TOML has no null, so an optional value is only ever left out.
+fn for_toml(schema: &mut Schema) {
+    let is_null = |it: &Value| it.is_null() || it == "null" || it["type"] == "null";
+    for key in ["type", "enum", "anyOf"] {
+        if let Some(Value::Array(choices)) = schema.get_mut(key) {
+            choices.retain(|choice| !is_null(choice));
+        }
+    }
+    if let Some(Value::Array(types)) = schema.get("type")
+        && let [only] = &types[..]
+    {
+        schema.insert("type".into(), only.clone());
+    }
+    if let Some(Value::String(text)) = schema.get_mut("description") {
+        *text = text.replace('\n', " ");
+    }
+}
+
+/// A single value's schema.
+pub(super) trait Described {
+    fn describe() -> Value;
+}
+
+macro_rules! described {
+    ($($($value:ty),+ => $schema:expr;)*) => {$($(
+        impl Described for $value {
+            fn describe() -> Value {
+                $schema
+            }
+        }
+    )+)*};
+}
+
+described! {
+    Wait, Limit => json!({
+        "type": "string",
+        "pattern": r"^(0|[0-9.].*[a-zA-Z])$",
+        "examples": ["500ms", "5s", "2m", "24h", "7d"],
+    });
+    Count => json!({ "type": "integer", "minimum": 1 });
+    Whole => json!({ "type": "integer", "minimum": 0 });
+    Share => json!({ "type": "number", "exclusiveMinimum": 0, "maximum": 1 });
+    Amount => json!({ "type": "number", "minimum": 0 });
+    Size => json!({ "type": ["string", "integer"], "examples": ["64KiB", "1MiB"] });
+    Status => json!({ "type": "integer", "minimum": 400, "maximum": 599 });
+    AnyStatus => json!({ "type": "integer", "minimum": 100, "maximum": 599 });
+    Flag => json!({ "type": "boolean" });
+    MethodName => json!({ "type": "string", "examples": ["GET", "POST", "PUT", "PATCH", "DELETE"] });
+    Header => json!({ "type": "string" });
+    Pointer => json!({ "type": "string", "pattern": "^/." });
+    BaseUrl => json!({ "type": "string", "pattern": "^https?://" });
+    Listen => json!({ "type": ["string", "integer"], "examples": ["127.0.0.1:7400"] });
+    Concurrent, Jitter, KeyScope, Preset, Protocol, Safety => {
+        json!({ "type": "string", "enum": choices::<Self>() })
+    };
+    SharedPause => {
+        json!({ "enum": ([choices::<Self>(), vec![true.into(), false.into()]].concat()) })
+    };
+}
+
+/// The names that `T` lists when it is given none of them, so that the two cannot drift apart.
+fn choices<T: FromStr<Err = ConfigError>>() -> Vec<Value> {
+    let message = "".parse::<T>().err().map(|error| error.message).unwrap_or_default();
+    message.split('"').skip(1).step_by(2).map(Value::from).collect()
+}
+
+/// Gives a wrapper the schema that `$schema` makes, in place and not by reference.
+macro_rules! inline {
+    ($wrapper:ident<T: $bound:ident>, |$generator:pat_param| $schema:expr) => {
+        impl<T: $bound> JsonSchema for $wrapper<T> {
+            fn inline_schema() -> bool {
+                true
+            }
+
+            fn schema_name() -> Cow<'static, str> {
+                std::any::type_name::<Self>().into()
+            }
+
+            fn json_schema($generator: &mut SchemaGenerator) -> Schema {
+                $schema
+            }
+        }
+    };
+}
+
+inline!(Parsed<T: Described>, |_| T::describe().try_into().unwrap_or_default());
+inline!(Switch<T: JsonSchema>, |generator| {
+    json_schema!({ "anyOf": [{ "type": "boolean" }, generator.subschema_for::<T>()] })
+});
+inline!(OrGuard<T: JsonSchema>, |generator| {
+    json_schema!({ "anyOf": [{ "const": "guard" }, generator.subschema_for::<T>()] })
+});

@@ -1,0 +1,422 @@
+//! The tables and keys of the file. Their comments are what an editor shows.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
+
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::values::{
+    Amount, AnyStatus, Count, Flag, Header, Limit, Listen, MethodName, OrGuard, Parsed, Share,
+    Size, Status, Switch, Wait, Whole, check_backoff,
+};
+use crate::{
+    Breaker, Budget, Concurrent, Config, ConfigError, Endpoint, InFlightLimit, Jitter, KeyScope,
+    KeyTerms, Policy, Preset, Safety, SharedPause, StatusCheck, Upstream,
+    config::{
+        dialect::Dialect,
+        key_terms::Carrier,
+        network::{Network, Protocol},
+        policy::StatusSet,
+        url::BaseUrl,
+    },
+    http::json::Pointer,
+};
+
+type Opt<T> = Option<Parsed<T>>;
+type Statuses = Option<Vec<Parsed<Status>>>;
+
+/// What each endpoint promises, and how long a call may take.
+#[derive(Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields)]
+pub(super) struct File {
+    /// The limits for every call. An upstream or an endpoint may override each.
+    #[serde(default)]
+    policy: PolicyTable,
+    /// A service that calls go to.
+    #[serde(default)]
+    #[cfg_attr(feature = "schema", schemars(with = "Vec<UpstreamTable>"))]
+    upstream: Vec<Spanned<UpstreamTable>>,
+}
+
+#[derive(Default, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields, expecting = "a table of policy keys")]
+struct PolicyTable {
+    /// The time for a whole call. Default: 30s.
+    deadline: Opt<Limit>,
+    /// The time for one attempt. Default: all that remains.
+    attempt_timeout: Opt<Limit>,
+    /// The time for DNS, TCP and TLS in one attempt. Default: 3s.
+    connect_timeout: Opt<Limit>,
+    /// The longest silence within a streamed response. Default: 60s.
+    idle_timeout: Opt<Limit>,
+    /// A pause that would leave less than this ends the call. Default: 20ms.
+    min_attempt_time: Opt<Wait>,
+    /// The number of requests, the first included. Default: 4.
+    max_attempts: Opt<Count>,
+    /// The backoff before the first retry. Default: 100ms.
+    base: Opt<Wait>,
+    /// The longest backoff. Default: 2s.
+    #[cfg_attr(feature = "schema", schemars(with = "Option<Parsed<Wait>>"))]
+    cap: Option<Spanned<Parsed<Wait>>>,
+    /// How a pause is drawn from the backoff. Default: full.
+    jitter: Opt<Jitter>,
+    /// The transient statuses. Default: 408, 429, 502, 503 and 504.
+    retry_on: Statuses,
+    /// The largest request body that is kept for another attempt. Default: 1MiB.
+    replay_limit: Opt<Size>,
+}
+
+#[derive(Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields, expecting = "an [[upstream]] table")]
+struct UpstreamTable {
+    /// Its name in logs and metrics. Default: the URL's host and port.
+    name: Option<String>,
+    /// Its origin and base path.
+    url: Opt<BaseUrl>,
+    /// A well-known API whose promises are the starting point.
+    preset: Opt<Preset>,
+    /// Where `stormless proxy` serves it. A port alone means loopback.
+    #[cfg_attr(feature = "schema", schemars(with = "Option<Parsed<Listen>>"))]
+    listen: Option<Spanned<Parsed<Listen>>>,
+    /// The HTTP version to speak to it. Default: auto.
+    protocol: Opt<Protocol>,
+    /// A PEM file of certificates to trust in place of the system's.
+    ca_file: Option<PathBuf>,
+    /// A PEM file with the certificate chain to present.
+    client_cert: Option<PathBuf>,
+    /// A PEM file with that certificate's key. Default: `client_cert`.
+    client_key: Option<PathBuf>,
+    /// The statuses that all its endpoints send only before doing anything.
+    not_applied: Statuses,
+    /// Whether a balancer or gateway on the way may send one request more than once. Default: false.
+    retrying_hop: Opt<Flag>,
+    /// How its endpoints take keys, wherever their own terms say nothing.
+    key: Option<KeyTable>,
+    /// A header of its own that means what `X-Should-Retry` does.
+    should_retry_header: Opt<Header>,
+    /// The statuses that stand for a 429 when they come with a hint.
+    throttled_on: Statuses,
+    /// The wait that a 429 with no hint asks for.
+    throttle_wait: Opt<Wait>,
+    /// The limits for all its endpoints.
+    #[serde(default)]
+    policy: PolicyTable,
+    /// The retry budget, or false for none.
+    budget: Option<Switch<BudgetTable>>,
+    /// Which calls a 429 holds back. Default: endpoint.
+    shared_pause: Opt<SharedPause>,
+    /// The circuit breaker. Default: off.
+    breaker: Option<Switch<BreakerTable>>,
+    /// The most attempts in flight. Default: no limit.
+    max_in_flight: Opt<Count>,
+    /// The most calls that may wait for a turn. Default: `max_in_flight`.
+    max_queued: Opt<Whole>,
+    /// Headers that tell callers apart, beside the usual ones.
+    #[serde(default)]
+    credential_headers: Vec<Parsed<Header>>,
+    /// The findings of `stormless check` about this upstream that are accepted, with reasons.
+    #[expect(dead_code, reason = "the audit reads it from the file as written")]
+    allow: Option<BTreeMap<String, String>>,
+    /// The contract of one operation.
+    #[serde(default)]
+    endpoint: Vec<EndpointTable>,
+}
+
+#[derive(Default, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields)]
+struct BudgetTable {
+    /// The size of the bucket. A retry takes one token. Default: 50.
+    tokens: Opt<Count>,
+    /// The tokens that an answered call adds. Default: 0.1.
+    per_success: Opt<Amount>,
+}
+
+#[derive(Default, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields)]
+struct BreakerTable {
+    /// The share of failures that opens the circuit. Default: 0.5.
+    failure_rate: Opt<Share>,
+    /// The fewest calls to judge by. Default: 20.
+    min_calls: Opt<Count>,
+    /// How long the circuit stays open. Default: 5s.
+    open_for: Opt<Limit>,
+}
+
+#[derive(Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields, expecting = "an [[upstream.endpoint]] table")]
+#[expect(dead_code, reason = "some keys are there for the people who read the file")]
+struct EndpointTable {
+    /// One method. A GET endpoint also covers HEAD.
+    method: Parsed<MethodName>,
+    /// Below the upstream's URL. `{name}` matches within a segment, and `{*rest}` all that follows.
+    #[cfg_attr(feature = "schema", schemars(with = "String"))]
+    path: Spanned<String>,
+    /// Whether it may be repeated after an attempt that may have arrived. Default: by the method.
+    safety: Opt<Safety>,
+    /// How it takes idempotency keys.
+    key: Option<KeyTable>,
+    /// Where a write that is in doubt can be looked up.
+    status_check: Option<OrGuard<StatusCheckTable>>,
+    /// The statuses that it sends only before doing anything.
+    not_applied: Statuses,
+    /// What a person should do when a write may have happened.
+    on_unknown: Option<String>,
+    /// The limits for this endpoint.
+    #[serde(default)]
+    policy: PolicyTable,
+    /// What it does, and a repeat would do twice.
+    effect: Option<String>,
+    /// Who answers for it.
+    owner: Option<String>,
+    /// The reason for a safety that the method does not imply.
+    why: Option<String>,
+    /// The findings of `stormless check` that are accepted here, with reasons.
+    allow: Option<BTreeMap<String, String>>,
+}
+
+#[derive(Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields, expecting = "a table such as { header = \"Idempotency-Key\" }")]
+struct KeyTable {
+    /// The header that carries the key. Default: Idempotency-Key.
+    header: Opt<Header>,
+    /// The place in a JSON body that carries the key, in place of a header.
+    #[cfg_attr(feature = "schema", schemars(with = "Option<Parsed<Pointer>>"))]
+    json: Option<Spanned<Parsed<Pointer>>>,
+    /// Whether the header holds the key in quotes. Default: false.
+    quoted: Opt<Flag>,
+    /// The longest key that the server takes, from 16.
+    max_length: Opt<Count>,
+    /// A header that tells the server when the key was first sent.
+    first_sent_header: Opt<Header>,
+    /// How long the server remembers a key.
+    retention: Opt<Limit>,
+    /// Among whose requests the server looks for a key.
+    scope: Opt<KeyScope>,
+    /// Whether two requests with one key can run at once.
+    concurrent: Opt<Concurrent>,
+    /// The statuses that say that another request with the key is still running.
+    in_use: Statuses,
+}
+
+#[derive(Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields, expecting = "a table with `path` and `settle`")]
+struct StatusCheckTable {
+    /// What to GET. It may use the endpoint's parameters, `{key}` and `{json:/pointer}`.
+    path: String,
+    /// How long after an attempt its absence proves nothing.
+    settle: Parsed<Wait>,
+    /// The statuses that say that the write was applied. Default: 200.
+    applied: Option<Vec<Parsed<AnyStatus>>>,
+    /// The statuses that say that there is no such write. Default: 404.
+    absent: Option<Vec<Parsed<AnyStatus>>>,
+}
+
+fn statuses(list: Statuses) -> Option<StatusSet> {
+    list.map(|list| list.into_iter().map(|Parsed(Status(status))| status).collect())
+}
+
+impl File {
+    pub(super) fn into_config(self, folder: &Path) -> Result<Config, ConfigError> {
+        let mut config = Config::new().policy(self.policy.into_policy()?);
+        for table in self.upstream {
+            let span = Some(table.span());
+            let table = table.into_inner();
+            let listen_span = table.listen.as_ref().map(Spanned::span);
+            let upstream = table.into_upstream(folder).map_err(|error| {
+                let span = error.span.clone().or(span.clone());
+                error.at(span)
+            })?;
+            // Port 0 asks for any free port, so it may repeat.
+            let listen = upstream.network.listen.filter(|address| address.port() != 0);
+            if let Some(first) = config
+                .upstreams
+                .iter()
+                .find(|other| listen.is_some() && other.network.listen == listen)
+            {
+                let message = format!("upstream `{}` already listens on this address", first.name);
+                return Err(ConfigError::new(message).at(listen_span));
+            }
+            config = config.upstream(Upstream { span, ..upstream });
+        }
+        Ok(config)
+    }
+}
+
+impl PolicyTable {
+    fn into_policy(self) -> Result<Policy, ConfigError> {
+        let limit = |value: Opt<Limit>| value.map(|Parsed(Limit(limit))| limit);
+        let wait = |value: Opt<Wait>| value.map(|Parsed(Wait(wait))| wait);
+        let cap_span = self.cap.as_ref().map(Spanned::span);
+        let policy = Policy {
+            deadline: limit(self.deadline),
+            attempt_timeout: limit(self.attempt_timeout),
+            connect_timeout: limit(self.connect_timeout),
+            idle_timeout: limit(self.idle_timeout),
+            min_attempt_time: wait(self.min_attempt_time),
+            max_attempts: self.max_attempts.map(|Parsed(Count(count))| count),
+            base: wait(self.base),
+            cap: wait(self.cap.map(Spanned::into_inner)),
+            jitter: self.jitter.map(|Parsed(jitter)| jitter),
+            retry_on: statuses(self.retry_on),
+            replay_limit: self.replay_limit.map(|Parsed(Size(bytes))| bytes),
+        };
+        check_backoff(&policy).map_err(|error| error.at(cap_span))?;
+        Ok(policy)
+    }
+}
+
+impl UpstreamTable {
+    fn into_upstream(self, folder: &Path) -> Result<Upstream, ConfigError> {
+        let url = self.url.map(|Parsed(url)| url);
+        let name = self.name.map(|name| name.trim().to_owned()).filter(|name| !name.is_empty());
+        let name = name
+            .or_else(|| url.as_ref().map(|url| url.authority().to_string()))
+            .ok_or_else(|| ConfigError::new("an upstream needs a `url`"))?;
+        if url.is_none() && self.listen.is_some() {
+            return Err(ConfigError::new("an upstream with `listen` needs a `url` to forward to"));
+        }
+        if self.client_key.is_some() && self.client_cert.is_none() {
+            return Err(ConfigError::new("an upstream with `client_key` needs `client_cert`"));
+        }
+        let beside_file = |path: Option<PathBuf>| path.map(|path| folder.join(path));
+        let mut upstream = Upstream {
+            url: url.map(Ok),
+            not_applied: statuses(self.not_applied),
+            retrying_hop: self.retrying_hop.is_some_and(|Parsed(Flag(is_set))| is_set),
+            key: KeyTable::into_terms(self.key)?,
+            dialect: Dialect {
+                should_retry_header: self.should_retry_header.map(|Parsed(Header(name))| name),
+                throttled_on: statuses(self.throttled_on),
+                throttle_wait: self.throttle_wait.map(|Parsed(Wait(wait))| wait),
+            },
+            shared_pause: self.shared_pause.map(|Parsed(sharing)| sharing),
+            credential_headers: self
+                .credential_headers
+                .into_iter()
+                .map(|Parsed(Header(name))| name)
+                .collect(),
+            endpoints: self
+                .endpoint
+                .into_iter()
+                .map(EndpointTable::into_endpoint)
+                .collect::<Result<_, _>>()?,
+            network: Network {
+                listen: self.listen.map(|listen| listen.into_inner().0.0),
+                protocol: self.protocol.map(|Parsed(protocol)| protocol),
+                ca_file: beside_file(self.ca_file),
+                client_cert: beside_file(self.client_cert),
+                client_key: beside_file(self.client_key),
+            },
+            ..Upstream::named(name).policy(self.policy.into_policy()?)
+        };
+        if let Some(Parsed(preset)) = self.preset {
+            upstream = upstream.preset(preset);
+        }
+        let control = &mut upstream.control;
+        if let Some(Switch(table)) = self.budget {
+            control.budget = table.map_or(Budget::unlimited(), BudgetTable::into_budget);
+        }
+
+        control.breaker =
+            self.breaker.and_then(|Switch(table)| table).map(BreakerTable::into_breaker);
+        control.in_flight = match (self.max_in_flight, self.max_queued) {
+            (None, None) => None,
+            (None, Some(_)) => {
+                return Err(ConfigError::new(
+                    "an upstream with `max_queued` needs `max_in_flight`",
+                ));
+            }
+            (Some(Parsed(Count(attempts))), queue) => Some(
+                InFlightLimit::new(attempts)
+                    .max_queued(queue.map_or(attempts, |Parsed(Whole(calls))| calls)),
+            ),
+        };
+        Ok(upstream)
+    }
+}
+
+impl BudgetTable {
+    fn into_budget(self) -> Budget {
+        let budget =
+            self.tokens.map_or(Budget::new(), |Parsed(Count(tokens))| Budget::new().tokens(tokens));
+        self.per_success.map_or(budget, |Parsed(Amount(tokens))| budget.per_success(tokens))
+    }
+}
+
+impl BreakerTable {
+    fn into_breaker(self) -> Breaker {
+        let breaker = Breaker::new();
+        let breaker =
+            self.failure_rate.map_or(breaker, |Parsed(Share(share))| breaker.failure_rate(share));
+        let breaker =
+            self.min_calls.map_or(breaker, |Parsed(Count(count))| breaker.min_calls(count));
+        self.open_for.map_or(breaker, |Parsed(Limit(time))| breaker.open_for(time))
+    }
+}
+
+impl EndpointTable {
+    fn into_endpoint(self) -> Result<Endpoint, ConfigError> {
+        Ok(Endpoint {
+            method: self.method.0.0,
+            span: Some(self.path.span()),
+            path: self.path.into_inner(),
+            safety: self.safety.map(|Parsed(safety)| safety),
+            key: KeyTable::into_terms(self.key)?,
+            status_check: self.status_check.map(|OrGuard(table)| {
+                table.map_or_else(StatusCheck::guard, StatusCheckTable::into_check)
+            }),
+            not_applied: statuses(self.not_applied),
+            on_unknown: self.on_unknown,
+            policy: self.policy.into_policy()?,
+        })
+    }
+}
+
+impl KeyTable {
+    fn into_terms(table: Option<Self>) -> Result<KeyTerms, ConfigError> {
+        let Some(table) = table else { return Ok(KeyTerms::new()) };
+        let carrier = match (table.header, table.json) {
+            (Some(_), Some(json)) => {
+                let message = "a key goes in a `header` or in `json`, not in both";
+                return Err(ConfigError::new(message).at(Some(json.span())));
+            }
+            (Some(Parsed(Header(name))), None) => Some(Carrier::Header(name)),
+            (None, json) => json.map(|pointer| Carrier::Json(Ok(pointer.into_inner().0))),
+        };
+        Ok(KeyTerms {
+            carrier,
+            quoted: table.quoted.map(|Parsed(Flag(is_quoted))| is_quoted),
+            max_length: table.max_length.map(|Parsed(Count(length))| length),
+            first_sent_header: table.first_sent_header.map(|Parsed(Header(name))| name),
+            retention: table.retention.map(|Parsed(Limit(retention))| retention),
+            scope: table.scope.map(|Parsed(scope)| scope),
+            concurrent: table.concurrent.map(|Parsed(concurrent)| concurrent),
+            in_use: statuses(table.in_use),
+        })
+    }
+}
+
+impl StatusCheckTable {
+    fn into_check(self) -> StatusCheck {
+        let codes = |list: Vec<Parsed<AnyStatus>>| list.into_iter().map(|status| status.0.0);
+        let mut check = StatusCheck::new(&self.path, self.settle.0.0);
+        if let Some(list) = self.applied {
+            check = check.applied(codes(list));
+        }
+        if let Some(list) = self.absent {
+            check = check.absent(codes(list));
+        }
+        check
+    }
+}

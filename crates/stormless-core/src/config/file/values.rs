@@ -1,0 +1,235 @@
+//! Single values of the file. The flags of the same names are read by the same functions.
+
+use std::{fmt, marker::PhantomData, net::SocketAddr, str::FromStr, time::Duration};
+
+use http::{HeaderName, Method};
+use serde::{
+    Deserialize, Deserializer, de,
+    de::{MapAccess, Visitor, value::MapAccessDeserializer},
+};
+
+use crate::{ConfigError, config::network::parse_listen, time::parse_duration};
+
+/// Defines a value that is read from text by the given function.
+macro_rules! value {
+    ($(#[$doc:meta])* $name:ident($inner:ty), $parse:expr) => {
+        $(#[$doc])*
+        #[derive(Clone, Debug)]
+        pub struct $name(pub $inner);
+
+        impl FromStr for $name {
+            type Err = ConfigError;
+
+            fn from_str(text: &str) -> Result<Self, ConfigError> {
+                let parse: fn(&str) -> Result<$inner, &str> = $parse;
+                parse(text.trim()).map(Self).map_err(ConfigError::new)
+            }
+        }
+    };
+}
+
+value!(
+    /// A duration that may be zero.
+    Wait(Duration),
+    |text| parse_duration(text)
+);
+
+value!(
+    /// A duration that something must fit in.
+    Limit(Duration),
+    |text| Some(parse_duration(text)?).filter(|limit| !limit.is_zero()).ok_or("a time limit must be above zero")
+);
+
+value!(
+    /// A whole number from 1.
+    Count(u32),
+    |text| text.parse().ok().filter(|count| *count > 0).ok_or("expected a whole number from 1")
+);
+
+value!(
+    /// A whole number from 0.
+    Whole(u32),
+    |text| text.parse().map_err(|_| "expected a whole number from 0")
+);
+
+value!(
+    /// A share of a whole.
+    Share(f64),
+    |text| {
+        let share = text.parse().ok().filter(|share| *share > 0.0 && *share <= 1.0);
+        share.ok_or("expected a number above 0 and at most 1, such as 0.5 for half")
+    }
+);
+
+value!(
+    /// A number of bytes.
+    Size(u64),
+    |text| {
+        let size = text.parse::<bytesize::ByteSize>();
+        size.map(|size| size.0).map_err(|_| "expected a size such as \"64KiB\" or \"1MiB\"")
+    }
+);
+
+value!(
+    /// A number from 0.
+    Amount(f64),
+    |text| {
+        let amount = text.parse().ok().filter(|amount| (0.0..f64::INFINITY).contains(amount));
+        amount.ok_or("expected a number from 0, such as 0.1")
+    }
+);
+
+value!(
+    /// An error status.
+    Status(u16),
+    |text| {
+        let status = text.parse().ok().filter(|status| (400..600).contains(status));
+        status.ok_or("expected an HTTP status from 400 to 599")
+    }
+);
+
+value!(
+    /// An HTTP method, in any letter case.
+    MethodName(Method),
+    |text| {
+        let method = text.to_ascii_uppercase().parse().ok().filter(|_| !text.contains(['*', '|']));
+        method.ok_or("expected one HTTP method, such as \"POST\"")
+    }
+);
+
+value!(
+    /// The name of a header.
+    Header(HeaderName),
+    |text| text.parse().map_err(|_| "expected a header's name, such as \"Idempotency-Key\"")
+);
+
+value!(
+    /// `true` or `false`.
+    Flag(bool),
+    |text| text.parse().map_err(|_| "expected true or false")
+);
+
+value!(
+    /// Any status.
+    AnyStatus(u16),
+    |text| text.parse().ok().filter(|status| (100..600).contains(status)).ok_or("expected an HTTP status")
+);
+
+/// An address to listen on.
+#[derive(Clone, Debug)]
+pub struct Listen(pub SocketAddr);
+
+impl FromStr for Listen {
+    type Err = ConfigError;
+
+    fn from_str(text: &str) -> Result<Self, ConfigError> {
+        parse_listen(text).map(Self)
+    }
+}
+
+/// Checks that a layer which states both `base` and `cap` has them in order.
+///
+/// # Errors
+///
+/// If `cap` is below `base`.
+pub fn check_backoff(policy: &crate::Policy) -> Result<(), ConfigError> {
+    match (policy.base, policy.cap) {
+        (Some(base), Some(cap)) if cap < base => Err(ConfigError::new(format!(
+            "cap ({cap:?}) is below base ({base:?}); raise cap or lower base"
+        ))),
+        _ => Ok(()),
+    }
+}
+
+/// A scalar that `T` reads from its text. Quotes therefore never matter, and `T`'s own message
+/// explains a number where a duration belongs.
+#[derive(Debug)]
+pub(super) struct Parsed<T>(pub T);
+
+impl<'de, T: FromStr<Err = ConfigError>> Deserialize<'de> for Parsed<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Scalar(PhantomData))
+    }
+}
+
+struct Scalar<T>(PhantomData<T>);
+
+impl<T: FromStr<Err = ConfigError>> Visitor<'_> for Scalar<T> {
+    type Value = Parsed<T>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a single value")
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Parsed<T>, E> {
+        text.parse().map(Parsed).map_err(E::custom)
+    }
+
+    fn visit_i64<E: de::Error>(self, number: i64) -> Result<Parsed<T>, E> {
+        self.visit_str(&number.to_string())
+    }
+
+    fn visit_f64<E: de::Error>(self, number: f64) -> Result<Parsed<T>, E> {
+        self.visit_str(&number.to_string())
+    }
+
+    fn visit_bool<E: de::Error>(self, switch: bool) -> Result<Parsed<T>, E> {
+        self.visit_str(&switch.to_string())
+    }
+}
+
+/// A table of settings, or `true` for its defaults, or `false` for none.
+#[derive(Debug)]
+pub(super) struct Switch<T>(pub Option<T>);
+
+impl<'de, T: Deserialize<'de> + Default> Deserialize<'de> for Switch<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Switch(None))
+    }
+}
+
+impl<'de, T: Deserialize<'de> + Default> Visitor<'de> for Switch<T> {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a table, true or false")
+    }
+
+    fn visit_bool<E: de::Error>(self, on: bool) -> Result<Self, E> {
+        Ok(Self(on.then(T::default)))
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<Self, A::Error> {
+        T::deserialize(MapAccessDeserializer::new(table)).map(|settings| Self(Some(settings)))
+    }
+}
+
+/// A table of settings, or the word `guard`.
+#[derive(Debug)]
+pub(super) struct OrGuard<T>(pub Option<T>);
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for OrGuard<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(OrGuard(None))
+    }
+}
+
+impl<'de, T: Deserialize<'de>> Visitor<'de> for OrGuard<T> {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("\"guard\", or a table with `path` and `settle`")
+    }
+
+    fn visit_str<E: de::Error>(self, word: &str) -> Result<Self, E> {
+        if word.trim().eq_ignore_ascii_case("guard") {
+            Ok(self)
+        } else {
+            Err(E::invalid_value(de::Unexpected::Other("word"), &self))
+        }
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<Self, A::Error> {
+        T::deserialize(MapAccessDeserializer::new(table)).map(|settings| Self(Some(settings)))
+    }
+}

@@ -1,0 +1,104 @@
+//! What well-known APIs promise, as data in the format of `stormless.toml`.
+
+use std::{fmt, str::FromStr};
+
+use crate::{Config, ConfigError, Upstream, config::error::one_of};
+
+/// What a well-known API is documented to do. Anything else in the configuration wins over it.
+///
+/// ```
+/// # use stormless_core::{Preset, Upstream};
+/// let payments = Upstream::new("payments", "https://payments.example").preset(Preset::Stripe);
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Preset {
+    /// Every POST takes a key.
+    Stripe,
+    /// The terms of its keys, for the endpoints that you declare to take one.
+    Adyen,
+    /// The same.
+    PayPal,
+    /// A 403 that asks for a wait is throttling.
+    GitHub,
+    /// Long calls, and a 429 is assumed to come before any work.
+    OpenAi,
+    /// The same, and so is a 529.
+    Anthropic,
+}
+
+impl Preset {
+    /// The name used in `stormless.toml`.
+    pub const fn as_str(self) -> &'static str {
+        match self {
+            Self::Stripe => "stripe",
+            Self::Adyen => "adyen",
+            Self::PayPal => "paypal",
+            Self::GitHub => "github",
+            Self::OpenAi => "openai",
+            Self::Anthropic => "anthropic",
+        }
+    }
+}
+
+/// The methods of [`Preset`] that only the stormless crates may use.
+pub trait PresetInternals: Sized {
+    /// Every preset.
+    const ALL: [Self; 6];
+
+    /// Its text, with its sources. An endpoint in it stands for every path of its method.
+    fn text(self) -> &'static str;
+}
+
+impl PresetInternals for Preset {
+    const ALL: [Self; 6] =
+        [Self::Stripe, Self::Adyen, Self::PayPal, Self::GitHub, Self::OpenAi, Self::Anthropic];
+
+    fn text(self) -> &'static str {
+        match self {
+            Self::Stripe => include_str!("stripe.toml"),
+            Self::Adyen => include_str!("adyen.toml"),
+            Self::PayPal => include_str!("paypal.toml"),
+            Self::GitHub => include_str!("github.toml"),
+            Self::OpenAi => include_str!("openai.toml"),
+            Self::Anthropic => include_str!("anthropic.toml"),
+        }
+    }
+}
+
+impl Upstream {
+    /// Starts from what a well-known API promises.
+    pub fn preset(self, preset: Preset) -> Self {
+        let read = Config::from_toml(preset.text()).ok().and_then(|mut file| file.upstreams.pop());
+        Self { preset: Some(Box::new(read.expect("a test reads every preset"))), ..self }
+    }
+}
+
+impl fmt::Display for Preset {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
+impl FromStr for Preset {
+    type Err = ConfigError;
+
+    fn from_str(text: &str) -> Result<Self, ConfigError> {
+        one_of(text, &Self::ALL, Self::as_str)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_preset_reads_names_its_source_and_speaks_of_whole_methods() {
+        for preset in Preset::ALL {
+            let read = Upstream::named("a").preset(preset).preset.unwrap();
+            assert_eq!(read.name, preset.as_str());
+            assert!(preset.text().starts_with("# Source"));
+            assert!(read.endpoints.iter().all(|endpoint| endpoint.path == "/{*rest}"));
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! A service that calls go to.
+
+use std::{ops::Range, time::Duration};
+
+use http::HeaderName;
+
+use super::{network::Network, url::BaseUrl};
+use crate::{
+    Breaker, Budget, ConfigError, Endpoint, InFlightLimit, KeyTerms, Policy, SharedPause,
+    config::{dialect::Dialect, policy::StatusSet},
+    control,
+};
+
+/// A service that calls go to: its endpoints' contracts, and the storm control that they share.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Upstream {
+    pub(crate) name: String,
+    pub(crate) url: Option<Result<BaseUrl, ConfigError>>,
+    /// Layers, the lowest first.
+    pub(crate) policies: Vec<Policy>,
+    /// What it says counts wherever this upstream says nothing.
+    pub(crate) preset: Option<Box<Upstream>>,
+    pub(crate) not_applied: Option<StatusSet>,
+    pub(crate) retrying_hop: bool,
+    pub(crate) key: KeyTerms,
+    pub(crate) dialect: Dialect,
+    pub(crate) shared_pause: Option<SharedPause>,
+    /// But for its shared pause.
+    pub(crate) control: control::Settings,
+    pub(crate) credential_headers: Vec<HeaderName>,
+    pub(crate) endpoints: Vec<Endpoint>,
+    pub(crate) network: Network,
+    /// Where the file declares it.
+    pub(crate) span: Option<Range<usize>>,
+}
+
+impl Upstream {
+    /// The service at `url`, which may have a base path. `name` stands for it in logs and metrics.
+    /// A bad URL is reported when the engine is built.
+    pub fn new(name: impl Into<String>, url: &str) -> Self {
+        Self { url: Some(url.parse()), ..Self::named(name) }
+    }
+
+    /// A service with no URL, for calls that are not made over HTTP by stormless itself.
+    pub fn named(name: impl Into<String>) -> Self {
+        Self {
+            name: name.into(),
+            url: None,
+            policies: Vec::new(),
+            preset: None,
+            not_applied: None,
+            retrying_hop: false,
+            key: KeyTerms::new(),
+            dialect: Dialect::default(),
+            shared_pause: None,
+            control: control::Settings::default(),
+            credential_headers: Vec::new(),
+            endpoints: Vec::new(),
+            network: Network::default(),
+            span: None,
+        }
+    }
+
+    /// Adds an endpoint. Requests that match none get their safety from their method.
+    pub fn endpoint(mut self, endpoint: Endpoint) -> Self {
+        self.endpoints.push(endpoint);
+        self
+    }
+
+    /// Adds a layer over the configuration's policy. Layers stack: a second call keeps what the first
+    /// stated, unless it states that too. [`Endpoint::policy`] differs in this.
+    pub fn policy(mut self, policy: Policy) -> Self {
+        self.policies.push(policy);
+        self
+    }
+
+    /// The statuses, 400 to 599, that all its endpoints send only before doing anything.
+    pub fn not_applied(self, statuses: impl IntoIterator<Item = u16>) -> Self {
+        Self { not_applied: Some(statuses.into_iter().collect()), ..self }
+    }
+
+    /// Declares that a balancer, gateway or service mesh on the way may send one request more than
+    /// once. Default: none does.
+    ///
+    /// A response is then that of one copy, and another copy may have been applied. So no refusal
+    /// of a write counts as proof: not `Stormless-Not-Applied`, [`not_applied`](Self::not_applied),
+    /// a 4xx or a redirect. A success, a replay, a status check and a failure to connect still do.
+    pub fn retrying_hop(self, may_resend: bool) -> Self {
+        Self { retrying_hop: may_resend, ..self }
+    }
+
+    /// How its endpoints take keys, wherever their own terms say nothing. This makes none of them
+    /// safe to repeat.
+    pub fn key(self, key: KeyTerms) -> Self {
+        Self { key, ..self }
+    }
+
+    /// A header of its own that means what `X-Should-Retry` does. The proxy sets it too.
+    pub fn should_retry_header(mut self, name: HeaderName) -> Self {
+        self.dialect.should_retry_header = Some(name);
+        self
+    }
+
+    /// The statuses that stand for a 429 when they come with a hint, and only then.
+    pub fn throttled_on(mut self, statuses: impl IntoIterator<Item = u16>) -> Self {
+        self.dialect.throttled_on = Some(statuses.into_iter().collect());
+        self
+    }
+
+    /// The wait that a 429 with no hint asks for. Default: none but the backoff.
+    pub fn throttle_wait(mut self, wait: Duration) -> Self {
+        self.dialect.throttle_wait = Some(wait);
+        self
+    }
+
+    /// Replaces the default retry budget.
+    pub fn budget(mut self, budget: Budget) -> Self {
+        self.control.budget = budget;
+        self
+    }
+
+    /// Says which other calls the hint on a 429 holds back. Default: [`SharedPause::Endpoint`].
+    pub fn shared_pause(mut self, sharing: SharedPause) -> Self {
+        self.shared_pause = Some(sharing);
+        self
+    }
+
+    /// Turns a circuit breaker on.
+    pub fn breaker(mut self, breaker: Breaker) -> Self {
+        self.control.breaker = Some(breaker);
+        self
+    }
+
+    /// Turns a limit on the attempts in flight on.
+    pub fn in_flight_limit(mut self, limit: InFlightLimit) -> Self {
+        self.control.in_flight = Some(limit);
+        self
+    }
+
+    /// Names one more request header that tells callers apart, beside `Authorization`, `Cookie`,
+    /// `X-Api-Key`, `Api-Key` and `X-Goog-Api-Key`.
+    pub fn credential_header(mut self, name: HeaderName) -> Self {
+        self.credential_headers.push(name);
+        self
+    }
+}
+
+/// The methods of [`Upstream`] that only the stormless crates may use.
+pub trait UpstreamInternals: Sized {
+    /// Its name in logs and metrics.
+    fn name(&self) -> &str;
+
+    /// Its URL, if it has a valid one.
+    fn base_url(&self) -> Option<&BaseUrl>;
+
+    /// The method and the path of each endpoint.
+    fn operations(&self) -> impl Iterator<Item = (&http::Method, &str)>;
+
+    /// How to connect to it.
+    fn network(&self) -> &Network;
+}
+
+impl UpstreamInternals for Upstream {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn base_url(&self) -> Option<&BaseUrl> {
+        self.url.as_ref()?.as_ref().ok()
+    }
+
+    fn operations(&self) -> impl Iterator<Item = (&http::Method, &str)> {
+        self.endpoints.iter().map(|endpoint| (&endpoint.method, endpoint.path.as_str()))
+    }
+
+    fn network(&self) -> &Network {
+        &self.network
+    }
+}

@@ -1,0 +1,319 @@
+//! One upstream's endpoints, with every layer applied.
+
+use std::sync::Arc;
+
+use http::{HeaderName, Method, header};
+use matchit::{InsertError, Router};
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+
+use super::{Origin, Reading, Route};
+use crate::{
+    __private::{KeyTermsInternals, StatusCheckInternals},
+    ConfigError, Endpoint, KeyTerms, Policy, Safety, StatusCheck, Upstream,
+    config::{
+        CheckKind,
+        dialect::Dialect,
+        policy::{ResolvedPolicy, StatusSet},
+        url::BaseUrl,
+    },
+    control,
+    routing::path,
+};
+
+const CREDENTIAL_HEADERS: [HeaderName; 5] = [
+    header::AUTHORIZATION,
+    header::COOKIE,
+    HeaderName::from_static("x-api-key"),
+    HeaderName::from_static("api-key"),
+    HeaderName::from_static("x-goog-api-key"),
+];
+
+/// One upstream's contracts.
+#[derive(Debug)]
+pub struct ResolvedUpstream {
+    /// Its place in the configuration. The site for all other origins has none.
+    pub index: Option<usize>,
+    /// Its name in logs and metrics.
+    pub name: Arc<str>,
+    /// Its storm control.
+    pub control: control::Settings,
+    /// The request headers that tell its callers apart.
+    pub credential_headers: Vec<HeaderName>,
+    /// What its answers mean beyond the usual.
+    pub dialect: Dialect,
+    /// Whether a hop on the way to it may send one request more than once.
+    pub retrying_hop: bool,
+    /// Its URL, if it has one.
+    pub url: Option<BaseUrl>,
+    loose_base: String,
+    /// Whether loosening changes neither its base path nor any template.
+    pub(super) is_plain: bool,
+    methods: Vec<MethodRoutes>,
+    contracts: Vec<Contract>,
+    /// What its preset says of whole methods.
+    preset: Vec<(Method, Contract)>,
+    fallback: Contract,
+}
+
+#[derive(Debug)]
+struct MethodRoutes {
+    method: Method,
+    exact: Router<usize>,
+    loose: Router<usize>,
+}
+
+/// An endpoint with every layer applied.
+#[derive(Debug)]
+pub struct Contract {
+    /// The method and the path's template, unless the endpoint is not listed.
+    pub name: Option<Arc<str>>,
+    /// Its name in logs and metrics, if it is listed or a preset covers it.
+    pub label: Option<Arc<str>>,
+    /// How it takes keys.
+    pub key: KeyTerms,
+    /// Its policy.
+    pub policy: ResolvedPolicy,
+    /// What a person should do about an `unknown`.
+    pub on_unknown: Option<Arc<str>>,
+    safety: Option<Safety>,
+    not_applied: StatusSet,
+    status_check: Option<StatusCheck>,
+    /// Its own path alone, if its status check names a parameter.
+    parameters: Option<Router<()>>,
+}
+
+impl Contract {
+    /// The parameters that its status check may need, from a `path` below the upstream's URL.
+    pub fn parameters(&self, path: &str) -> Vec<(String, String)> {
+        let matched = self.parameters.as_ref().and_then(|router| router.at(path).ok());
+        let pairs = matched.iter().flat_map(|matched| matched.params.iter());
+        pairs.map(|(name, value)| (name.into(), value.into())).collect()
+    }
+
+    /// The contract of `endpoint`, which is at `path`, with this one as the layer below.
+    fn under(&self, endpoint: &Endpoint, path: &str) -> Result<Self, String> {
+        let key = endpoint.key.over(&self.key);
+        key.check()?;
+        let (mut safety, mut parameters) = (endpoint.safety.or(self.safety), None);
+        if let Some(check) = &endpoint.status_check {
+            let template =
+                check.template().map_err(|problem| format!("has a status_check that {problem}"))?;
+            let has = |name: &str| {
+                [format!("{{{name}}}"), format!("{{*{name}}}")].iter().any(|it| path.contains(it))
+            };
+            if let Some(name) = template.parameters().find(|name| !has(name)) {
+                return Err(format!(
+                    "has no parameter {{{}}} for its status_check",
+                    name.escape_debug()
+                ));
+            }
+            match (check.kind, safety.unwrap_or_else(|| Safety::of_method(&endpoint.method))) {
+                // The guard knows a write only by its key.
+                (CheckKind::Guard, Safety::Key | Safety::StatusCheck) => safety = Some(Safety::Key),
+                (CheckKind::Guard, _) => {
+                    return Err("needs safety = \"key\" for the guard's status_check".into());
+                }
+                _ if template.needs_key() && has("key") => {
+                    return Err("must give its parameter {key} another name, as in a status_check that is the idempotency key".into());
+                }
+                _ => {}
+            }
+            if check.kind == CheckKind::Guard && key.pointer().is_some() {
+                return Err("must take its key in a header for the guard's status_check".into());
+            }
+            if template.parameters().next().is_some() {
+                parameters.insert(Router::new()).insert(encoded(path), ()).map_err(explain)?;
+            }
+        }
+        let name: Arc<str> = format!("{} {path}", endpoint.method).into();
+        Ok(Self {
+            name: Some(name.clone()),
+            label: Some(name),
+            key,
+            policy: self.policy.with(&endpoint.policy),
+            on_unknown: endpoint.on_unknown.as_deref().map(Into::into),
+            safety,
+            not_applied: endpoint.not_applied.unwrap_or(self.not_applied),
+            status_check: endpoint.status_check.clone(),
+            parameters,
+        })
+    }
+}
+
+/// A template as requests spell it.
+fn encoded(path: &str) -> String {
+    const UNWRITABLE: &AsciiSet = &CONTROLS.add(b' ').add(b'<').add(b'>').add(b'`');
+    utf8_percent_encode(path, UNWRITABLE).to_string()
+}
+
+fn explain(error: InsertError) -> String {
+    match error {
+        InsertError::Conflict { with } => {
+            format!("clashes with `{with}`: the router cannot tell the two apart")
+        }
+        _ => "has a bad template: use at most one {name} in a segment, and {*rest} only at the end"
+            .into(),
+    }
+}
+
+impl ResolvedUpstream {
+    /// `policies` are the configuration's, which come between a preset's and the upstream's own.
+    pub(super) fn new(
+        index: Option<usize>,
+        upstream: &Upstream,
+        policies: &[Policy],
+    ) -> Result<Self, ConfigError> {
+        let url = upstream.url.clone().transpose().map_err(|error| {
+            ConfigError::new(format!("upstream `{}`: {}", upstream.name, error.message))
+        })?;
+        if upstream.control.breaker.is_some_and(|breaker| !breaker.is_valid()) {
+            let message = format!(
+                "upstream `{}`: a breaker's failure_rate must be above 0 and at most 1",
+                upstream.name
+            );
+            return Err(ConfigError::new(message).at(upstream.span.clone()));
+        }
+        let base = url.as_ref().map_or("", BaseUrl::path);
+        let no_preset = Upstream::named("");
+        let preset = upstream.preset.as_deref().unwrap_or(&no_preset);
+        let layers = preset.policies.iter().chain(policies).chain(&upstream.policies);
+        let shared_pause = upstream.shared_pause.or(preset.shared_pause).unwrap_or_default();
+        let refuse = |problem| {
+            ConfigError::new(format!("upstream `{}` {problem}", upstream.name))
+                .at(upstream.span.clone())
+        };
+        let mut resolved = Self {
+            index,
+            name: upstream.name.as_str().into(),
+            control: control::Settings { shared_pause, ..upstream.control },
+            dialect: upstream.dialect.over(&preset.dialect),
+            retrying_hop: upstream.retrying_hop,
+            credential_headers: [&CREDENTIAL_HEADERS[..], &upstream.credential_headers].concat(),
+            is_plain: base.is_empty() || path::is_plain(base),
+            loose_base: path::loosen(base).trim_end_matches('/').to_owned(),
+            url,
+            methods: Vec::new(),
+            contracts: Vec::new(),
+            preset: Vec::new(),
+            fallback: Contract {
+                name: None,
+                label: None,
+                key: upstream.key.over(&preset.key),
+                policy: layers.fold(ResolvedPolicy::default(), |under, over| under.with(over)),
+                on_unknown: None,
+                safety: None,
+                not_applied: upstream.not_applied.or(preset.not_applied).unwrap_or_default(),
+                status_check: None,
+                parameters: None,
+            },
+        };
+        resolved.fallback.key.check().map_err(refuse)?;
+        for endpoint in &preset.endpoints {
+            let contract = resolved.fallback.under(endpoint, &endpoint.path).map_err(refuse)?;
+            resolved.preset.push((endpoint.method.clone(), Contract { name: None, ..contract }));
+        }
+        for endpoint in &upstream.endpoints {
+            resolved.add(endpoint).map_err(|problem| {
+                // The path is left out where it has a query, which may be a secret.
+                let path = endpoint.path.split(['?', '#']).next().unwrap_or_default();
+                let message = format!("endpoint `{} {path}` {problem}", endpoint.method);
+                ConfigError::new(message).at(endpoint.span.clone())
+            })?;
+        }
+        Ok(resolved)
+    }
+
+    pub(super) fn add(&mut self, endpoint: &Endpoint) -> Result<(), String> {
+        let path = endpoint.path.trim();
+        if path.contains(['?', '#']) || path.contains("://") {
+            return Err("must have only a path, below the upstream's URL, with no query".into());
+        }
+        // The router panics on more, in either reading.
+        if [path, &path::loosen(path)].iter().any(|path| path.matches('{').count() > 25) {
+            return Err("has more than 25 parameters, which is the limit".into());
+        }
+        if path.split('/').any(|part| part == "*" || part.starts_with(':')) {
+            return Err(
+                "must write a parameter as {name}, and the rest of a path as {*rest}".into()
+            );
+        }
+        let path = format!("/{}", path.trim_start_matches('/'));
+        let contract = self.unlisted(&endpoint.method).under(endpoint, &path)?;
+        let found = self.methods.iter().position(|routes| routes.method == endpoint.method);
+        let position = found.unwrap_or_else(|| {
+            let method = endpoint.method.clone();
+            self.methods.push(MethodRoutes { method, exact: Router::new(), loose: Router::new() });
+            self.methods.len() - 1
+        });
+        let (routes, index) = (&mut self.methods[position], self.contracts.len());
+        routes
+            .exact
+            .insert(encoded(&path), index)
+            .and_then(|()| routes.loose.insert(path::loosen(&path), index))
+            .map_err(explain)?;
+        self.is_plain &= path::is_plain(&path) && encoded(&path) == path;
+        self.contracts.push(contract);
+        Ok(())
+    }
+
+    /// What applies to a request for `path`, which is below the upstream's URL.
+    pub fn route(&self, method: &Method, path: &str) -> Route<'_> {
+        Route::strictest(path, |reading, path| self.lookup(reading, method, path))
+    }
+
+    /// What applies to an operation with no contract of its own.
+    pub fn unlisted_route(&self, safety: Safety) -> Route<'_> {
+        Route {
+            upstream: self,
+            contract: &self.fallback,
+            safety,
+            not_applied: self.fallback.not_applied,
+            status_check: None,
+        }
+    }
+
+    fn unlisted(&self, method: &Method) -> &Contract {
+        let preset = self.preset.iter().find(|(covered, _)| covered == method);
+        preset.map_or(&self.fallback, |(_, contract)| contract)
+    }
+
+    pub(super) fn lookup(&self, reading: Reading, method: &Method, path: &str) -> Route<'_> {
+        let find = |method: &Method| {
+            let routes = self.methods.iter().find(|routes| routes.method == method)?;
+            let router = if reading == Reading::Exact { &routes.exact } else { &routes.loose };
+            self.contracts.get(*router.at(path).ok()?.value)
+        };
+        // Servers run the GET handler for HEAD, side effects included.
+        let contract = find(method)
+            .or_else(|| (method == Method::HEAD).then(|| find(&Method::GET))?)
+            .unwrap_or_else(|| self.unlisted(method));
+        self.route_under(contract, method)
+    }
+
+    /// What applies to its endpoint at `index`, from 0, which has `method`.
+    pub fn listed_route(&self, index: usize, method: &Method) -> Option<Route<'_>> {
+        Some(self.route_under(self.contracts.get(index)?, method))
+    }
+
+    fn route_under<'a>(&'a self, contract: &'a Contract, method: &Method) -> Route<'a> {
+        let safety = contract.safety.unwrap_or_else(|| Safety::of_method(method));
+        Route {
+            upstream: self,
+            contract,
+            safety,
+            not_applied: contract.not_applied,
+            status_check: contract.status_check.as_ref(),
+        }
+    }
+
+    pub(super) fn base(&self, reading: Reading) -> &str {
+        match reading {
+            Reading::Exact => self.url.as_ref().map_or("", BaseUrl::path),
+            Reading::Loose => &self.loose_base,
+        }
+    }
+
+    pub(super) fn has_origin(&self, origin: Origin<'_>) -> bool {
+        self.url.as_ref().is_some_and(|url| origin.is(Origin::of(url)))
+    }
+}

@@ -1,0 +1,240 @@
+//! How a transport proves to the engine that a request was not sent.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU32, Ordering::SeqCst},
+    },
+    time::Duration,
+};
+
+use crate::{Fault, Key, TransportError};
+
+/// The request extension through which a transport proves that a request never left.
+///
+/// The engine puts one in every attempt. A transport that ignores it is still correct: every
+/// failure of a write is then in doubt. A transport that takes part calls [`hold`](Self::hold)
+/// when it receives the request, and [`release`](Self::release) **before** the first byte can
+/// leave. That also lets the engine apply `connect_timeout`.
+///
+/// Sends are counted, so a layer in between that follows a redirect cannot pass its second
+/// request's failure off as proof about the first.
+#[derive(Clone, Debug)]
+pub struct Probe(Arc<State>);
+
+#[derive(Debug)]
+struct State {
+    purpose: Purpose,
+    after_fault: bool,
+    idle_timeout: Duration,
+    /// Two flags, and above them the number of sends.
+    delivery: AtomicU32,
+    downloading: AtomicBool,
+    redirected: AtomicBool,
+    succeeded: AtomicBool,
+    watches_body: AtomicBool,
+    body_polled: AtomicBool,
+}
+
+/// What a request is sent for.
+#[derive(Clone, Debug)]
+pub enum Purpose {
+    /// An attempt of a read.
+    Read,
+    /// An attempt of a write, with its key.
+    Write(Option<Key>),
+    /// A status check.
+    Check,
+}
+
+const HELD: u32 = 1;
+const REVOKED: u32 = 2;
+const SEND: u32 = 4;
+
+impl Probe {
+    /// The transport has the request, and promises that nothing leaves without `release`.
+    pub fn hold(&self) {
+        self.0.delivery.fetch_or(HELD, SeqCst);
+    }
+
+    /// Asks for leave to send the request.
+    ///
+    /// # Errors
+    ///
+    /// The engine has already counted the attempt as unsent, so it must not be sent.
+    pub fn release(&self) -> Result<(), TransportError> {
+        let send = |state| (state & REVOKED == 0).then_some(state + SEND);
+        match self.0.delivery.fetch_update(SeqCst, SeqCst, send) {
+            Ok(_) => Ok(()),
+            Err(_) => Err(TransportError::new(Fault::ConnectTimeout)),
+        }
+    }
+
+    /// Takes back one `release`: the request provably was not processed, as when HTTP/2 refuses
+    /// its stream. A GOAWAY error from hyper is no such proof by itself, since hyper can report it
+    /// for a request that it has already sent.
+    pub fn take_back(&self) {
+        let _ = self.0.delivery.fetch_update(SeqCst, SeqCst, |state| state.checked_sub(SEND));
+    }
+
+    /// The request got a redirect. If some layer follows it, the answer that reaches the engine is
+    /// then known not to be the request's own.
+    pub fn note_redirect(&self) {
+        self.0.redirected.store(true, SeqCst);
+    }
+}
+
+/// The methods of [`Probe`] that only the stormless crates may use.
+pub trait ProbeInternals: Sized {
+    /// The probe for one request. `after_fault` says that the previous attempt got no response.
+    fn new(purpose: Purpose, after_fault: bool, idle_timeout: Duration) -> Self;
+
+    /// For a request that did not come through an engine.
+    fn unwatched() -> Self;
+
+    /// Whether [`Probe::note_redirect`] was called.
+    fn was_redirected(&self) -> bool;
+
+    /// Whether the request is provably unsent. If so, it stays that way: `release` now fails.
+    fn revoke(&self) -> bool;
+
+    /// Whether losing this request on a stale connection would put a write in doubt.
+    fn is_write(&self) -> bool;
+
+    /// What the request is sent for.
+    fn purpose(&self) -> &Purpose;
+
+    /// Whether the previous attempt got no answer, which makes pooled connections suspect.
+    fn follows_fault(&self) -> bool;
+
+    /// The transport is about to get the request, and will want to know whether its body was polled.
+    fn watch_body(&self);
+
+    /// Whether [`watch_body`](Self::watch_body) was called.
+    fn watches_body(&self) -> bool;
+
+    /// The transport has polled the request's body.
+    fn note_body_polled(&self);
+
+    /// Whether it has, since [`watch_body`](Self::watch_body).
+    fn was_body_polled(&self) -> bool;
+
+    /// The head of a success has arrived, and the transport holds it back while it reads the body.
+    fn note_success(&self);
+
+    /// Whether [`note_success`](Self::note_success) was called.
+    fn saw_success(&self) -> bool;
+
+    /// The head has arrived, and the transport reads the body inside the attempt, under the idle
+    /// limit that this returns. The attempt's time limit no longer applies.
+    fn start_download(&self) -> Duration;
+
+    /// Whether [`start_download`](Self::start_download) was called.
+    fn is_downloading(&self) -> bool;
+}
+
+impl ProbeInternals for Probe {
+    fn new(purpose: Purpose, after_fault: bool, idle_timeout: Duration) -> Self {
+        let (delivery, downloading, redirected, succeeded) = Default::default();
+        let (watches_body, body_polled) = Default::default();
+        Self(Arc::new(State {
+            purpose,
+            after_fault,
+            idle_timeout,
+            delivery,
+            downloading,
+            redirected,
+            succeeded,
+            watches_body,
+            body_polled,
+        }))
+    }
+
+    fn unwatched() -> Self {
+        Self::new(Purpose::Write(None), false, Duration::ZERO)
+    }
+
+    fn was_redirected(&self) -> bool {
+        self.0.redirected.load(SeqCst)
+    }
+
+    fn revoke(&self) -> bool {
+        let revoke = |state| (state & !REVOKED == HELD).then_some(HELD | REVOKED);
+        self.0.delivery.fetch_update(SeqCst, SeqCst, revoke).is_ok()
+    }
+
+    fn is_write(&self) -> bool {
+        matches!(self.0.purpose, Purpose::Write(_))
+    }
+
+    fn purpose(&self) -> &Purpose {
+        &self.0.purpose
+    }
+
+    fn follows_fault(&self) -> bool {
+        self.0.after_fault
+    }
+
+    fn watch_body(&self) {
+        self.0.body_polled.store(false, SeqCst);
+        self.0.watches_body.store(true, SeqCst);
+    }
+
+    fn watches_body(&self) -> bool {
+        self.0.watches_body.load(SeqCst)
+    }
+
+    fn note_body_polled(&self) {
+        self.0.body_polled.store(true, SeqCst);
+    }
+
+    fn was_body_polled(&self) -> bool {
+        self.0.body_polled.load(SeqCst)
+    }
+
+    fn note_success(&self) {
+        self.0.succeeded.store(true, SeqCst);
+    }
+
+    fn saw_success(&self) -> bool {
+        self.0.succeeded.load(SeqCst)
+    }
+
+    fn start_download(&self) -> Duration {
+        self.0.downloading.store(true, SeqCst);
+        self.0.idle_timeout
+    }
+
+    fn is_downloading(&self) -> bool {
+        self.0.downloading.load(SeqCst)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_transport_that_says_nothing_proves_nothing() {
+        assert!(!Probe::unwatched().revoke());
+    }
+
+    #[test]
+    fn a_second_hop_cannot_unsend_the_first() {
+        let probe = Probe::unwatched();
+        probe.hold();
+        probe.release().unwrap();
+        probe.hold();
+        probe.release().unwrap();
+        probe.take_back();
+        assert!(!probe.revoke());
+    }
+
+    #[test]
+    fn a_request_that_was_counted_as_unsent_cannot_leave() {
+        let probe = Probe::unwatched();
+        probe.hold();
+        assert!(probe.revoke());
+        assert!(probe.release().is_err());
+    }
+}

@@ -1,0 +1,201 @@
+//! What happened in one attempt. The call decides what follows from it.
+
+use std::{fmt, time::Duration};
+
+use http::StatusCode;
+
+use super::Fault;
+use crate::time::FOREVER;
+
+/// What happened in one attempt: a status or a fault, and what else is known about it.
+///
+/// A signal states facts. Whether to retry is still decided from the call's safety, deadline and
+/// budget. Unless a signal says otherwise, a write that got no final answer is in doubt.
+///
+/// ```
+/// # use stormless_core::{Fault, Signal};
+/// # use std::time::Duration;
+/// let lost = Signal::from_fault(Fault::Timeout);
+/// let refused = Signal::from_fault(Fault::Connect).not_applied();
+/// let throttled = Signal::from_status(http::StatusCode::TOO_MANY_REQUESTS)
+///     .retry_after(Duration::from_secs(2));
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Signal {
+    pub(crate) kind: Kind,
+    pub(crate) delivery: Option<Delivery>,
+    pub(crate) transient: Option<bool>,
+    pub(crate) hint: Option<Duration>,
+    pub(crate) refused: bool,
+    pub(crate) replayed: bool,
+    /// A layer below holds the operation to be a write, and does not know whether it happened.
+    pub(crate) says_unknown: bool,
+    /// The status stands for a 429.
+    pub(crate) throttled: bool,
+    /// The head of a success came before the fault.
+    pub(crate) saw_success_head: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Success,
+    Rejection,
+    Status(StatusCode),
+    Fault(Fault),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Delivery {
+    NotApplied,
+    InDoubt,
+}
+
+impl Signal {
+    const fn new(kind: Kind) -> Self {
+        Self {
+            kind,
+            delivery: None,
+            transient: None,
+            hint: None,
+            refused: false,
+            replayed: false,
+            says_unknown: false,
+            throttled: false,
+            saw_success_head: false,
+        }
+    }
+
+    /// The operation succeeded. This is for transports that have no HTTP status.
+    pub const fn success() -> Self {
+        Self::new(Kind::Success)
+    }
+
+    /// The server turned the operation down for good, as a 4xx does. This is for transports that
+    /// have no HTTP status.
+    pub const fn rejection() -> Self {
+        Self::new(Kind::Rejection)
+    }
+
+    /// The server answered with `status`, which is judged by the policy and the contract.
+    pub const fn from_status(status: StatusCode) -> Self {
+        Self::new(Kind::Status(status))
+    }
+
+    /// The attempt got no answer.
+    pub const fn from_fault(fault: Fault) -> Self {
+        Self::new(Kind::Fault(fault))
+    }
+
+    /// This attempt **provably changed nothing**, so it may be retried under any safety. Say it
+    /// only with proof: a wrong claim duplicates writes. A success stays a success.
+    pub const fn not_applied(self) -> Self {
+        Self { delivery: Some(Delivery::NotApplied), ..self }
+    }
+
+    /// This attempt may have been applied, whatever its status and the contract say.
+    pub const fn in_doubt(self) -> Self {
+        Self { delivery: Some(Delivery::InDoubt), ..self }
+    }
+
+    /// Whether another attempt could end differently. This never makes a write safe to repeat,
+    /// and a success stays a success.
+    pub const fn transient(self, transient: bool) -> Self {
+        Self { transient: Some(transient), refused: false, ..self }
+    }
+
+    /// The server asked for this wait before the next attempt. With a 429, it also holds back other
+    /// calls under the same limit.
+    pub fn retry_after(self, wait: Duration) -> Self {
+        Self { hint: Some(wait.min(FOREVER)).filter(|wait| !wait.is_zero()), ..self }
+    }
+
+    /// This is the stored answer to an earlier request with the same key.
+    pub const fn replayed(self) -> Self {
+        Self { replayed: true, ..self }
+    }
+
+    /// The status, if the server answered.
+    pub const fn status(&self) -> Option<StatusCode> {
+        match self.kind {
+            Kind::Status(status) => Some(status),
+            _ => None,
+        }
+    }
+
+    /// The fault, if there was no whole answer.
+    pub const fn fault(&self) -> Option<Fault> {
+        match self.kind {
+            Kind::Fault(fault) => Some(fault),
+            _ => None,
+        }
+    }
+
+    /// The wait that the server asked for.
+    pub const fn hint(&self) -> Option<Duration> {
+        self.hint
+    }
+
+    /// The status, as the policy and the contract are to take it.
+    pub(crate) fn effective_status(&self) -> Option<StatusCode> {
+        if self.throttled { Some(StatusCode::TOO_MANY_REQUESTS) } else { self.status() }
+    }
+
+    pub(crate) fn is_success(&self) -> bool {
+        (self.kind == Kind::Success || self.status().is_some_and(|status| status.as_u16() < 400))
+            && self.delivery != Some(Delivery::InDoubt)
+    }
+
+    /// Whether it is a redirect that does not say that the request was carried out. 303 does say
+    /// so, and 304 is no redirect.
+    pub(crate) fn is_redirect(&self) -> bool {
+        self.status()
+            .is_some_and(|status| status.is_redirection() && !matches!(status.as_u16(), 303 | 304))
+    }
+
+    /// Whether the upstream looks unwell, unless the attempt says nothing about it. A 429 comes
+    /// from one that is well, and may concern a single tenant. A timeout counts only if the
+    /// upstream `had_time`.
+    pub(crate) fn is_unhealthy(&self, had_time: bool) -> Option<bool> {
+        match self.kind {
+            Kind::Fault(Fault::Request | Fault::RequestStalled) => None,
+            Kind::Fault(Fault::Timeout | Fault::ConnectTimeout) if !had_time => None,
+            Kind::Fault(Fault::Timeout) if self.delivery == Some(Delivery::NotApplied) => None,
+            Kind::Fault(_) => Some(true),
+            Kind::Status(status) => {
+                Some(status.as_u16() >= 500 || status == StatusCode::REQUEST_TIMEOUT)
+            }
+            Kind::Success | Kind::Rejection => Some(false),
+        }
+    }
+}
+
+/// The methods of [`Signal`] that only the stormless crates may use.
+pub trait SignalInternals: Sized {
+    /// A short name with few values: the status's digits, or the fault's name.
+    fn label(&self) -> &str;
+}
+
+impl SignalInternals for Signal {
+    fn label(&self) -> &str {
+        match &self.kind {
+            Kind::Success => "success",
+            Kind::Rejection => "rejection",
+            Kind::Status(status) => status.as_str(),
+            Kind::Fault(fault) => fault.as_str(),
+        }
+    }
+}
+
+impl fmt::Display for Signal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.kind {
+            Kind::Status(status) => match status.canonical_reason() {
+                Some(reason) => write!(f, "{} {reason}", status.as_str()),
+                None => f.write_str(status.as_str()),
+            },
+            Kind::Fault(fault) => fault.fmt(f),
+            Kind::Success | Kind::Rejection => f.write_str(self.label()),
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! Says what kind of failure an error of hyper, h2 or rustls is.
+
+use std::{error::Error, io};
+
+use rustls::AlertDescription as Alert;
+use stormless_core::{__private::TransportErrorInternals, Fault, TransportError};
+
+type Cause<'a> = &'a (dyn Error + 'static);
+
+fn find<T: Error + 'static>(error: Cause<'_>) -> Option<&T> {
+    TransportError::causes(error).find_map(<dyn Error>::downcast_ref)
+}
+
+pub(super) fn connecting(error: Cause<'_>) -> TransportError {
+    find(error).cloned().unwrap_or_else(|| TransportError::caused_by(Fault::Connect, error))
+}
+
+pub(super) fn tunnelling(error: Cause<'_>) -> TransportError {
+    let innermost = TransportError::causes(error).last().unwrap_or(error);
+    TransportError::new(Fault::Connect).detail(format_args!("through HTTPS_PROXY: {innermost}"))
+}
+
+pub(super) fn handshaking(error: &io::Error) -> TransportError {
+    match find::<rustls::Error>(error) {
+        None => TransportError::caused_by(Fault::Tls, error),
+        Some(
+            tls @ (rustls::Error::InvalidCertificate(_) | rustls::Error::NoCertificatesPresented),
+        ) => TransportError::new(Fault::Certificate).detail(tls),
+        Some(tls @ rustls::Error::AlertReceived(Alert::InternalError | Alert::CloseNotify)) => {
+            TransportError::new(Fault::Tls).detail(tls)
+        }
+        Some(tls) => TransportError::of_refused_certificate(error)
+            .unwrap_or_else(|| TransportError::new(Fault::Tls).detail(tls).permanent()),
+    }
+}
+
+/// Describes an error from an HTTP/1 connection.
+pub(super) fn of_http1(error: &hyper::Error) -> TransportError {
+    if error.is_parse_too_large() {
+        TransportError::new(Fault::Other).detail("the answer's head is too large").permanent()
+    } else if error.is_parse() {
+        TransportError::new(Fault::Other).detail("the answer is not valid HTTP")
+    } else {
+        TransportError::caused_by(Fault::ConnectionLost, error)
+    }
+}
+
+/// Describes an error from an HTTP/2 connection or stream.
+pub(super) fn of_http2(error: &h2::Error) -> TransportError {
+    match (error.reason(), error.get_io()) {
+        (Some(reason), _) => {
+            TransportError::new(Fault::ConnectionLost).detail(format_args!("HTTP/2 {reason:?}"))
+        }
+        (None, Some(io)) => TransportError::caused_by(Fault::ConnectionLost, io),
+        (None, None) => TransportError::new(Fault::ConnectionLost),
+    }
+}

@@ -1,0 +1,282 @@
+//! Serves a tower service over HTTP/1.1 and cleartext HTTP/2, within limits, and drains.
+
+mod activity;
+mod seldom;
+
+use std::{
+    convert::Infallible, future::poll_fn, io, net::SocketAddr, pin::pin, sync::Arc, task::Poll,
+    time::Duration,
+};
+
+use http::{Request, Response, Version, header};
+use http_body::Body;
+use hyper::{body::Incoming, service::service_fn};
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo},
+    server::conn::auto,
+};
+use stormless_core::http::wire;
+use tokio::{
+    net::{TcpListener, TcpSocket, TcpStream},
+    sync::{OwnedSemaphorePermit, Semaphore, watch},
+    time::{Instant, sleep},
+};
+use tower_service::Service;
+
+use self::{
+    activity::{Activity, Awaiting, WatchedBody, WatchedSocket},
+    seldom::seldom,
+};
+use crate::{BoxError, TARGET};
+
+/// The most that a request's line and headers may take.
+const MAX_HEAD_BYTES: u32 = 64 << 10;
+const MAX_STREAMS: u32 = 256;
+
+/// What a server allows its callers.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// From connecting, or from a later request's first byte, to the end of its head.
+    pub header_timeout: Duration,
+    /// Between requests, and for a caller that has stopped reading its response.
+    pub idle_timeout: Duration,
+    /// Open connections and tunnels. One more is closed at once.
+    pub max_connections: usize,
+}
+
+/// A service that a [`Server`] can serve. It always answers: an error would let hyper pass an
+/// upstream's `REFUSED_STREAM` on as its own, though an earlier attempt may have run.
+pub trait Served:
+    Service<Request<Incoming>, Response = Response<Self::Body>, Error = Infallible, Future: Send>
+    + Clone
+    + Send
+    + Sync
+    + 'static
+{
+    /// The body of its responses.
+    type Body: Body<Data: Send, Error: Into<BoxError>> + Send + Unpin + 'static;
+}
+
+impl<S, B> Served for S
+where
+    S: Service<Request<Incoming>, Response = Response<B>, Error = Infallible, Future: Send>
+        + Clone
+        + Send
+        + Sync
+        + 'static,
+    B: Body<Data: Send, Error: Into<BoxError>> + Send + Unpin + 'static,
+{
+    type Body = B;
+}
+
+/// A connection's place in its server. It comes as an extension of an upgrade request, so that the
+/// tunnel still counts as a connection and is waited for in a drain.
+#[derive(Clone, Debug)]
+pub(crate) struct Seat {
+    _place: Arc<OwnedSemaphorePermit>,
+    draining: watch::Receiver<bool>,
+}
+
+/// An extension of a request that has a whole URL on its request line, as a client sends it to a
+/// forward proxy.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct AbsoluteForm {
+    /// The address that the caller connected to.
+    pub local: Option<SocketAddr>,
+}
+
+/// A port that is bound, and not yet served.
+#[derive(Debug)]
+pub struct Port {
+    listener: TcpListener,
+    addr: SocketAddr,
+}
+
+impl Port {
+    /// Binds `addr`. Call it within a tokio runtime.
+    ///
+    /// # Errors
+    ///
+    /// If the address is in use, or not this machine's.
+    pub fn bind(addr: SocketAddr) -> io::Result<Self> {
+        let socket = if addr.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(cfg!(unix))?;
+        // Connections inherit this. It is what ends a tunnel whose far side has vanished.
+        socket.set_keepalive(true)?;
+        socket.bind(addr)?;
+        let listener = socket.listen(4096)?;
+        Ok(Self { addr: listener.local_addr()?, listener })
+    }
+
+    /// The address, with the port that the system chose if asked to.
+    pub fn addr(&self) -> SocketAddr {
+        self.addr
+    }
+
+    /// Starts serving.
+    pub fn serve(self, service: impl Served, limits: Limits) -> Server {
+        let (drain, draining) = watch::channel(false);
+        tokio::spawn(accept_all(self.listener, service, limits, draining));
+        Server { addr: self.addr, drain }
+    }
+}
+
+/// A port that is being served.
+#[derive(Debug)]
+pub struct Server {
+    addr: SocketAddr,
+    drain: watch::Sender<bool>,
+}
+
+impl Server {
+    /// Where it listens.
+    pub fn addr(&self) -> SocketAddr {
+        self.addr
+    }
+
+    /// Closes the port and the idle connections. The others close when their requests are done.
+    pub fn start_drain(&self) {
+        self.drain.send_replace(true);
+    }
+
+    /// Whether the last connection of a draining server has closed.
+    pub fn is_drained(&self) -> bool {
+        self.drain.is_closed()
+    }
+
+    /// Waits until the last connection of a draining server has closed.
+    pub async fn drained(&self) {
+        self.drain.closed().await;
+    }
+}
+
+async fn accept_all(
+    listener: TcpListener,
+    service: impl Served,
+    limits: Limits,
+    mut draining: watch::Receiver<bool>,
+) {
+    let places = Arc::new(Semaphore::new(limits.max_connections.min(Semaphore::MAX_PERMITS)));
+    let mut builder = auto::Builder::new(TokioExecutor::new());
+    builder.http1().max_buf_size(MAX_HEAD_BYTES as usize).header_read_timeout(None);
+    builder.http2().max_header_list_size(MAX_HEAD_BYTES).max_concurrent_streams(MAX_STREAMS);
+    let builder = Arc::new(builder);
+    let mut warned: Option<Instant> = None;
+    let mut warn = |why: &dyn std::fmt::Display| {
+        if warned.is_none_or(|at| at.elapsed() > Duration::from_secs(10)) {
+            warned = Some(Instant::now());
+            tracing::warn!(target: TARGET, "refusing connections: {why}");
+        }
+    };
+    // A file to give up when there is no other, so that a caller can be refused and does not hang.
+    let mut spare = None;
+    loop {
+        spare = spare.or_else(|| TcpSocket::new_v4().ok());
+        let accepted = tokio::select! {
+            accepted = listener.accept() => accepted,
+            _ = draining.changed() => return,
+        };
+        match (accepted, places.clone().try_acquire_owned()) {
+            (Ok((stream, _)), Ok(place)) => {
+                let seat = Seat { _place: Arc::new(place), draining: draining.clone() };
+                tokio::spawn(serve_connection(
+                    stream,
+                    builder.clone(),
+                    service.clone(),
+                    limits,
+                    seat,
+                ));
+            }
+            (Ok(_), Err(_)) => warn(&format_args!(
+                "{} are open, which is all that --max-connections and `ulimit -n` allow",
+                limits.max_connections
+            )),
+            (Err(error), _) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+            // Most often the process is out of file descriptors.
+            (Err(error), _) => {
+                warn(&error);
+                let refuse = poll_fn(|cx| Poll::Ready(listener.poll_accept(cx).map_ok(drop)));
+                if spare.take().is_none() || matches!(refuse.await, Poll::Ready(Err(_))) {
+                    sleep(Duration::from_millis(50)).await;
+                }
+            }
+        }
+    }
+}
+
+async fn serve_connection(
+    stream: TcpStream,
+    builder: Arc<auto::Builder<TokioExecutor>>,
+    service: impl Served,
+    limits: Limits,
+    seat: Seat,
+) {
+    // Without it the connection is only slower.
+    let _ = stream.set_nodelay(true);
+    let (activity, local) = (Arc::new(Activity::default()), stream.local_addr().ok());
+    let respond = service_fn(|mut request: Request<Incoming>| {
+        let in_progress = activity.begin(request.version(), !request.body().is_end_stream());
+        let mut service = service.clone();
+        // In HTTP/2 every request has a host, which stands for `Host`.
+        if request.version() < Version::HTTP_2 && request.uri().scheme().is_some() {
+            request.extensions_mut().insert(AbsoluteForm { local });
+        }
+        if wire::has(request.headers(), &header::UPGRADE) {
+            request.extensions_mut().insert(seat.clone());
+        }
+        async move {
+            poll_fn(|cx| service.poll_ready(cx)).await?;
+            let response = service.call(request).await?;
+            Ok::<_, Infallible>(response.map(|body| WatchedBody::new(body, in_progress)))
+        }
+    });
+    let socket = TokioIo::new(WatchedSocket::new(stream, activity.clone()));
+    let mut connection = pin!(builder.serve_connection_with_upgrades(socket, respond));
+
+    let mut draining = seat.draining.clone();
+    let must_close = async {
+        tokio::select! {
+            biased;
+            _ = draining.wait_for(|draining| *draining) => Awaiting::Request,
+            awaiting = too_slow(&activity, limits) => awaiting,
+        }
+    };
+    // A caller's malformed request has had its 4xx, and is no event of ours.
+    tokio::select! {
+        biased;
+        _ = &mut connection => return,
+        awaiting = seldom(must_close) => if awaiting != Awaiting::Request { return },
+    }
+    // HTTP/2 callers are told which streams will not be served.
+    connection.as_mut().graceful_shutdown();
+    let limits = Limits {
+        idle_timeout: if *draining.borrow() { limits.idle_timeout } else { limits.header_timeout },
+        ..limits
+    };
+    tokio::select! {
+        _ = connection => {}
+        _ = too_slow(&activity, limits) => {}
+    }
+}
+
+/// Returns when the caller has kept the connection waiting for too long, which it notices at most
+/// two fifths of the shorter limit late.
+async fn too_slow(activity: &Activity, limits: Limits) -> Awaiting {
+    let tick = (limits.header_timeout.min(limits.idle_timeout) / 5).max(Duration::from_millis(10));
+    let (mut seen, mut since) = (activity.snapshot(), Instant::now());
+    loop {
+        sleep(tick).await;
+        let snapshot = activity.snapshot();
+        if snapshot != seen {
+            (seen, since) = (snapshot, Instant::now());
+        }
+        let limit = match seen.0 {
+            Awaiting::Head => limits.header_timeout,
+            Awaiting::Request | Awaiting::Reader => limits.idle_timeout,
+            Awaiting::Service => continue,
+        };
+        if since.elapsed() >= limit {
+            return seen.0;
+        }
+    }
+}
