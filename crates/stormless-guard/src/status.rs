@@ -40,7 +40,9 @@ pub(crate) async fn answer<R>(
     let write = Write::named_by(guard, head, &key)?;
     let id = scope.id_of(&key);
     let mut cancellation = None;
-    if head.method == Method::DELETE {
+    let first_sent = loss::first_sent(&head.headers);
+    // A key whose record may be lost may have run, so it must not be marked as one that never will.
+    if head.method == Method::DELETE && !loss::may_hide(guard, first_sent).await? {
         let (token, summary) = (
             Token::random().ok_or(Refusal::StoreUnavailable)?,
             Summary::new(head, &key, &scope, String::new()),
@@ -56,7 +58,7 @@ pub(crate) async fn answer<R>(
         Seen::Record(record) => record.state == State::Cancelled,
         Seen::Busy => false,
     };
-    let may_be_lost = seems_unrun && loss::may_hide(guard, loss::first_sent(&head.headers)).await?;
+    let may_be_lost = seems_unrun && loss::may_hide(guard, first_sent).await?;
     let (status, document) = match seen {
         _ if may_be_lost => (StatusCode::CONFLICT, json!({ "state": "unknown" })),
         Seen::Absent => (StatusCode::NOT_FOUND, json!({ "state": "absent" })),

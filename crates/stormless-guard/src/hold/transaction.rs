@@ -28,6 +28,12 @@ type Open = sqlx::Transaction<'static, Postgres>;
 
 /// The mark ends with the transaction, which shows if a handler has ended that.
 const BEGIN: &str = "BEGIN; SET LOCAL stormless.open = 'yes'";
+/// The same, for a transaction that goes on to [`try_lock`], which sets its final limit on idle time.
+const BEGIN_KEYED: &str =
+    "BEGIN; SET LOCAL stormless.open = 'yes'; SET LOCAL idle_in_transaction_session_timeout = '5s'";
+/// A look-up must see a run that committed just before it took the lock.
+const BEGIN_LOOKUP: &str =
+    "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '5s'";
 const IS_OPEN: &str = "SELECT coalesce(current_setting('stormless.open', true) = 'yes', false)";
 
 impl Guard {
@@ -161,7 +167,7 @@ impl Keeper for Transactions {
         followed: Option<Followed>,
     ) -> Result<Claimed, StoreError> {
         self.run("take a claim", || async {
-            let mut open = self.store.pool().begin_with(BEGIN).await?;
+            let mut open = self.store.pool().begin_with(BEGIN_KEYED).await?;
             let is_locked = try_lock(&mut open, &claim.id, guard.settings.run_timeout).await?;
             let is_ours = match &followed {
                 _ if !is_locked => false,
@@ -185,9 +191,7 @@ impl Keeper for Transactions {
         cancellation: Option<&Claim>,
     ) -> Result<Seen, StoreError> {
         self.run("look a key up", || async {
-            // The read must see a run that committed just before the lock was taken.
-            let mut open =
-                self.store.pool().begin_with("BEGIN ISOLATION LEVEL READ COMMITTED").await?;
+            let mut open = self.store.pool().begin_with(BEGIN_LOOKUP).await?;
             let is_locked = try_lock(&mut open, id, Duration::ZERO).await?;
             if let Some(cancellation) = cancellation.filter(|_| is_locked) {
                 records::claim(&mut open, cancellation).await?;

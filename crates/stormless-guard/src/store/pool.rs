@@ -22,6 +22,10 @@ const MAX_IDLE: Duration = Duration::from_secs(60);
 /// operation, so the pool knows by the time that the next one begins.
 const SILENCE: Duration = Duration::from_millis(4500);
 
+/// After connecting has failed, operations share that failure for this long, so that a busy guard
+/// does not flood the server with attempts.
+const RECONNECT_PAUSE: Duration = Duration::from_millis(50);
+
 /// What a pool needs to know about one kind of server.
 pub(crate) trait Connector: Send + Sync + 'static {
     type Connection: Send + 'static;
@@ -97,8 +101,9 @@ impl<C: Connector> Pool<C> {
             if let Some((connection, _)) = state.idle.pop() {
                 return Ok(self.lend(connection, state.generation, Some(place)));
             }
-            // Those who waited for an attempt share its failure, so a queue makes no storm.
-            if let Some((_, error)) = state.last_failure.as_ref().filter(|(at, _)| *at > asked) {
+            if let Some((failed_at, error)) = &state.last_failure
+                && *failed_at + RECONNECT_PAUSE > asked
+            {
                 return Err(error.clone());
             }
         }

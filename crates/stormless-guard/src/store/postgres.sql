@@ -21,6 +21,6 @@ CREATE INDEX stormless_keys_doubtful ON stormless_keys (id)
     WHERE (substr(answer, 1, 2) >= '\x01f4' OR substr(answer, 1, 2) IN ('\x0133', '\x0134', '\x0198', '\x01ad'));
 
 -- When the store may last have lost records. The guard's role needs SELECT and UPDATE on it.
-CREATE TABLE IF NOT EXISTS stormless_history (store_id text NOT NULL, location text, lost_at timestamptz);
+CREATE TABLE IF NOT EXISTS stormless_history (store_id text PRIMARY KEY, location text, lost_at timestamptz);
 INSERT INTO stormless_history (store_id)
     SELECT random()::text || random()::text WHERE NOT EXISTS (SELECT FROM stormless_history);

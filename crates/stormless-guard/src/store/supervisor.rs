@@ -104,7 +104,12 @@ impl Supervisor {
         if let Some((_, result)) = last.as_ref().filter(|(at, _)| at.elapsed() < TEST_LIFE) {
             return result.clone();
         }
-        let result = self.run("take a test write", || self.test_write()).await;
+        // Resends and look-ups are refused unless the history can be read too.
+        let test = || async {
+            self.test_write().await?;
+            self.store.history().await.map(drop)
+        };
+        let result = self.run("take a test write", test).await;
         *last = Some((Instant::now(), result.clone()));
         result
     }

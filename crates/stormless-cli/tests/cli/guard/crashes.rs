@@ -20,7 +20,7 @@ use tokio::{
 };
 
 use super::rig::{Keys, Kind, on_stores};
-use crate::support::{Answer, Proxy, ms};
+use crate::support::{Answer, Proxy, ms, until};
 
 const CLIENTS: usize = 16;
 /// Bounds the traffic. A run that reached it would fail, having stopped early.
@@ -46,6 +46,7 @@ struct Load {
     keys: Keys,
     proxy: Proxy,
     issued: AtomicUsize,
+    acknowledged: AtomicUsize,
     /// Clients take no operation from this number on.
     end: AtomicUsize,
 }
@@ -63,6 +64,7 @@ impl Load {
             keys,
             proxy,
             issued: AtomicUsize::new(0),
+            acknowledged: AtomicUsize::new(0),
             end: AtomicUsize::new(kills() * MAX_OPERATIONS_PER_KILL),
         })
     }
@@ -87,6 +89,7 @@ impl Load {
                         answer = load.write(operation).await;
                     }
                 }
+                load.acknowledged.fetch_add(usize::from(answer.status == 201), SeqCst);
                 answers.push((operation, answer));
             }
             answers
@@ -102,6 +105,10 @@ impl Load {
     ) -> HashMap<usize, Answer> {
         let (clients, mut rng) = (self.clients(tries), fastrand::Rng::with_seed(9));
         for _ in 0..kills() {
+            // On a busy machine a guard needs a while before it runs anything.
+            let acknowledged = self.acknowledged.load(SeqCst);
+            until("a write is acknowledged", || self.acknowledged.load(SeqCst) > acknowledged)
+                .await;
             tokio::time::sleep(ms(rng.u64(20..160))).await;
             restart().await;
         }

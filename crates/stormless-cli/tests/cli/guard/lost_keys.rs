@@ -4,6 +4,7 @@ use std::time::SystemTime;
 
 use stormless_core::http::date;
 use stormless_faults::{Server, Step};
+use stormless_guard::store::PostgresStore;
 use tokio::time::sleep;
 
 use super::{
@@ -53,9 +54,11 @@ async fn check_after_loss(keys: &Keys, guard: &Proxy, service: &Server, first_se
     assert_eq!(keys.post(guard, "a").await, UNKNOWN);
     assert_eq!(reconcile(keys, guard, "b", first_sent).await, "unknown");
     assert_eq!(resend(keys, guard, "b", first_sent).await, UNKNOWN);
+    // The look-up has not left `b` marked as a write that never ran.
+    assert_eq!(keys.post(guard, "b").await, UNKNOWN);
     assert_eq!(resend(keys, guard, "c", "yesterday").await, UNKNOWN);
     assert_eq!(service.request_count(), runs);
-    assert_eq!(json(keys, &["list", "--state", "unknown"]).await.as_array().unwrap().len(), 2);
+    assert_eq!(json(keys, &["list", "--state", "unknown"]).await.as_array().unwrap().len(), 3);
 
     let later = now().await;
     assert_eq!(resend(keys, guard, "d", &later).await, "201 ");
@@ -137,6 +140,56 @@ async fn the_postgres_table_is_truncated() {
     let guard = keys.guard(&service, &[]).await;
     let first_sent = write_two(&keys, &guard).await;
     store.ask("TRUNCATE stormless_keys").await;
+    check_after_loss(&keys, &guard, &service, &first_sent).await;
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL: run .ci/with-stores"]
+async fn postgres_tables_that_are_replaced_under_an_open_connection_take_no_claim() {
+    let store = StoreServer::start(Engine::Postgres).await;
+    let (keys, service) = (Keys::at(&store.url()), created());
+    let guard = keys.guard(&service, &[]).await;
+    write_two(&keys, &guard).await;
+    let drop_all = "DROP TABLE stormless_format, stormless_keys, stormless_history";
+    store.ask(&format!("{drop_all};\n{}", PostgresStore::SCHEMA)).await;
+    assert_eq!(keys.post(&guard, "a").await, "503 store-unavailable proof later");
+    assert_eq!(service.request_count(), 2);
+}
+
+/// Two new clusters give a table the same file and timeline.
+#[tokio::test]
+#[ignore = "needs PostgreSQL: run .ci/with-stores"]
+async fn postgres_is_restored_from_a_dump_into_a_new_cluster() {
+    let (old, new) =
+        tokio::join!(StoreServer::start(Engine::Postgres), StoreServer::start(Engine::Postgres));
+    old.ask(PostgresStore::SCHEMA).await;
+    let (keys, service) = (Keys::at(&old.url()), created());
+    let first_sent = write_two(&keys, &keys.guard(&service, &[]).await).await;
+    let row = old.ask("SELECT format('store_id = %L, location = %L', store_id, location) FROM stormless_history").await;
+    new.ask(PostgresStore::SCHEMA).await;
+    assert_eq!(new.ask(&format!("UPDATE stormless_history SET {row}")).await, "UPDATE 1");
+
+    let keys = keys.moved_to(&new.url());
+    check_after_loss(&keys, &keys.guard(&service, &[]).await, &service, &first_sent).await;
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL: run .ci/with-stores"]
+async fn the_history_works_under_a_publication_and_for_a_role_with_its_own_schema() {
+    let store = StoreServer::start(Engine::Postgres).await;
+    store.ask(PostgresStore::SCHEMA).await;
+    let keys = Keys::at(&store.url());
+    store.ask("ALTER TABLE stormless_history RENAME TO later").await;
+    assert!(operate(&keys, &["restored"]).await.stderr.contains("--print-schema"));
+    let set_up = "ALTER TABLE later RENAME TO stormless_history; CREATE ROLE app LOGIN;
+        GRANT ALL ON ALL TABLES IN SCHEMA public TO app; CREATE SCHEMA AUTHORIZATION app;
+        CREATE PUBLICATION everything FOR ALL TABLES";
+    assert!(store.ask(set_up).await.contains("CREATE PUBLICATION"));
+    let service = created();
+    let as_app = Keys::at(&store.url().replace("guard@", "app@"));
+    let guard = as_app.guard(&service, &[]).await;
+    let first_sent = now().await;
+    assert_eq!(operate(&keys, &["restored"]).await.code, 0);
     check_after_loss(&keys, &guard, &service, &first_sent).await;
 }
 

@@ -1,6 +1,6 @@
 //! A guard whose store is killed, paused, silent, locked, full, or behind a pooler.
 
-use std::{convert::Infallible, time::Instant};
+use std::{convert::Infallible, net::SocketAddr, time::Instant};
 
 use stormless_faults::{Server, Step};
 use stormless_guard::{Guard, scope::Scope, store::PostgresStore};
@@ -179,7 +179,7 @@ async fn redis_is_reached_over_tls_and_its_certificate_is_checked() {
 }
 
 /// PgBouncer in transaction mode, with no other setting changed but `lines`.
-async fn pgbouncer(store: &mut StoreServer, lines: &str) -> (Process, String) {
+async fn pgbouncer(store: &mut StoreServer, lines: &str) -> (Process, SocketAddr) {
     let (server, addr, folder) = (store.node().addr, private_address(), store.folder());
     let users = folder.join("users");
     std::fs::write(&users, r#""guard" """#).unwrap();
@@ -195,7 +195,7 @@ unix_socket_dir =\nauth_type = trust\nauth_file = {}\npool_mode = transaction\n{
     std::fs::write(folder.join("pgbouncer.ini"), settings).unwrap();
     let mut command = unprivileged("pgbouncer");
     command.arg(folder.join("pgbouncer.ini"));
-    (Process::spawn(command, folder, addr).await, store.url_at(addr))
+    (Process::spawn(command, folder, addr).await, addr)
 }
 
 #[tokio::test]
@@ -206,7 +206,7 @@ async fn postgres_works_through_pgbouncer_and_under_any_default_isolation() {
     let (_plain, plain) = pgbouncer(&mut store, "").await;
     let (_lenient, lenient) =
         pgbouncer(&mut store, "ignore_startup_parameters = extra_float_digits,options").await;
-    for url in [plain, lenient, store.url()] {
+    for url in [store.url_at(plain), store.url_at(lenient), store.url()] {
         let (keys, service) = (Keys::at(&url), created());
         let guards = [keys.guard(&service, &[]).await, keys.guard(&service, &[]).await];
         let (first, second) =
@@ -236,7 +236,7 @@ async fn a_guard_in_one_transaction_works_through_pgbouncer_and_replaces_silent_
     let flags = ["-c", "default_transaction_isolation=repeatable read"];
     let mut store = StoreServer::start_with(Engine::Postgres, "512m", &flags).await;
     let (_pgbouncer, pooled) = pgbouncer(&mut store, "").await;
-    for url in [pooled, store.url()] {
+    for url in [store.url_at(pooled), store.url()] {
         let keys = PostgresStore::connect(&url).await.unwrap();
         let guard = Guard::in_transaction(keys, |_: &_| Some(Scope::anonymous())).build();
         let service = guard.layer(tower::service_fn(|_| async {
@@ -282,6 +282,101 @@ async fn a_locked_table_draws_no_more_connections_than_documented() {
     };
     assert_eq!(tokio::join!(lock, load).1, 16_u32);
     until_serving(&keys, &guard).await;
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL: run .ci/with-stores"]
+async fn a_missing_synchronous_standby_leaves_no_more_backends_stuck_than_the_pool_has() {
+    let store = StoreServer::start(Engine::Postgres).await;
+    let (keys, service) = (Keys::at(&store.url()), created());
+    let guard = keys.guard(&service, &[]).await;
+    let require = async |standby: &str| {
+        store.ask(&format!("ALTER SYSTEM SET synchronous_standby_names = '{standby}'")).await;
+        store.ask("SELECT pg_reload_conf()").await;
+    };
+    require("gone").await;
+    let (started, mut callers) = (Instant::now(), Vec::new());
+    while started.elapsed() < ms(12_000) {
+        for _ in 0..10 {
+            callers.push(guard.raw(keys.raw(&fastrand::u64(..).to_string())).await);
+        }
+        sleep(ms(250)).await;
+    }
+    let stuck = store.ask("SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep'");
+    let stuck: u32 = stuck.await.parse().unwrap();
+    assert!((1..=16).contains(&stuck), "{stuck} backends are stuck");
+    require("").await;
+    until_serving(&keys, &guard).await;
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL and PgBouncer: run .ci/with-stores"]
+async fn a_partition_in_the_middle_of_a_step_does_not_pin_a_poolers_backend() {
+    let mut store = StoreServer::start(Engine::Postgres).await;
+    let (_pooler, addr) = pgbouncer(&mut store, "default_pool_size = 1").await;
+    store.lead_to(addr);
+    let (keys, service) = (Keys::at(&store.url()), created());
+    let guard = keys.guard(&service, &[]).await;
+    // The lock keeps a step in its transaction until its connection has gone silent.
+    let lock = store.ask("BEGIN; LOCK TABLE stormless_keys; SELECT pg_sleep(2); COMMIT");
+    let partition = async {
+        sleep(ms(500)).await;
+        let caller = guard.raw(keys.raw("k")).await;
+        sleep(ms(500)).await;
+        store.silence();
+        caller
+    };
+    let _caller = tokio::join!(lock, partition);
+    sleep(ms(2000)).await;
+    until_serving(&keys, &guard).await;
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL and PgBouncer: run .ci/with-stores"]
+async fn a_password_that_a_pooler_refuses_ends_the_guard() {
+    let mut store = StoreServer::start(Engine::Postgres).await;
+    let (_pooler, addr) = pgbouncer(&mut store, "auth_type = plain").await;
+    let url = store.url_at(addr).replace("guard@", "guard:wrong@");
+    let args = ["guard", "--upstream", "http://127.0.0.1:9", "--listen", "0", "--store", &url];
+    let ran = Sandbox::new().run(&args).await;
+    assert!(ran.code == 2 && ran.stderr.contains("authentication failed"), "{}", ran.stderr);
+}
+
+#[tokio::test]
+#[ignore = "needs Redis: run .ci/with-stores"]
+async fn a_redis_that_takes_no_writes_at_start_is_waited_for() {
+    let store = StoreServer::start(Engine::Redis).await;
+    for setting in ["maxmemory", "min-replicas-to-write"] {
+        store.ask("FLUSHALL").await;
+        store.ask(&format!("CONFIG SET {setting} 1")).await;
+        let (keys, service) = (Keys::at(&store.url()), created());
+        let guard = keys.guard(&service, &[]).await;
+        assert_eq!(keys.post(&guard, "k").await, REFUSED);
+        store.ask(&format!("CONFIG SET {setting} 0")).await;
+        until_serving(&keys, &guard).await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Redis: run .ci/with-stores"]
+async fn a_redis_acl_that_covers_only_format_1s_first_keys_and_commands_still_works() {
+    let store = StoreServer::start(Engine::Redis).await;
+    let commands = "+get +set +evalsha +script +time +hmget +hset +hdel +del +persist +sadd +srem \
+                    +pexpireat +sscan +scan +info";
+    let names = "~stormless:format ~stormless:key:* ~stormless:claimed";
+    for acl in [format!("~stormless:* {commands}"), format!("{names} +@all")] {
+        store.ask("FLUSHALL").await;
+        assert_eq!(store.ask(&format!("ACL SETUSER guard reset on >pw {acl}")).await, "OK");
+        let keys = Keys::at(&store.url().replace("//", "//guard:pw@"));
+        let service = server([Step::status(500)]);
+        let guard = keys.guard(&service, &["--admin", "0"]).await;
+        assert_eq!(keys.post(&guard, "k").await, "500  final");
+        assert!(keys.post(&guard, "k").await.contains("replayed"));
+        assert_eq!(ask(&keys, &guard, "DELETE", "new").await, r#"410 {"state":"cancelled"}"#);
+        assert_eq!(probes(&guard).await, (200, 200));
+        assert_eq!(json(&keys, &["list"]).await.as_array().unwrap().len(), 2);
+        assert!(guard.stop().await.stderr.contains("will go unnoticed"));
+    }
 }
 
 #[tokio::test]

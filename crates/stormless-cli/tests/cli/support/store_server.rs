@@ -89,7 +89,9 @@ impl Relay {
                     tokio::select! {
                         _ = tokio::io::copy_bidirectional(&mut near, &mut far) => {}
                         _ = silence.changed() => {
+                            // As in a partition, the server does not learn of the close either.
                             let _ = tokio::io::copy(&mut near, &mut tokio::io::sink()).await;
+                            let _ = tokio::io::copy(&mut far, &mut tokio::io::sink()).await;
                         }
                     }
                 });
@@ -262,6 +264,11 @@ impl StoreServer {
         sleep(time).await;
     }
 
+    /// Makes new connections to the store's URL reach `addr`.
+    pub fn lead_to(&self, addr: SocketAddr) {
+        self.relay.target.send_replace(addr);
+    }
+
     /// The connections that are open carry nothing from now on. New ones work.
     pub fn silence(&self) {
         self.relay.silence.send_replace(());
@@ -336,7 +343,7 @@ impl StoreServer {
             Engine::Redis => replica.until_says(self.engine, "REPLICAOF NO ONE", "OK").await,
             _ => replica.until_says(self.engine, "SELECT pg_promote()", "t").await,
         }
-        self.relay.target.send_replace(replica.addr);
+        self.lead_to(replica.addr);
         self.demoted = self.primary.replace(replica);
     }
 }

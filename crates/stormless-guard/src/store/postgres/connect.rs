@@ -21,9 +21,13 @@ use crate::store::{
     pool::{Connector, InUse, Pool},
 };
 
-const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = '4s'";
+/// A pooler does not notice that its client has gone silent. Without the limit on idle time, the
+/// transaction would keep one of the pooler's backends for good.
+const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = '4s';
+    SET LOCAL idle_in_transaction_session_timeout = '5s'";
 /// An operator's tool may have to read the whole table.
-const BEGIN_UNLIMITED: &str = "BEGIN ISOLATION LEVEL READ COMMITTED";
+const BEGIN_UNLIMITED: &str = "BEGIN ISOLATION LEVEL READ COMMITTED;
+    SET LOCAL idle_in_transaction_session_timeout = '5s'";
 
 pub(super) enum Source {
     Url {
@@ -95,6 +99,19 @@ pub(super) fn for_pooler(options: &PgConnectOptions) -> PgConnectOptions {
     options.clone().extra_float_digits(None).statement_cache_capacity(0)
 }
 
+/// Whether commits have been waiting for a synchronous standby for seconds.
+///
+/// No time limit ends that wait, and neither does closing the connection. So while it lasts, a new
+/// connection must not be used: it would get stuck too, and in the end the server would have none
+/// left. Ending those backends is no way out, as their commits would then show without being replicated.
+pub(super) async fn has_stuck_commits(db: &mut PgConnection) -> Result<bool, sqlx::Error> {
+    let stuck = "SELECT FROM pg_stat_activity
+        WHERE wait_event = 'SyncRep' AND query_start < clock_timestamp() - interval '3s'
+            AND current_setting('synchronous_commit') NOT IN ('off', 'local')
+        LIMIT 1";
+    Ok(db.execute(stuck).await?.rows_affected() == 1)
+}
+
 impl Server {
     /// A connection whose session has our settings, unless a pooler refuses or drops them.
     async fn direct(&self, options: &PgConnectOptions) -> Result<Option<PgConnection>, StoreError> {
@@ -135,6 +152,10 @@ impl Server {
                 Connection::ThroughPooler(db)
             }
         };
+        if self.opening == Opening::OrCreate && has_stuck_commits(connection.db()).await? {
+            let problem = "its commits are waiting for a synchronous standby";
+            return Err(StoreError::of(Kind::Unavailable, problem));
+        }
         if let Some(watch) = self.watch.get() {
             connection.begin(self.opening).await?;
             let history = watch.history(connection.db()).await;
@@ -201,6 +222,10 @@ impl From<sqlx::Error> for StoreError {
         match error {
             // Its text can repeat a part of the URL.
             sqlx::Error::Configuration(_) => Self::new("its connection settings are not valid"),
+            // PgBouncer gives this the same code as a lost connection.
+            sqlx::Error::Database(error) if error.message().contains("authentication failed") => {
+                Self::new(error.message())
+            }
             // The message alone: the detail can quote a row.
             sqlx::Error::Database(error) => {
                 Self::of(kind_of(&error.code().unwrap_or_default()), error.message())

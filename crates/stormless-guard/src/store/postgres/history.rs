@@ -1,8 +1,9 @@
 //! Notices when PostgreSQL may have lost records.
 //!
 //! The one row of `stormless_history` is replicated and backed up along with the records. It says
-//! where they were last seen: on which WAL timeline, which changes at a failover or a recovery to a
-//! point in time, and in which file, which changes when the table is truncated or restored.
+//! where they were last seen: in which cluster and database, on which WAL timeline, and in which file.
+//! The timeline changes at a failover or a recovery to a point in time, and the others when the table
+//! is truncated or restored from a dump.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -11,7 +12,10 @@ use sqlx::{AssertSqlSafe, PgConnection};
 use crate::store::{History, StoreError, row};
 
 /// Where the records are now. A standby cannot say.
-pub(super) const LOCATION: &str = "left(pg_walfile_name(pg_current_wal_lsn()), 8) || '/' || pg_relation_filenode('stormless_keys')";
+pub(super) const LOCATION: &str = "(SELECT system_identifier FROM pg_control_system())
+    || '/' || (SELECT oid FROM pg_database WHERE datname = current_database())
+    || '/' || left(pg_walfile_name(pg_current_wal_lsn()), 8)
+    || '/' || pg_relation_filenode('stormless_keys')";
 pub(super) const STANDBY: &str = "the server is a standby; give the primary's address";
 
 /// What a guard checks on each new connection, and before it takes a key's absence for proof.
@@ -24,6 +28,10 @@ pub(super) struct Watch {
 impl Watch {
     pub(super) fn new(store_id: Option<String>) -> Self {
         Self { store_id, has_recorded_replacement: AtomicBool::new(false) }
+    }
+
+    pub(super) fn store_id(&self) -> Option<&str> {
+        self.store_id.as_deref()
     }
 
     /// The store's history, once any new loss has been added to it. The inner error says that the
@@ -61,6 +69,12 @@ impl Watch {
 const RECORD_LOSS: &str = "UPDATE stormless_history SET lost_at = clock_timestamp()";
 
 pub(super) async fn record_loss(db: &mut PgConnection) -> Result<(), StoreError> {
+    let exists = sqlx::query_scalar("SELECT to_regclass('stormless_history') IS NOT NULL");
+    if !exists.fetch_one(&mut *db).await? {
+        return Err(StoreError::new(
+            "the table stormless_history is missing; run the end of `stormless guard --print-schema`, and restart the guards",
+        ));
+    }
     match sqlx::query(RECORD_LOSS).execute(db).await?.rows_affected() {
         0 => Err(StoreError::new("stormless_history is empty; start a guard first")),
         _ => Ok(()),

@@ -147,6 +147,14 @@ fn service_pool(options: PgConnectOptions, silent_at: &Arc<Mutex<Option<Instant>
         .acquire_timeout(TIMEOUT)
         // A test would cost a round trip. The guard tries again after a lost connection instead.
         .test_before_acquire(false)
+        .after_connect(|db, _| {
+            Box::pin(async {
+                if connect::has_stuck_commits(db).await? {
+                    return Err(sqlx::Error::PoolTimedOut);
+                }
+                Ok(())
+            })
+        })
         .before_acquire(move |_, about| {
             let silent_at = *silent_at.lock().unwrap_or_else(PoisonError::into_inner);
             let is_newer = silent_at.is_none_or(|time| about.age < time.elapsed());
@@ -166,7 +174,10 @@ fn service_pool(options: PgConnectOptions, silent_at: &Arc<Mutex<Option<Instant>
 impl Store for PostgresStore {
     async fn claim(&self, claim: &Claim) -> Result<bool, StoreError> {
         let mut operation = self.begin().await?;
-        let result = records::claim(operation.db(), claim).await;
+        let result = match self.connections.connector().watch.get().and_then(Watch::store_id) {
+            Some(store_id) => records::claim_in_store(operation.db(), claim, store_id).await,
+            None => records::claim(operation.db(), claim).await,
+        };
         operation.end(result).await
     }
 

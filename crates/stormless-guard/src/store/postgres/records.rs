@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sqlx::{AssertSqlSafe, PgConnection};
+use sqlx::{AssertSqlSafe, PgConnection, Row};
 
 use crate::store::{Claim, KeyId, Page, Record, StoreError, Token, row, row::millis};
 
@@ -19,15 +19,40 @@ pub(crate) fn lock_number(id: &KeyId) -> i64 {
 
 // `now()` stands still within a transaction, so these use `clock_timestamp()`.
 
-pub(crate) async fn claim(db: &mut PgConnection, claim: &Claim) -> Result<bool, StoreError> {
-    let insert = sqlx::query(
-        "INSERT INTO stormless_keys AS old (id, token, state, request, claimed_at, ends_at)
-         VALUES ($1, $2, $3, $4, clock_timestamp(), clock_timestamp() + $5 * interval '1 ms')
-         ON CONFLICT (id) DO UPDATE SET token = $2, state = $3, request = $4, answer = NULL,
+/// What a claim does when its id has a record: it replaces one that has expired.
+macro_rules! on_conflict {
+    () => {
+        "ON CONFLICT (id) DO UPDATE SET token = $2, state = $3, request = $4, answer = NULL,
              claimed_at = excluded.claimed_at, ends_at = excluded.ends_at
-         WHERE old.state <> 'running' AND old.ends_at <= clock_timestamp()",
-    );
+         WHERE old.state <> 'running' AND old.ends_at <= clock_timestamp()"
+    };
+}
+
+pub(crate) async fn claim(db: &mut PgConnection, claim: &Claim) -> Result<bool, StoreError> {
+    let insert = sqlx::query(concat!(
+        "INSERT INTO stormless_keys AS old (id, token, state, request, claimed_at, ends_at)
+         VALUES ($1, $2, $3, $4, clock_timestamp(), clock_timestamp() + $5 * interval '1 ms') ",
+        on_conflict!()
+    ));
     Ok(bind_claim(insert, claim).execute(db).await?.rows_affected() == 1)
+}
+
+/// As [`claim`], but fails if the tables are not those of the store with `store_id`. They can be
+/// replaced under an open connection, as when a pooler is pointed at another database.
+pub(super) async fn claim_in_store(
+    db: &mut PgConnection,
+    claim: &Claim,
+    store_id: &str,
+) -> Result<bool, StoreError> {
+    let insert = sqlx::query(concat!(
+        "WITH store AS (SELECT FROM stormless_history WHERE store_id = $6), claimed AS (
+             INSERT INTO stormless_keys AS old (id, token, state, request, claimed_at, ends_at)
+             SELECT $1, $2, $3, $4, clock_timestamp(), clock_timestamp() + $5 * interval '1 ms' FROM store ",
+        on_conflict!(),
+        " RETURNING 1) SELECT EXISTS (SELECT FROM claimed) FROM store"
+    ));
+    let row = bind_claim(insert, claim).bind(store_id).fetch_optional(db).await?;
+    Ok(row.ok_or_else(StoreError::replaced)?.try_get(0)?)
 }
 
 pub(crate) async fn replace(

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     observe::TARGET,
-    store::{KeyId, Opening, StoreError, row::check_format},
+    store::{KeyId, Kind, Opening, StoreError, row::check_format},
 };
 
 pub(super) const SCHEMA: &str = include_str!("../postgres.sql");
@@ -21,7 +21,8 @@ const MAX_BYTES_TO_INDEX: u32 = 64 << 20;
 
 /// Whatever the default is, each statement must see what the guard before it has committed.
 const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED;
-    SET LOCAL lock_timeout = '4s'; SET LOCAL statement_timeout = '30s'";
+    SET LOCAL lock_timeout = '4s'; SET LOCAL statement_timeout = '30s';
+    SET LOCAL idle_in_transaction_session_timeout = '5s'";
 
 /// Which of the optional parts can be used.
 pub(super) struct Tables {
@@ -99,8 +100,17 @@ async fn index_doubtful(db: &mut PgConnection) -> Result<bool, StoreError> {
 /// store's id, unless the role may not use that table or the server cannot say where it is.
 async fn open_history(db: &mut PgConnection) -> Result<Option<String>, StoreError> {
     let create = &SCHEMA[SCHEMA.find(HISTORY_PART).unwrap_or(SCHEMA.len())..];
-    let add =
-        format!("DO $$ BEGIN {create} EXCEPTION WHEN insufficient_privilege THEN NULL; END $$");
+    // It must be beside the keys. In a schema of this role's own, other roles would not see it.
+    let add = format!(
+        "DO $$ BEGIN
+             IF to_regclass('stormless_history') IS NULL THEN
+                 PERFORM set_config('search_path', relnamespace::regnamespace::text, true)
+                     FROM pg_class WHERE oid = 'stormless_keys'::regclass;
+                 {create}
+             END IF;
+         EXCEPTION WHEN insufficient_privilege THEN NULL;
+         END $$"
+    );
     sqlx::raw_sql(AssertSqlSafe(add)).execute(&mut *db).await?;
 
     let mut trial = db.begin().await?;
@@ -114,6 +124,9 @@ async fn open_history(db: &mut PgConnection) -> Result<Option<String>, StoreErro
         Err(error) => {
             trial.rollback().await?;
             let error = StoreError::from(error);
+            if matches!(error.kind(), Kind::Unavailable | Kind::Conflict) {
+                return Err(error);
+            }
             tracing::warn!(target: TARGET, "a failover or a restore that loses keys will go unnoticed, since stormless_history cannot be used ({error}); `stormless guard --print-schema` ends with that table");
             Ok(None)
         }

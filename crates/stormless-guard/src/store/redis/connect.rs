@@ -16,15 +16,20 @@ use ::redis::{
     cmd, pipe,
 };
 
-use crate::store::{
-    History, Kind, Opening, StoreError, TIMEOUT, Token,
-    pool::Connector,
-    row,
-    row::{FORMAT, check_format},
+use crate::{
+    observe::TARGET,
+    store::{
+        History, Kind, Opening, StoreError, TIMEOUT, Token,
+        pool::Connector,
+        row,
+        row::{FORMAT, check_format},
+    },
 };
 
 pub(super) const FORMAT_KEY: &str = "stormless:format";
 pub(super) const HISTORY_KEY: &str = "stormless:history";
+/// The names of the records whose answer leaves a write in doubt, sorted by when they expire.
+pub(super) const DOUBTFUL_KEY: &str = "stormless:doubtful";
 const REPLICA: &str = "the server is a replica; give the primary's address";
 
 #[derive(Clone)]
@@ -42,6 +47,8 @@ pub(super) struct Server {
     /// The id of the store that this guard opened. An operator's tool has none, and takes any.
     store_id: OnceLock<String>,
     has_recorded_replacement: AtomicBool,
+    /// The user's ACL does not cover the history and the doubtful set, so both are left alone.
+    is_restricted: AtomicBool,
 }
 
 /// What the database holds besides records.
@@ -52,6 +59,11 @@ struct Stored {
     now: i64,
 }
 
+/// The reply to `TIME`, in milliseconds since 1970.
+fn to_millis(seconds: i64, micros: i64) -> i64 {
+    seconds.saturating_mul(1000).saturating_add(micros / 1000)
+}
+
 impl Stored {
     async fn read(redis: &mut MultiplexedConnection) -> Result<Self, StoreError> {
         // A guard that sets the database up writes the history before the format.
@@ -59,11 +71,7 @@ impl Stored {
         read.get(FORMAT_KEY).hgetall(HISTORY_KEY).cmd("TIME");
         let (format, history, (seconds, micros)): (_, _, (i64, i64)) =
             read.query_async(redis).await.map_err(failed)?;
-        Ok(Self {
-            format,
-            history,
-            now: seconds.saturating_mul(1000).saturating_add(micros / 1000),
-        })
+        Ok(Self { format, history, now: to_millis(seconds, micros) })
     }
 
     fn field(&self, name: &str) -> Option<&str> {
@@ -117,8 +125,12 @@ impl Identity {
 
 impl Server {
     pub(super) fn new(client: Client, opening: Opening) -> Self {
-        let (store_id, has_recorded_replacement) = Default::default();
-        Self { client, opening, store_id, has_recorded_replacement }
+        let (store_id, has_recorded_replacement, is_restricted) = Default::default();
+        Self { client, opening, store_id, has_recorded_replacement, is_restricted }
+    }
+
+    pub(super) fn is_restricted(&self) -> bool {
+        self.is_restricted.load(Relaxed)
     }
 
     pub(super) fn store_id(&self) -> &str {
@@ -127,34 +139,78 @@ impl Server {
 
     /// Checks the format, and gives a database that has none its first keys.
     async fn set_up(&self, redis: &mut MultiplexedConnection) -> Result<(), StoreError> {
-        let stored = Stored::read(redis).await?;
-        match &stored.format {
+        let format: Option<String> =
+            cmd("GET").arg(FORMAT_KEY).query_async(redis).await.map_err(failed)?;
+        match &format {
             Some(format) => check_format(format.parse().unwrap_or_default())?,
             None => self.opening.may_create()?,
         }
-        if self.opening == Opening::Existing {
-            return Ok(());
+        let is_new = format.is_none();
+        let store_id = match self.open_history(redis, is_new).await {
+            Ok(id) => id,
+            Err(error) if error_code(&error).as_deref() == Some("NOPERM") => {
+                tracing::warn!(target: TARGET, "a loss of keys will go unnoticed, and stored 5xx answers are not counted as unknown, until this Redis user may use {HISTORY_KEY} and {DOUBTFUL_KEY} with the hash and sorted set commands");
+                self.is_restricted.store(true, Relaxed);
+                String::new()
+            }
+            Err(error) => return Err(failed(error)),
+        };
+        // The format comes last, so that whoever finds it also finds the history.
+        if is_new {
+            cmd("SET")
+                .arg(FORMAT_KEY)
+                .arg(FORMAT)
+                .arg("NX")
+                .exec_async(redis)
+                .await
+                .map_err(failed)?;
+            tracing::info!(target: TARGET, "this Redis database held no key store, so one was made; if it has lost an earlier one, run `stormless keys restored`");
         }
-        if let (Some(_), Some(id)) = (&stored.format, stored.field("id")) {
-            self.store_id.get_or_init(|| id.to_owned());
-            return Ok(());
+        if self.opening == Opening::OrCreate {
+            self.store_id.get_or_init(|| store_id);
         }
-        let token = Token::random().ok_or_else(|| StoreError::new("there are no random bytes"))?;
+        Ok(())
+    }
+
+    /// Returns the store's id, and makes one if there is none. It also tries the commands that the
+    /// history and the doubtful set need, in forms that change nothing.
+    async fn open_history(
+        &self,
+        redis: &mut MultiplexedConnection,
+        is_new: bool,
+    ) -> Result<String, RedisError> {
+        let mut read = pipe();
+        read.hgetall(HISTORY_KEY).ignore().cmd("ZSCAN").arg(DOUBTFUL_KEY).arg(0).ignore();
+        let (id, (seconds, micros)): (Option<String>, (i64, i64)) =
+            read.hget(HISTORY_KEY, "id").cmd("TIME").query_async(redis).await?;
+        let mut write = pipe();
+        write.cmd("ZADD").arg(DOUBTFUL_KEY).arg("XX").arg(0).arg("");
+        write.zrem(DOUBTFUL_KEY, "").zrembyscore(DOUBTFUL_KEY, 0, 0);
+        // A server that takes no writes just now, such as a full one, has still checked the ACL.
+        if let Err(error) = write.exec_async(redis).await
+            && error_code(&error).is_none_or(|code| code == "NOPERM")
+        {
+            return Err(error);
+        }
+        if self.opening == Opening::Existing || (id.is_some() && !is_new) {
+            return Ok(id.unwrap_or_default());
+        }
+        let token = Token::random().ok_or((ErrorKind::Client, "there are no random bytes"))?;
         // Of guards that start together, the first one's id and time stay.
         let mut write = pipe();
         write.hset_nx(HISTORY_KEY, "id", crate::hash::hex(token.as_bytes())).ignore();
-        if stored.format.is_none() {
-            write.hset_nx(HISTORY_KEY, "began_at", stored.now).ignore();
-            write.set_nx(FORMAT_KEY, FORMAT).ignore();
+        if is_new {
+            write.hset_nx(HISTORY_KEY, "began_at", to_millis(seconds, micros)).ignore();
         }
-        let (id,): (String,) =
-            write.hget(HISTORY_KEY, "id").query_async(redis).await.map_err(failed)?;
-        self.store_id.get_or_init(|| id);
-        Ok(())
+        let (id,) = write.hget(HISTORY_KEY, "id").query_async(redis).await?;
+        Ok(id)
     }
 
     /// The store's history, once any loss that the server shows has been added to it.
     pub(super) async fn history(&self, connection: &mut Connection) -> Result<History, StoreError> {
+        if self.is_restricted() {
+            return Ok(History::default());
+        }
         if self.opening == Opening::Existing {
             return Stored::read(&mut connection.redis).await?.history();
         }
@@ -253,11 +309,15 @@ impl Connector for Server {
     }
 }
 
-pub(super) fn failed(error: RedisError) -> StoreError {
-    // An error in a pipeline holds those of its commands.
+/// The code of the server's error. An error in a pipeline holds those of its commands.
+fn error_code(error: &RedisError) -> Option<String> {
     let inner = error.clone().into_server_errors();
-    let code = inner.as_ref().and_then(|errors| Some(errors.first()?.1.code())).or(error.code());
-    match (error.kind(), code) {
+    let first = inner.as_ref().and_then(|errors| Some(errors.first()?.1.code()));
+    first.or(error.code()).map(Into::into)
+}
+
+pub(super) fn failed(error: RedisError) -> StoreError {
+    match (error.kind(), error_code(&error).as_deref()) {
         // A reply of the wrong type is quoted in its error, and may be a stored answer.
         (ErrorKind::Parse | ErrorKind::UnexpectedReturnType, _) => {
             StoreError::new("a record is damaged")
@@ -265,7 +325,9 @@ pub(super) fn failed(error: RedisError) -> StoreError {
         (_, Some("LOST")) => StoreError::replaced(),
         // The address may lead to the new primary by now.
         (_, Some("READONLY" | "MASTERDOWN" | "UNBLOCKED")) => StoreError::disconnected(error),
-        (_, Some("LOADING" | "BUSY")) => StoreError::of(Kind::Unavailable, error),
+        (_, Some("LOADING" | "BUSY" | "OOM" | "NOREPLICAS" | "MISCONF")) => {
+            StoreError::of(Kind::Unavailable, error)
+        }
         _ if error.is_timeout() => StoreError::timed_out(),
         _ if error.to_string().contains("certificate") => StoreError::new(error),
         _ if error.is_io_error() => StoreError::disconnected(error),

@@ -10,7 +10,7 @@ use std::{
 
 use ::redis::{Client, Cmd, FromRedisValue, InfoDict, Script, ToRedisArgs, cmd};
 
-use self::connect::{FORMAT_KEY, HISTORY_KEY, Server, failed};
+use self::connect::{DOUBTFUL_KEY, FORMAT_KEY, HISTORY_KEY, Server, failed};
 use super::{
     Claim, History, KeyId, Opening, Page, Record, Store, StoreError, Token, async_trait,
     pool::Pool, row, row::millis,
@@ -19,8 +19,6 @@ use crate::observe::TARGET;
 
 /// The set of the names of the claimed records.
 const CLAIMED_KEY: &str = "stormless:claimed";
-/// The names of the records whose answer leaves a write in doubt, sorted by when they expire.
-const DOUBTFUL_KEY: &str = "stormless:doubtful";
 const RECORD_PREFIX: &str = "stormless:key:";
 
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("records.lua")));
@@ -105,7 +103,10 @@ impl RedisStore {
     ) -> Result<T, StoreError> {
         let mut in_use = self.0.take().await?;
         let mut script = SCRIPT.key(format!("{RECORD_PREFIX}{id}"));
-        script.key(FORMAT_KEY).key(CLAIMED_KEY).key(DOUBTFUL_KEY).key(HISTORY_KEY);
+        script.key(FORMAT_KEY).key(CLAIMED_KEY);
+        if !self.0.connector().is_restricted() {
+            script.key(DOUBTFUL_KEY).key(HISTORY_KEY);
+        }
         script.arg(arguments).arg(self.0.connector().store_id());
         let result = script.invoke_async(&mut in_use.connection().redis).await;
         in_use.finish(result.map_err(failed))
@@ -169,6 +170,9 @@ impl Store for RedisStore {
     }
 
     async fn list_doubtful(&self, cursor: Option<&str>) -> Result<Page, StoreError> {
+        if self.0.connector().is_restricted() {
+            return Ok(Page::new(Vec::new(), None));
+        }
         let mut scan = cmd("ZSCAN");
         scan.arg(DOUBTFUL_KEY).arg(cursor.unwrap_or("0")).arg("COUNT").arg(row::PAGE_SIZE);
         let (next, names_and_scores): (String, Vec<String>) = self.query(&scan).await?;

@@ -1,5 +1,6 @@
 -- Every operation on one key's record, atomically. ARGV is the operation, its arguments, and the id
--- of the store that the guard opened. An operator's tool gives an empty id.
+-- of the store that the guard opened. An operator's tool gives an empty id. So does a user whose ACL does
+-- not cover the last two keys, which are then left out.
 local record, claimed, doubtful, operation, token = KEYS[1], KEYS[3], KEYS[4], ARGV[1], ARGV[2]
 -- Without these marks the server has lost its keys, and each of them would run again.
 local store_id = ARGV[#ARGV]
@@ -15,7 +16,7 @@ local function after(millis)
 end
 
 if operation == "trim" then
-    return redis.call("ZREMRANGEBYSCORE", doubtful, "-inf", after(0))
+    return doubtful and redis.call("ZREMRANGEBYSCORE", doubtful, "-inf", after(0)) or 0
 end
 
 if operation == "get" then
@@ -41,7 +42,9 @@ if operation == "claim" or operation == "replace" then
     redis.call("HSET", record, "token", token, "state", state, "request", ARGV[5], "claimed_at", after(0), "ends_at", ends)
     if found[1] then
         redis.call("HDEL", record, "answer")
-        redis.call("ZREM", doubtful, record)
+        if doubtful then
+            redis.call("ZREM", doubtful, record)
+        end
     end
     if state == "running" then
         redis.call("PERSIST", record)
@@ -61,7 +64,7 @@ elseif operation == "finish" then
     redis.call("PEXPIREAT", record, after(ARGV[3]))
     redis.call("SREM", claimed, record)
     local status = (ARGV[4]:byte(1) or 0) * 256 + (ARGV[4]:byte(2) or 0)
-    if status >= 500 or status == 307 or status == 308 or status == 408 or status == 429 then
+    if doubtful and (status >= 500 or status == 307 or status == 308 or status == 408 or status == 429) then
         redis.call("ZADD", doubtful, after(ARGV[3]), record)
     end
 elseif operation == "release" then
