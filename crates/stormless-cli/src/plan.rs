@@ -8,11 +8,12 @@ use std::{
     path::PathBuf,
 };
 
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde_json::{Value, json, value::RawValue};
 use stormless::{Safety, StopReason};
 use stormless_core::{
     call::rule::{Situation, decide},
-    config::file::{nearest, values::MethodName},
+    config::file::{NotText, nearest, values::MethodName},
     control::backoff,
 };
 
@@ -56,36 +57,36 @@ pub fn run(args: &Args) -> Result<Exit, Usage> {
         Some(path) => Box::new(File::open(path).map_err(unreadable)?),
         None => Box::new(io::stdin()),
     };
-    let mut input = BufReader::new(source);
-    if matches!(input.fill_buf().map_err(unreadable)?, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) {
-        return Err(Usage::new(format!("{name} is UTF-16; save it as UTF-8")));
-    }
+    // UTF-16 is converted as it streams. Anything else passes through, and is checked line by line.
+    let decoded = DecodeReaderBytesBuilder::new().utf8_passthru(true).build(source);
+    let mut input = BufReader::new(decoded);
     let mut output = BufWriter::new(io::stdout());
     let (mut line, mut exit) = (Vec::new(), Exit::Success);
-    for number in 1u64.. {
+    for number in 1.. {
         line.clear();
         let length =
             input.by_ref().take(MAX_LINE).read_until(b'\n', &mut line).map_err(unreadable)?;
         if length == 0 {
             break;
         }
-        let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
-        let answer = if length as u64 == MAX_LINE && !line.ends_with(b"\n") {
+        let result = if length as u64 == MAX_LINE && !line.ends_with(b"\n") {
             input.skip_until(b'\n').map_err(unreadable)?;
-            Some(Err("longer than 1 MiB".to_owned()))
+            Err("longer than 1 MiB".to_owned())
         } else {
-            (!text.is_empty()).then(|| Input::parse(text).and_then(|input| input.answer()))
+            decide_line(&line, number)
         };
-        // A bad line gets a line of output too, so that answers stay beside their questions.
-        let answer = answer.map(|answer| {
-            answer.unwrap_or_else(|problem| {
+        let mut written = match result {
+            Ok(None) => Ok(()),
+            Ok(Some(decision)) => writeln!(output, "{decision}"),
+            // A bad line gets a line of output too, so that the output stays in step with the input.
+            Err(problem) => {
                 log::say(format_args!("error: line {number}: {problem}"));
                 exit = Exit::Usage;
-                json!({ "error": problem, "line": number })
-            })
-        });
-        let mut written = answer.map_or(Ok(()), |answer| writeln!(output, "{answer}"));
-        // Someone may be waiting for this answer before writing the next line.
+                writeln!(output, "{}", json!({ "error": problem, "line": number }))
+            }
+        };
+        // Flush before a read that may block: the caller may be waiting for this decision before it
+        // writes the next line.
         if !input.buffer().contains(&b'\n') {
             written = written.and_then(|()| output.flush());
         }
@@ -96,21 +97,37 @@ pub fn run(args: &Args) -> Result<Exit, Usage> {
     Ok(exit)
 }
 
+/// Returns the decision for one line of input, or `None` if the line is blank.
+fn decide_line(line: &[u8], number: usize) -> Result<Option<Value>, String> {
+    let not_text = || NotText { line: number }.to_string();
+    let line = str::from_utf8(line).map_err(|_| not_text())?;
+    // Input that was joined with `cat` has a byte order mark at the start of each of its files.
+    let line = line.trim_start_matches('\u{feff}').trim_ascii();
+    if line.is_empty() {
+        return Ok(None);
+    }
+    match Input::parse(line) {
+        Ok(input) => input.decision().map(Some),
+        // The decoder puts this character where UTF-16 is malformed.
+        Err(_) if line.contains(char::REPLACEMENT_CHARACTER) => Err(not_text()),
+        Err(problem) => Err(problem),
+    }
+}
+
 /// One line's fields. They stay text until they are needed, since `1e999` is valid JSON that must
 /// read as "not finite", and not as a bad line.
 struct Input<'a>(BTreeMap<String, &'a RawValue>);
 
 impl<'a> Input<'a> {
-    fn parse(line: &'a [u8]) -> Result<Self, String> {
-        let fields: BTreeMap<String, &RawValue> =
-            serde_json::from_slice(line).map_err(|error| {
-                // Its own text can quote the line.
-                if error.is_data() {
-                    "expected one JSON object".to_owned()
-                } else {
-                    format!("not valid JSON, at column {}", error.column())
-                }
-            })?;
+    fn parse(line: &'a str) -> Result<Self, String> {
+        let fields: BTreeMap<String, &RawValue> = serde_json::from_str(line).map_err(|error| {
+            // Its own text can quote the line.
+            if error.is_data() {
+                "expected one JSON object".to_owned()
+            } else {
+                format!("not valid JSON, at column {}", error.column())
+            }
+        })?;
         // A test vector holds its input beside the expected answer.
         if let (Some(inner), None) = (fields.get("input"), fields.get("method")) {
             let inner =
@@ -163,7 +180,7 @@ impl<'a> Input<'a> {
         }
     }
 
-    fn answer(&self) -> Result<Value, String> {
+    fn decision(&self) -> Result<Value, String> {
         let method = self.text("method").and_then(|text| serde_json::from_str::<String>(text).ok());
         let MethodName(method) = method
             .and_then(|name| name.parse().ok())

@@ -8,7 +8,11 @@ use http::{
 use stormless_core::{
     __private::{ConfigInternals, UpstreamInternals},
     Config, Upstream,
-    config::{file::values::MethodName, network::Network, url::BaseUrl},
+    config::{
+        file::{decode_text, values::MethodName},
+        network::Network,
+        url::BaseUrl,
+    },
     routing::{Origin, Route, Routes, Target},
 };
 use stormless_sidecar::client::basic_auth;
@@ -213,14 +217,16 @@ pub fn apply_headers(headers: &mut HeaderMap, flags: &[String]) -> Result<(), Us
             lines.push((format!("-H number {number}"), flag.clone()));
             continue;
         };
-        let text = std::fs::read_to_string(path)
+        let bytes = std::fs::read(path)
             .map_err(|error| Usage::of("-H", format_args!("cannot read {path}: {error}")))?;
-        let filled = (1..)
-            .zip(text.trim_start_matches('\u{feff}').lines())
-            .filter(|(_, line)| !line.trim().is_empty());
-        lines.extend(
-            filled.map(|(number, line)| (format!("{path}, line {number}"), line.to_owned())),
-        );
+        let text = decode_text(&bytes).map_err(|error| {
+            Usage::of("-H", format_args!("{path}, line {}: {error}", error.line))
+        })?;
+        for (number, line) in (1..).zip(text.lines()) {
+            if !line.trim().is_empty() {
+                lines.push((format!("{path}, line {number}"), line.to_owned()));
+            }
+        }
     }
     if lines.len() > MAX_HEADERS {
         return Err(Usage::of("-H", format_args!("there are more than {MAX_HEADERS} headers")));

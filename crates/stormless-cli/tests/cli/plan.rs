@@ -85,6 +85,41 @@ async fn a_bad_line_is_reported_with_its_number_and_the_rest_are_answered() {
     insta::assert_snapshot!(format!("{}{}", ran.text(), ran.stderr));
 }
 
+/// `text` as Windows saves it: UTF-16 with a byte order mark.
+fn utf16(text: &str, to_bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
+    format!("\u{feff}{text}").encode_utf16().flat_map(to_bytes).collect()
+}
+
+#[tokio::test]
+async fn utf16_input_gets_the_same_answers_as_utf8() {
+    let expected = plan(VECTORS).await;
+    for to_bytes in [u16::to_le_bytes, u16::to_be_bytes] {
+        let sandbox = Sandbox::new().file("input", utf16(&VECTORS.replace('\n', "\r\n"), to_bytes));
+        let ran = sandbox.run(&["plan", "input"]).await;
+        assert_eq!((ran.code, ran.text()), (0, expected.text()));
+    }
+}
+
+#[tokio::test]
+async fn utf16_input_is_answered_line_by_line() {
+    let sandbox = Sandbox::new();
+    let input = utf16("{\"method\":\"POST\"}\n{\"meth", u16::to_le_bytes);
+    let running = sandbox.spawn(&["plan"]).feed(input).await;
+    until("it answers", || running.stdout().contains("unknown-result")).await;
+}
+
+#[tokio::test]
+async fn a_line_that_is_not_text_is_named_as_such() {
+    let good = "{\"method\":\"POST\"}\n";
+    let latin1 = [good.as_bytes(), b"{\"method\":\"GET\",\"note\":\"caf\xe9\"}\n"].concat();
+    let half_a_character = [utf16(good, u16::to_le_bytes), vec![b'{']].concat();
+    for input in [latin1, half_a_character] {
+        let ran = plan(input).await;
+        assert_eq!((ran.code, ran.text().lines().count()), (2, 2));
+        assert_eq!(ran.stderr, "error: line 2: not UTF-8 text; save it as UTF-8\n");
+    }
+}
+
 #[tokio::test]
 async fn each_answer_is_out_before_the_next_line_is_read() {
     let sandbox = Sandbox::new();

@@ -12,6 +12,7 @@ use std::{
 
 use indexmap::{IndexMap, IndexSet};
 use percent_encoding::percent_decode_str;
+use stormless_core::config::file::decode_text;
 
 use super::{
     Problem,
@@ -76,10 +77,9 @@ impl Files {
         }
         let file = self.files.len();
         self.files.push(Source { name: name.into(), root: None, anchors: None });
-        let text = decode(bytes).map_err(|line| {
-            self.problem_at(Place { file, line, column: 1 }, "not UTF-8 text; save it as UTF-8")
+        let text = &*decode_text(&bytes).map_err(|error| {
+            self.problem_at(Place { file, line: error.line, column: 1 }, &error.to_string())
         })?;
-        let text = text.trim_start_matches('\u{feff}');
         // A YAML file may start with a brace too. Other files get JSON's stricter reading.
         let ends_in = |end: &str| name.extension().is_some_and(|own| own.eq_ignore_ascii_case(end));
         let is_yaml = ends_in("yaml") || ends_in("yml");
@@ -309,20 +309,4 @@ fn is_remote(reference: &str) -> bool {
     start.find(':').is_some_and(|colon| colon > 1)
         || percent_decode_str(reference.trim_start()).take(2).filter(|c| b"/\\".contains(c)).count()
             == 2
-}
-
-/// UTF-8, or UTF-16 with a byte order mark. The error is the first line that is neither.
-fn decode(bytes: Vec<u8>) -> Result<String, usize> {
-    let unit = match bytes[..] {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => {
-            return String::from_utf8(bytes).map_err(|error| {
-                let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
-                valid.split(|byte| *byte == b'\n').count()
-            });
-        }
-    };
-    let units = bytes.as_chunks().0.iter().copied().map(unit);
-    char::decode_utf16(units).collect::<Result<_, _>>().map_err(|_| 1)
 }

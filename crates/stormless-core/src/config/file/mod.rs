@@ -5,14 +5,16 @@ mod diagnose;
 mod json_schema;
 mod schema;
 mod spanned;
+mod text;
 pub mod values;
 
-use std::path::Path;
+use std::{borrow::Cow, path::Path};
 
 pub use diagnose::{mask_url, nearest};
 #[cfg(feature = "schema")]
 pub use json_schema::json_schema;
 pub use spanned::{Clash, Node, SpannedConfig};
+pub use text::{NotText, decode_text};
 
 pub use crate::config::error::Excerpt;
 use crate::{Config, ConfigError, routing::Routes};
@@ -34,7 +36,8 @@ impl Config {
     /// The first thing that is wrong with it: bad TOML, an unknown key, a bad value, or endpoints
     /// that clash.
     pub fn from_toml(text: &str) -> Result<Self, ConfigError> {
-        parse(text, Path::new("stormless.toml"))
+        // `fs::read_to_string` and `include_str!` keep a file's byte order mark.
+        parse(text.trim_start_matches('\u{feff}'), Path::new("stormless.toml"))
     }
 }
 
@@ -48,24 +51,13 @@ pub fn from_bytes(bytes: &[u8], path: &Path) -> Result<Config, ConfigError> {
     parse(&decode(bytes, path)?, path)
 }
 
-fn decode(bytes: &[u8], path: &Path) -> Result<String, ConfigError> {
-    let refuse = |problem| ConfigError::new(format!("{}: {problem}", path.display()));
+fn decode<'a>(bytes: &'a [u8], path: &Path) -> Result<Cow<'a, str>, ConfigError> {
+    let file = path.display();
     if bytes.len() as u64 > MAX_BYTES {
-        return Err(refuse("larger than 16 MiB, which is the limit for a configuration"));
+        let message = format!("{file}: larger than 16 MiB, which is the limit for a configuration");
+        return Err(ConfigError::new(message));
     }
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd) = bytes.as_chunks();
-        char::decode_utf16(pairs.iter().copied().map(unit))
-            .collect::<Result<String, _>>()
-            .ok()
-            .filter(|_| odd.is_empty())
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => String::from_utf8(bytes.to_vec()).ok(),
-    };
-    text.ok_or_else(|| refuse("not UTF-8 text; save it as UTF-8"))
+    decode_text(bytes).map_err(|error| ConfigError::new(format!("{file}: {error}")))
 }
 
 /// The error for a file that could not be read at all.
@@ -80,7 +72,6 @@ fn read_tables(text: &str, path: &Path) -> Result<Config, ConfigError> {
 }
 
 fn parse(text: &str, path: &Path) -> Result<Config, ConfigError> {
-    let text = text.trim_start_matches('\u{feff}');
     read_tables(text, path)
         .and_then(|config| Routes::new(&config).map(|_| config))
         .map_err(|error| diagnose::locate(error, text, path))

@@ -43,7 +43,7 @@ impl SpannedConfig {
     ///
     /// Bad TOML, an unknown key or a bad value.
     pub fn read(bytes: &[u8], path: &Path) -> Result<Self, ConfigError> {
-        let text = super::decode(bytes, path)?.trim_start_matches('\u{feff}').to_owned();
+        let text = super::decode(bytes, path)?.into_owned();
         let locate = |error| diagnose::locate(error, &text, path);
         let config = super::read_tables(&text, path).map_err(locate)?;
         let table =
