@@ -22,17 +22,15 @@
 //! ```
 
 mod background;
-mod connection;
+mod body;
+mod hang_up;
 mod proxy;
 mod received;
-mod reply;
 mod server;
-mod step;
 
 pub use proxy::{Fault, InvalidFault, Proxy, ProxyBuilder};
 pub use received::Received;
-pub use server::{Accept, Server, ServerBuilder};
-pub use step::Step;
+pub use server::{Accept, Server, ServerBuilder, Step};
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;
 

@@ -21,9 +21,10 @@ use super::{
     upstream::remove_hop_by_hop,
 };
 use crate::{
-    BoxError, Received, lock,
-    reply::{Body, FLUSH_TIME},
-    step::HangUp,
+    BoxError, Received,
+    body::{Body, FLUSH_TIME},
+    hang_up::HangUp,
+    lock,
 };
 
 /// A request is held whole, so that it can be delivered after its client has left.
@@ -39,7 +40,7 @@ struct RefusalAfter<'a>(&'a Shared, Duration);
 impl Drop for RefusalAfter<'_> {
     fn drop(&mut self) {
         if !self.1.is_zero() {
-            self.0.door.refuse(self.1);
+            self.0.listener.refuse(self.1);
         }
     }
 }
@@ -61,7 +62,7 @@ pub(super) async fn answer(
     };
     (received.body, received.is_complete) = (body.to_vec(), true);
     let (fault, refusal) = if shared.only.as_ref().is_none_or(|only| only(&received)) {
-        lock(&shared.plan).next()
+        lock(&shared.schedule).next()
     } else {
         (Fault::pass(), Duration::ZERO)
     };

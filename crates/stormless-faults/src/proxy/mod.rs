@@ -1,11 +1,11 @@
 //! A proxy that injects faults in front of a real service.
 
-mod door;
 mod exchange;
 mod fault;
-mod plan;
+mod listener;
+mod schedule;
+mod syntax;
 mod upstream;
-mod words;
 
 use std::{
     fmt, io,
@@ -27,9 +27,9 @@ use hyper_util::{
 };
 use tokio::net::TcpStream;
 
-use self::{door::Door, plan::Plan, upstream::Upstream};
-pub use self::{fault::Fault, words::InvalidFault};
-use crate::{BoxError, Received, background::Background, connection, reply::Body};
+pub use self::{fault::Fault, syntax::InvalidFault};
+use self::{listener::Listener, schedule::Schedule, upstream::Upstream};
+use crate::{BoxError, Received, background::Background, body::Body, hang_up::until_hang_up};
 
 type Answer = Pin<Box<dyn Future<Output = Result<Response<Body>, BoxError>> + Send>>;
 type Filter = Box<dyn Fn(&Received) -> bool + Send + Sync>;
@@ -59,8 +59,8 @@ pub struct Proxy {
 }
 
 struct Shared {
-    door: Door,
-    plan: Mutex<Plan>,
+    listener: Listener,
+    schedule: Mutex<Schedule>,
     only: Option<Filter>,
     watcher: Option<Watcher>,
     service: Box<dyn Fn(Request<Bytes>) -> Answer + Send + Sync>,
@@ -73,7 +73,7 @@ struct Shared {
 #[must_use]
 pub struct ProxyBuilder {
     addr: Option<SocketAddr>,
-    plan: Plan,
+    schedule: Schedule,
     only: Option<Filter>,
     watcher: Option<Watcher>,
 }
@@ -96,7 +96,7 @@ impl Proxy {
 
     /// Where it listens.
     pub fn addr(&self) -> SocketAddr {
-        self.shared.door.addr
+        self.shared.listener.addr
     }
 
     /// The URL of `path` on it.
@@ -123,28 +123,28 @@ impl fmt::Debug for Proxy {
 
 impl fmt::Debug for ProxyBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ProxyBuilder").field("plan", &self.plan).finish_non_exhaustive()
+        f.debug_struct("ProxyBuilder").field("plan", &self.schedule).finish_non_exhaustive()
     }
 }
 
 impl ProxyBuilder {
     /// The faults of the first requests, in order. The script must have an end.
     pub fn script(mut self, script: impl IntoIterator<Item = Fault>) -> Self {
-        self.plan.script = script.into_iter().collect();
+        self.schedule.script = script.into_iter().collect();
         self
     }
 
     /// Starts the script again after its last fault.
     pub fn repeat(mut self) -> Self {
-        self.plan.repeats = true;
+        self.schedule.repeats = true;
         self
     }
 
     /// After the script, gives each request one of these faults, each with its chance from 0 to 1.
     /// The rest pass. The same seed gives the same order.
     pub fn random(mut self, seed: u64, chances: impl IntoIterator<Item = (f64, Fault)>) -> Self {
-        self.plan.rng = fastrand::Rng::with_seed(seed);
-        self.plan.chances = chances.into_iter().collect();
+        self.schedule.rng = fastrand::Rng::with_seed(seed);
+        self.schedule.chances = chances.into_iter().collect();
         self
     }
 
@@ -190,11 +190,11 @@ impl ProxyBuilder {
         B: hyper::body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
         E: Into<BoxError>,
     {
-        let refusal = self.plan.start()?;
-        let socket = door::hold(self.addr.unwrap_or((Ipv4Addr::LOCALHOST, 0).into()))?;
+        let refusal = self.schedule.start()?;
+        let socket = listener::hold(self.addr.unwrap_or((Ipv4Addr::LOCALHOST, 0).into()))?;
         let addr = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::AddrNotAvailable)?;
         if refusal.is_zero() {
-            door::open(&socket)?;
+            listener::open(&socket)?;
         }
         let service = move |request| -> Answer {
             let answer = service(request);
@@ -204,8 +204,8 @@ impl ProxyBuilder {
             })
         };
         let shared = Arc::new(Shared {
-            door: Door::new(addr),
-            plan: Mutex::new(self.plan),
+            listener: Listener::new(addr),
+            schedule: Mutex::new(self.schedule),
             only: self.only,
             watcher: self.watcher,
             service: Box::new(service),
@@ -219,7 +219,7 @@ impl ProxyBuilder {
                 tokio::spawn(serve(stream, accepted, served.clone()));
                 accepted += 1;
             };
-            served.door.accept_all(socket, refusal, spawn).await;
+            served.listener.accept_all(socket, refusal, spawn).await;
         })?;
         Ok(Proxy { shared, _background })
     }
@@ -227,8 +227,8 @@ impl ProxyBuilder {
 
 async fn serve(stream: TcpStream, number: usize, shared: Arc<Shared>) -> Result<(), BoxError> {
     stream.set_nodelay(true)?;
-    let mut refusals = shared.door.refusals();
-    connection::until_hang_up(stream, |stream, hang_up| async move {
+    let mut refusals = shared.listener.refusals();
+    until_hang_up(stream, |stream, hang_up| async move {
         let service = service_fn(move |request| {
             exchange::answer(request, number, shared.clone(), hang_up.clone())
         });

@@ -20,7 +20,7 @@ use crate::lock;
 
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(10);
 
-pub(super) struct Door {
+pub(super) struct Listener {
     pub addr: SocketAddr,
     listener: Mutex<Option<TcpListener>>,
     /// The length of the latest refusal.
@@ -40,7 +40,7 @@ pub(super) fn open(socket: &Socket) -> io::Result<()> {
     socket.listen(4096)
 }
 
-impl Door {
+impl Listener {
     pub fn new(addr: SocketAddr) -> Self {
         Self { addr, listener: Mutex::default(), refusals: watch::Sender::default() }
     }

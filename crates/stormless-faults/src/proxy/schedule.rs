@@ -5,7 +5,7 @@ use std::{io, time::Duration};
 use super::fault::{Fault, Kind};
 
 #[derive(Debug)]
-pub(super) struct Plan {
+pub(super) struct Schedule {
     pub script: Vec<Fault>,
     pub repeats: bool,
     pub chances: Vec<(f64, Fault)>,
@@ -15,7 +15,7 @@ pub(super) struct Plan {
     upcoming: Fault,
 }
 
-impl Default for Plan {
+impl Default for Schedule {
     fn default() -> Self {
         Self {
             script: Vec::new(),
@@ -28,7 +28,7 @@ impl Default for Plan {
     }
 }
 
-impl Plan {
+impl Schedule {
     /// Checks the plan, and says for how long connections are refused at the start.
     pub fn start(&mut self) -> io::Result<Duration> {
         let total: f64 = self.chances.iter().map(|(chance, _)| chance).sum();
@@ -84,9 +84,10 @@ mod tests {
 
     fn random(seed: u64) -> Vec<String> {
         let chances = vec![(0.1, Fault::reset()), (0.3, Fault::status(503))];
-        let mut plan = Plan { chances, rng: fastrand::Rng::with_seed(seed), ..Plan::default() };
-        plan.start().unwrap();
-        (0..10_000).map(|_| plan.next().0.to_string()).collect()
+        let mut schedule =
+            Schedule { chances, rng: fastrand::Rng::with_seed(seed), ..Schedule::default() };
+        schedule.start().unwrap();
+        (0..10_000).map(|_| schedule.next().0.to_string()).collect()
     }
 
     #[test]
@@ -104,16 +105,19 @@ mod tests {
     fn a_refusal_follows_the_request_before_it() {
         let second = Duration::from_secs(1);
         let script = vec![Fault::refuse(second), Fault::reset(), Fault::refuse(second * 2)];
-        let mut plan = Plan { script, repeats: true, ..Plan::default() };
-        assert_eq!(plan.start().unwrap(), second);
-        assert_eq!([plan.next(), plan.next()], [0; 2].map(|_| (Fault::reset(), second * 3)));
+        let mut schedule = Schedule { script, repeats: true, ..Schedule::default() };
+        assert_eq!(schedule.start().unwrap(), second);
+        assert_eq!(
+            [schedule.next(), schedule.next()],
+            [0; 2].map(|_| (Fault::reset(), second * 3))
+        );
     }
 
     #[test]
     fn impossible_chances_are_refused() {
         for chances in [[0.6, 0.6], [-0.1, 0.5], [f64::NAN, 0.0]] {
             let chances = chances.map(|chance| (chance, Fault::reset())).into();
-            assert!(Plan { chances, ..Plan::default() }.start().is_err());
+            assert!(Schedule { chances, ..Schedule::default() }.start().is_err());
         }
     }
 }

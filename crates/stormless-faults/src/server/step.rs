@@ -5,6 +5,8 @@ use std::{net::SocketAddr, time::Duration};
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 
+use crate::hang_up::HangUp;
+
 /// What the server does with one request. It reads the whole request first, unless
 /// [`before_body`](Self::before_body) says otherwise.
 ///
@@ -15,15 +17,15 @@ use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Step {
-    pub(crate) action: Action,
-    pub(crate) delay: Duration,
-    pub(crate) before_body: bool,
-    pub(crate) headers: HeaderMap,
-    pub(crate) body: Payload,
+    pub(super) action: Action,
+    pub(super) delay: Duration,
+    pub(super) before_body: bool,
+    pub(super) headers: HeaderMap,
+    pub(super) body: Payload,
 }
 
 #[derive(Clone, Debug)]
-pub(crate) enum Action {
+pub(super) enum Action {
     Answer(StatusCode),
     Echo,
     Stall,
@@ -33,14 +35,8 @@ pub(crate) enum Action {
     Tunnel(SocketAddr),
 }
 
-#[derive(Clone, Debug)]
-pub(crate) enum HangUp {
-    After(Bytes),
-    Reset,
-}
-
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Payload {
+pub(super) struct Payload {
     pub chunks: Vec<Bytes>,
     pub gap: Duration,
     pub is_sized: bool,
@@ -49,7 +45,7 @@ pub(crate) struct Payload {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) enum End {
+pub(super) enum End {
     #[default]
     Clean,
     Cut,

@@ -1,5 +1,10 @@
 //! Starting, watching and stopping a server.
 
+mod connection;
+mod exchange;
+mod state;
+mod step;
+
 use std::{
     fmt, io,
     net::{Ipv4Addr, SocketAddr},
@@ -13,30 +18,9 @@ use std::{
 use socket2::{Domain, Socket, Type};
 use tokio::{net::TcpListener, sync::Notify};
 
-use crate::{Received, Step, background::Background, connection, lock};
-
-/// What the server does with a new connection, before it reads any of it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Accept {
-    /// Serves it.
-    Serve,
-    /// Resets it at its first byte, which breaks a TLS handshake.
-    Reset,
-    /// Keeps it open and says nothing.
-    Stall,
-}
-
-type Script = Box<dyn FnMut(&Received) -> Step + Send>;
-
-pub(crate) struct Shared {
-    pub script: Mutex<Script>,
-    pub log: Mutex<Vec<Received>>,
-    pub open: AtomicUsize,
-    pub options: ServerBuilder,
-    accepted: AtomicUsize,
-    listening: Notify,
-}
+use self::state::Shared;
+pub use self::{state::Accept, step::Step};
+use crate::{Received, background::Background, lock};
 
 /// A running server. Dropping it closes the port and every connection.
 pub struct Server {
@@ -51,9 +35,9 @@ pub struct Server {
 #[must_use]
 pub struct ServerBuilder {
     closed: bool,
-    pub(crate) accepts: Vec<Accept>,
+    accepts: Vec<Accept>,
     #[cfg(feature = "tls")]
-    pub(crate) tls: Option<Arc<tokio_rustls::rustls::ServerConfig>>,
+    tls: Option<Arc<tokio_rustls::rustls::ServerConfig>>,
 }
 
 impl Server {
@@ -80,7 +64,7 @@ impl Server {
     /// The URL of `path` on it.
     pub fn url(&self, path: &str) -> String {
         #[cfg(feature = "tls")]
-        if self.shared.options.tls.is_some() {
+        if self.shared.tls.is_some() {
             return format!("https://{}{path}", self.addr);
         }
         format!("http://{}{path}", self.addr)
@@ -173,14 +157,16 @@ impl ServerBuilder {
             script: Mutex::new(Box::new(script)),
             log: Mutex::default(),
             open: AtomicUsize::new(0),
-            options: self,
+            accepts: self.accepts,
+            #[cfg(feature = "tls")]
+            tls: self.tls,
             accepted: AtomicUsize::new(0),
             listening: Notify::new(),
         });
         let (listener, served) = (socket.try_clone()?, shared.clone());
         let _background = Background::run(async move { accept_all(listener, &served).await })?;
         let server = Server { shared, addr, socket, _background };
-        if !server.shared.options.closed {
+        if !self.closed {
             server.open()?;
         }
         Ok(server)

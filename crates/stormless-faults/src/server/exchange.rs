@@ -4,24 +4,25 @@ use std::{future::pending, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{HeaderMap, Request, Response, StatusCode, header};
-use http_body_util::{BodyExt, Channel, Full, channel::Sender, combinators::UnsyncBoxBody};
+use http_body_util::{BodyExt, Channel, Full, channel::Sender};
 use hyper::{body::Incoming, upgrade::OnUpgrade};
 use hyper_util::rt::TokioIo;
 use tokio::{net::TcpStream, sync::mpsc::UnboundedSender, time::sleep};
 
+use super::{
+    state::Shared,
+    step::{Action, End, Payload},
+};
 use crate::{
-    BoxError, Received, lock,
-    server::Shared,
-    step::{Action, End, HangUp, Payload},
+    BoxError, Received,
+    body::{Body, FLUSH_TIME},
+    hang_up::HangUp,
+    lock,
 };
 
 const UNREAD_TIME: Duration = Duration::from_millis(500);
-/// Lets what was sent leave before a cut, which would otherwise discard it.
-pub(crate) const FLUSH_TIME: Duration = Duration::from_millis(30);
 
-pub(crate) type Body = UnsyncBoxBody<Bytes, BoxError>;
-
-pub(crate) async fn to(
+pub(super) async fn respond(
     mut request: Request<Incoming>,
     connection: usize,
     shared: Arc<Shared>,
