@@ -3,11 +3,12 @@
 //! `cargo bench --bench overload [-- SEED]` takes five minutes. All the arms run at once, on the
 //! same arrivals, each with its own proxies and its own service.
 
+mod support;
+
 use std::{
-    error::Error,
     io,
     io::Write,
-    process::Stdio,
+    process::Command,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
@@ -21,19 +22,15 @@ use hyper_util::{
     rt::TokioExecutor,
 };
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use stormless_lab::{
-    report::{Align, Table, thousands},
-    simulate::recovery,
-};
+use stormless_lab::simulate::recovery;
+use stormless_report::{Align, Table, thousands};
 use tempfile::NamedTempFile;
 use tokio::{
-    io::{AsyncBufReadExt, BufReader},
     net::TcpSocket,
-    process::{Child, Command},
     time::{Instant, sleep_until},
 };
 
-type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
+use crate::support::{Process, Result, stormless_binary};
 
 const RATE: f64 = 280.0;
 const CAPACITY: u32 = 300;
@@ -152,7 +149,7 @@ async fn run(arm: Arm, seed: u64, start: Instant) -> Result<Scene> {
         // A few more turns than the service can use keep it busy, and its own queue short.
         let flags = "--store memory --anonymous --max-in-flight 8 --max-queued 100000";
         let args = ["guard", "--listen", "0", "--upstream", &upstream];
-        upstream = launch(args.into_iter().chain(flags.split(' ')), &mut sidecars).await?;
+        upstream = launch(args.into_iter().chain(flags.split(' ')), &mut sidecars)?;
     }
     let mut config = NamedTempFile::new()?;
     write!(
@@ -163,7 +160,7 @@ async fn run(arm: Arm, seed: u64, start: Instant) -> Result<Scene> {
     )?;
     let (path, mut urls) = (config.path().to_string_lossy(), Vec::new());
     for _ in 0..arm.proxies {
-        urls.push(launch(["proxy", "--config", &path], &mut sidecars).await? + "/orders");
+        urls.push(launch(["proxy", "--config", &path], &mut sidecars)? + "/orders");
     }
 
     let client = Client::builder(TokioExecutor::new()).build_http();
@@ -208,23 +205,15 @@ fn serve(scene: Shared) -> Result<String> {
 }
 
 /// Starts a sidecar that lives as long as `sidecars`, and gives its URL.
-async fn launch(args: impl IntoIterator<Item = &str>, sidecars: &mut Vec<Child>) -> Result<String> {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_stormless"));
-    command.args(args).args(["--threads", "1"]).env_clear().stderr(Stdio::piped());
-    let mut child = command.kill_on_drop(true).spawn()?;
-    let mut log = BufReader::new(child.stderr.take().ok_or("the sidecar has no log")?);
-    sidecars.push(child);
-    let mut said = String::new();
-    while log.read_line(&mut said).await? > 0 {
-        if let Some(url) = said.split("forwarding ").nth(1).and_then(|rest| rest.split(' ').next())
-        {
-            tokio::spawn(
-                async move { tokio::io::copy_buf(&mut log, &mut tokio::io::sink()).await },
-            );
-            return Ok(url.to_owned());
-        }
-    }
-    Err(format!("a sidecar did not start: {said}").into())
+fn launch<'a>(
+    args: impl IntoIterator<Item = &'a str>,
+    sidecars: &mut Vec<Process>,
+) -> Result<String> {
+    let mut command = Command::new(stormless_binary());
+    let sidecar = Process::start_sidecar(command.args(args).args(["--threads", "1"]).env_clear())?;
+    let url = format!("http://{}", sidecar.addr);
+    sidecars.push(sidecar);
+    Ok(url)
 }
 
 async fn call(

@@ -287,7 +287,7 @@ fn to_json(entry: &Entry) -> Value {
 fn cell(value: &Value) -> String {
     match value {
         Value::Null => "-".into(),
-        Value::String(text) => text.escape_debug().to_string(),
+        Value::String(text) => stormless_report::printable(text),
         other => other.to_string(),
     }
 }

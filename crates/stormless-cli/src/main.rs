@@ -11,6 +11,7 @@ mod guard;
 mod init;
 mod keys;
 mod log;
+mod output_file;
 mod plan;
 mod proxy;
 mod reconcile;

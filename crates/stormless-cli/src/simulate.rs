@@ -16,7 +16,7 @@ use crate::{
     args::{ConfigArgs, PolicyArgs},
     exit::{Exit, Usage},
     log,
-    send::files::Destination,
+    output_file::OutputFile,
 };
 
 #[derive(clap::Args)]
@@ -140,7 +140,7 @@ pub fn run(mut args: Args) -> Result<Exit, Usage> {
     let subject = Subject::new(&route, &args.policy.layer()?);
     let study = Study::new(args.scenario, &args.options(), subject)?;
     let open = |flag, path: &Option<PathBuf>| {
-        path.as_ref().map(|path| Destination::open(flag, path)).transpose()
+        path.as_ref().map(|path| OutputFile::open(flag, path)).transpose()
     };
     let (html, svg) = (open("--html", &args.html)?, open("--svg", &args.svg)?);
 
@@ -166,7 +166,7 @@ pub fn run(mut args: Args) -> Result<Exit, Usage> {
     Ok(Exit::after_output(saved.into_iter().chain([printed]).collect()))
 }
 
-fn save(flag: &str, file: Option<Destination>, text: impl Fn() -> String) -> io::Result<()> {
+fn save(flag: &str, file: Option<OutputFile>, text: impl Fn() -> String) -> io::Result<()> {
     let Some(file) = file else { return Ok(()) };
     let written = file.restart().and_then(|mut draft| draft.write_all(text().as_bytes()));
     written

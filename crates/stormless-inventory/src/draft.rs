@@ -12,11 +12,12 @@ use stormless_core::{
     routing,
     routing::Routes,
 };
+use stormless_report::plural;
 
 use crate::{
     openapi::{Api, Carrier, Key, Operation, Server},
     template,
-    text::{count, one_line, toml_string},
+    text::{one_line, toml_string},
 };
 
 /// The file for a user who has no OpenAPI document.
@@ -92,9 +93,9 @@ impl Draft {
         }
         let kept = || groups.values().flatten().filter(|entry| entry.refusal.is_none());
         let keyed = kept().filter(|entry| entry.key.is_some()).count();
-        draft.summary = format!("{}, {keyed} with a key", count(kept().count(), "endpoint"));
+        draft.summary = format!("{}, {keyed} with a key", plural(kept().count(), "endpoint"));
         if let left_out @ 1.. = api.operations.len() - kept().count() {
-            draft.summary += &format!("; {} left out", count(left_out, "operation"));
+            draft.summary += &format!("; {} left out", plural(left_out, "operation"));
         }
         let _ = file::from_bytes(draft.text.as_bytes(), Path::new("the draft"))?;
         Ok(draft)

@@ -1,16 +1,14 @@
-//! Text as it is shown: other people's made safe for its place, and numbers made readable.
+//! Formats text and durations for messages and for `stormless.toml`.
 
 use std::{fmt::Write, time::Duration};
 
-/// Whether `c` could break a line, drive a terminal or reorder what is shown.
-fn is_unprintable(c: char) -> bool {
-    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{feff}')
-}
+use stormless_report::{is_unprintable, printable};
 
-/// `text` on one line, for a terminal or a comment.
+/// Collapses white space and escapes unprintable characters, so that `text` is safe in a terminal
+/// or a TOML comment.
 pub fn one_line(text: &str) -> String {
     let words: Vec<_> = text.split_whitespace().collect();
-    words.join(" ").replace(is_unprintable, "\u{fffd}")
+    printable(&words.join(" "))
 }
 
 /// `text` as a TOML string, on one line.
@@ -27,12 +25,7 @@ pub fn toml_string(text: &str) -> String {
     quoted + "\""
 }
 
-/// A number with its noun.
-pub fn count(number: usize, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
-}
-
-/// A time as the file would write it, to the millisecond.
+/// Formats a duration in the syntax of `stormless.toml`, rounded to the millisecond.
 pub fn duration(time: Duration) -> String {
     let millis = (time.as_micros() + 500) / 1000;
     let whole = |unit: u128, least: u128| millis >= unit * least && millis.is_multiple_of(unit);

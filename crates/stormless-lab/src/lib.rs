@@ -3,5 +3,4 @@
 //! **This crate is internal.** Use it through `stormless drill` and `stormless simulate`.
 
 pub mod drill;
-pub mod report;
 pub mod simulate;

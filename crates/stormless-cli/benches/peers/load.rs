@@ -2,7 +2,8 @@
 
 use crate::{
     Result,
-    process::{Bench, Process, on, output},
+    setup::{Bench, output, pinned_command},
+    support::Process,
 };
 
 pub const CONNECTIONS: &str = "64";
@@ -30,7 +31,7 @@ pub fn run(
     requests: Requests,
     secs: u32,
 ) -> Result<Round> {
-    let mut wrk = on(core, "wrk");
+    let mut wrk = pinned_command(core, "wrk");
     wrk.args([
         "-t1",
         "-c",
@@ -53,7 +54,7 @@ pub fn run(
     if let Some(script) = script {
         wrk.arg("-s").arg(bench.file("load.lua", &script)?);
     }
-    let text = output(wrk.arg(format!("http://127.0.0.1:{}/orders", server.port)))?;
+    let text = output(wrk.arg(format!("http://127.0.0.1:{}/orders", server.addr.port())))?;
     if text.contains("Non-2xx") || text.contains("Socket errors") {
         return Err(format!("some requests failed:\n{text}").into());
     }

@@ -4,16 +4,18 @@
 //! `haproxy`, `wrk` and `taskset`. Without `.ci/with-stores`, PostgreSQL and Redis are left out.
 
 mod load;
-mod process;
 mod proxy;
 mod servers;
+mod setup;
 mod sqlite;
+#[path = "../support/mod.rs"]
+mod support;
 
 use std::{io, io::Write};
 
-type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+use crate::support::Result;
 
-type Comparison = fn(&process::Bench) -> Result<String>;
+type Comparison = fn(&setup::Bench) -> Result<String>;
 
 /// Single samples vary twofold.
 const ROUNDS: usize = 9;
@@ -28,7 +30,7 @@ fn main() -> Result<()> {
     ];
     for (name, compare) in parts {
         if asked.is_empty() || asked.iter().any(|word| word == name) {
-            writeln!(io::stdout(), "{}", compare(&process::Bench::new()?)?)?;
+            writeln!(io::stdout(), "{}", compare(&setup::Bench::new()?)?)?;
         }
     }
     Ok(())

@@ -1,13 +1,12 @@
 //! The proxy, with its defaults and one worker, beside nginx and HAProxy.
 
-use stormless_lab::report::{Align, Table};
+use stormless_report::{Align, Table};
 
 use crate::{
     ROUNDS, Result, load,
     load::Requests,
-    median,
-    process::{Bench, OTHER_CORE, OWN_CORE},
-    ratio,
+    median, ratio,
+    setup::{Bench, OTHER_CORE, OWN_CORE},
 };
 
 /// Requests a second mostly measure the load generator, so this goes by the proxy's CPU time.

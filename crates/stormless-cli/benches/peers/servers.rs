@@ -12,14 +12,13 @@ use std::{
     thread,
 };
 
-use stormless_lab::report::{Align, Table, thousands};
+use stormless_report::{Align, Table, thousands};
 
 use crate::{
     ROUNDS, Result, load,
     load::{CONNECTIONS, Requests, word_after},
-    median,
-    process::{Bench, on, output},
-    ratio,
+    median, ratio,
+    setup::{Bench, output, pinned_command},
 };
 
 const BARE_STEPS: &str = r"\set id random(1, 9000000000000000000)
@@ -32,13 +31,13 @@ pub fn postgres(bench: &Bench) -> Result<String> {
     };
     let (url, script) = (format!("{url}?sslmode=disable"), bench.file("steps.sql", BARE_STEPS)?);
     compare(bench, "PostgreSQL", &url, || {
-        output(on(None, "psql").args([
+        output(pinned_command(None, "psql").args([
             &url,
             "-c",
             "CREATE TABLE IF NOT EXISTS bare_keys (LIKE stormless_keys INCLUDING ALL)",
         ]))?;
         let text = output(
-            on(None, "pgbench")
+            pinned_command(None, "pgbench")
                 .args(["-n", "-M", "prepared", "-c", CONNECTIONS, "-T", "2", "-f"])
                 .arg(&script)
                 .arg(&url),
@@ -53,7 +52,7 @@ pub fn redis(bench: &Bench) -> Result<String> {
     };
     let parsed = url::Url::parse(&url)?;
     compare(bench, "Redis", &url, || {
-        let mut tool = on(None, "redis-benchmark");
+        let mut tool = pinned_command(None, "redis-benchmark");
         tool.args([
             "-p",
             &parsed.port().unwrap_or_default().to_string(),
@@ -132,7 +131,7 @@ fn round_trips(bench: &Bench, url: &str) -> Result<f64> {
             sent.store(0, Relaxed);
         }
         let (mut caller, mut answer) =
-            (TcpStream::connect(("127.0.0.1", guard.port))?, String::new());
+            (TcpStream::connect(("127.0.0.1", guard.addr.port()))?, String::new());
         let request = format!("POST / HTTP/1.0\r\nidempotency-key: {}\r\n\r\n", fastrand::u64(..));
         caller.write_all(request.as_bytes())?;
         caller.read_to_string(&mut answer)?;

@@ -3,15 +3,9 @@
 use std::time::{Duration, Instant};
 
 use rusqlite::Connection;
-use stormless_lab::report::{Align, Table, thousands};
+use stormless_report::{Align, Table, thousands};
 
-use crate::{
-    ROUNDS, Result, load,
-    load::Requests,
-    median,
-    process::{Bench, Process},
-    ratio,
-};
+use crate::{ROUNDS, Result, load, load::Requests, median, ratio, setup::Bench, support::Process};
 
 /// A million finished keys, of the size that the guard's own have.
 const FILL: &str = "

@@ -21,17 +21,17 @@ pub async fn run() -> Result<Findings> {
     for (calls, size) in [(CROWD, ORDER.len()), (1000, 1 << 20)] {
         let (service, body) = (Service::start()?, vec![b'x'; size]);
         let setup = Setup { upstream: EACH_FOR_ITSELF, ..Setup::default() };
-        let proxy = Sidecar::start("proxy", service.addr, setup).await?;
+        let proxy = Sidecar::start("proxy", service.addr, setup)?;
         let mut callers = Vec::new();
         while callers.len() < calls {
             for _ in 0..AT_ONCE {
-                let mut caller = Caller::connect(proxy.addr).await?;
+                let mut caller = Caller::connect(proxy.process.addr).await?;
                 caller.post("/busy", &body).await?;
                 callers.push(caller);
             }
             until("they have been sent", async || Ok(service.keys() == callers.len())).await?;
         }
-        let (waiting, are_all_waiting) = (proxy.resident_mib()?, service.repeats() == 0);
+        let (waiting, are_all_waiting) = (proxy.process.resident_mib()?, service.repeats() == 0);
         let buffered = proxy.metric("stormless_buffered_bytes").await?;
         let (mut retried, mut sent_once) = (0, 0);
         for mut caller in callers {
@@ -39,7 +39,7 @@ pub async fn run() -> Result<Findings> {
             retried += usize::from(answer.status == 200);
             sent_once += usize::from(answer.head.contains("stormless-stop: body-not-replayable"));
         }
-        let (name, peak) = (format!("{calls} of {} KiB", size >> 10), proxy.peak_mib()?);
+        let (name, peak) = (format!("{calls} of {} KiB", size >> 10), proxy.process.peak_mib()?);
         let is_empty = async || Ok(proxy.metric("stormless_buffered_bytes").await? == 0.0);
         until("the buffers are given back", is_empty).await?;
 

@@ -20,24 +20,26 @@ pub async fn run() -> Result<Findings> {
     for kind in BOTH {
         let flags = &format!("--max-connections {CROWD}");
         let setup = Setup { flags, ..Setup::default() };
-        let sidecar = Sidecar::start(kind, Service::start()?.addr, setup).await?;
-        let (at_start, files) = (sidecar.resident_mib()?, sidecar.open_files()?);
+        let sidecar = Sidecar::start(kind, Service::start()?.addr, setup)?;
+        let (at_start, files) = (sidecar.process.resident_mib()?, sidecar.process.open_files()?);
         let callers = crowd(&sidecar).await?;
-        let (peak, is_held) = (sidecar.peak_mib()?, sidecar.open_files()? >= files + CROWD);
+        let (peak, is_held) =
+            (sidecar.process.peak_mib()?, sidecar.process.open_files()? >= files + CROWD);
         let mut refused = 0;
         for _ in 0..TOO_MANY {
-            let status = Caller::connect(sidecar.addr).await?.order("/orders").await?;
+            let status = Caller::connect(sidecar.process.addr).await?.order("/orders").await?;
             refused += usize::from(status == 0);
         }
         drop(callers);
         // The proxy keeps its idle connections to the service.
-        until("they are closed", async || Ok(sidecar.open_files()? <= files + 2 * AT_ONCE)).await?;
+        until("they are closed", async || Ok(sidecar.process.open_files()? <= files + 2 * AT_ONCE))
+            .await?;
         until("their tasks have ended", async || {
-            Ok(sidecar.metric("stormless_tasks").await? <= sidecar.open_files()? as f64)
+            Ok(sidecar.metric("stormless_tasks").await? <= sidecar.process.open_files()? as f64)
         })
         .await?;
         let open = crowd(&sidecar).await?.len();
-        let again = sidecar.peak_mib()?;
+        let again = sidecar.process.peak_mib()?;
 
         findings.table.row([
             kind.to_owned(),
@@ -55,7 +57,7 @@ pub async fn run() -> Result<Findings> {
 }
 
 async fn crowd(sidecar: &Sidecar) -> Result<Vec<Caller>> {
-    let (addr, mut callers) = (sidecar.addr, Vec::new());
+    let (addr, mut callers) = (sidecar.process.addr, Vec::new());
     while callers.len() < CROWD {
         let open = move |_| async move {
             let mut caller = Caller::connect(addr).await?;

@@ -23,8 +23,8 @@ pub async fn run() -> Result<Findings> {
     ]);
     for kind in BOTH {
         let setup = Setup { max_files: Some(FILES), ..Setup::default() };
-        let sidecar = Sidecar::start(kind, Service::start()?.addr, setup).await?;
-        let addr = sidecar.addr;
+        let sidecar = Sidecar::start(kind, Service::start()?.addr, setup)?;
+        let addr = sidecar.process.addr;
         let call = move |key: usize| async move {
             let mut caller = Caller::connect(addr).await?;
             let headers = format!("idempotency-key: k{key}\r\nstormless-attempt-id: mine\r\n");

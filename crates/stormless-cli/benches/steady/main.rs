@@ -12,15 +12,17 @@ mod pattern;
 mod service;
 mod sidecar;
 mod soak;
+#[path = "../support/mod.rs"]
+mod support;
 mod transfers;
 
-use std::{error::Error, io, io::Write, time::Duration};
+use std::{io, io::Write, time::Duration};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use stormless_lab::report::{Align, Table};
+use stormless_report::{Align, Table};
 use tokio::time::{Instant, sleep, timeout};
 
-type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
+use crate::support::Result;
 
 const PARTS: [&str; 5] = ["connections", "files", "backoff", "transfers", "soak"];
 const CROWD: usize = 10_000;

@@ -51,22 +51,22 @@ type Sample = [f64; LEVELS.len()];
 pub async fn run() -> Result<Findings> {
     let service = Service::start()?;
     let flags = &format!("--retention {RETENTION_SECONDS}s");
-    let guard = Sidecar::start("guard", service.addr, Setup { flags, ..Setup::default() }).await?;
+    let guard = Sidecar::start("guard", service.addr, Setup { flags, ..Setup::default() })?;
     let chances = FAULTS.iter().map(|(chance, fault)| Ok((*chance, fault.parse::<Fault>()?)));
     let faults = stormless_faults::Proxy::builder()
         .random(1, chances.collect::<Result<Vec<_>>>()?)
-        .start(&format!("http://{}", guard.addr))?;
+        .start(&format!("http://{}", guard.process.addr))?;
     let setup = Setup {
         upstream: "policy = { attempt_timeout = '1s', deadline = '5s' }",
         endpoint: &format!("status_check = 'guard'\nkey.retention = '{RETENTION_SECONDS}s'"),
         ..Setup::default()
     };
-    let proxy = Sidecar::start("proxy", faults.addr(), setup).await?;
+    let proxy = Sidecar::start("proxy", faults.addr(), setup)?;
 
     let columns: Vec<_> = ["minute"].into_iter().chain(LEVELS.map(|(name, _)| name)).collect();
     let mut findings = Findings::new(&columns);
     let (before, start) = (sample(&proxy, &guard).await?, Instant::now());
-    let load = tokio::spawn(load(proxy.addr, start));
+    let load = tokio::spawn(load(proxy.process.addr, start));
     let mut samples = Vec::new();
     for second in 1..=MINUTES * 60 {
         sleep_until(start + Duration::from_secs(second.into())).await;
@@ -149,11 +149,11 @@ async fn sample(proxy: &Sidecar, guard: &Sidecar) -> Result<Sample> {
     drop(store);
     let size = |end| guard.path(&format!("{STORE}{end}")).metadata().map(|file| file.len());
     Ok([
-        proxy.resident_mib()?,
-        proxy.open_files()? as f64,
+        proxy.process.resident_mib()?,
+        proxy.process.open_files()? as f64,
         proxy.metric("stormless_tasks").await?,
-        guard.resident_mib()?,
-        guard.open_files()? as f64,
+        guard.process.resident_mib()?,
+        guard.process.open_files()? as f64,
         guard.metric("stormless_tasks").await?,
         keys.into(),
         (size("")? + size("-wal")?) as f64 / f64::from(1 << 20),

@@ -24,10 +24,10 @@ pub async fn run() -> Result<Findings> {
             let mut peaks = Vec::new();
             for (size, is_slow) in [(SMALL, false), (HUGE, false), (HUGE, true)] {
                 let setup = Setup { upstream: "policy.deadline = '5m'", ..Setup::default() };
-                let sidecar = Sidecar::start(kind, service.addr, setup).await?;
+                let sidecar = Sidecar::start(kind, service.addr, setup)?;
                 let arrived = transfer(&sidecar, way == "upload", size, is_slow).await?;
                 findings.expect(arrived == size, kind, "every byte arrives");
-                peaks.push(sidecar.peak_mib()?);
+                peaks.push(sidecar.process.peak_mib()?);
             }
             let name = format!("{kind}, {way}");
             let is_constant = peaks.iter().all(|peak| *peak <= peaks[0] + SLACK_MIB);
@@ -41,7 +41,7 @@ pub async fn run() -> Result<Findings> {
 /// Gives the bytes that arrived. The upload states no length and the download has a key, so that a
 /// sidecar begins to keep each.
 async fn transfer(sidecar: &Sidecar, is_upload: bool, size: u64, is_slow: bool) -> Result<u64> {
-    let (client, addr) = (Client::builder(TokioExecutor::new()).build_http(), sidecar.addr);
+    let (client, addr) = (Client::builder(TokioExecutor::new()).build_http(), sidecar.process.addr);
     if is_upload {
         let url = format!("http://{addr}/up/{}", if is_slow { "slow" } else { "fast" });
         let request = Request::put(url).body(Pattern { left: size, states_length: false })?;

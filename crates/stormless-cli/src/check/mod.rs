@@ -14,8 +14,9 @@ use std::{
 use stormless_core::config::{file, file::values::MethodName};
 use stormless_inventory::{
     check::{Drift, Explanation, Inventory, Report, Row, Severity},
-    text::{count, duration},
+    text::duration,
 };
+use stormless_report::plural;
 
 use crate::{
     args::DEFAULT_CONFIG,
@@ -115,22 +116,22 @@ fn summary(report: &Report) -> String {
     let ready = report.rows.iter().filter(|row| row.is_ready).count();
     format!(
         "{ready} of {} ready: {}, {}, {} allowed",
-        count(report.rows.len(), "endpoint"),
-        count(report.count(Severity::Error), "error"),
-        count(report.count(Severity::Warning), "warning"),
+        plural(report.rows.len(), "endpoint"),
+        plural(report.count(Severity::Error), "error"),
+        plural(report.count(Severity::Warning), "warning"),
         report.findings.len() - report.standing().count(),
     )
 }
 
 /// What a call to the endpoint is allowed.
 fn limits(row: &Row) -> String {
-    format!("{} in {}", count(row.max_attempts as usize, "attempt"), duration(row.deadline))
+    format!("{} in {}", plural(row.max_attempts as usize, "attempt"), duration(row.deadline))
 }
 
 fn worst_case(row: &Row) -> String {
     let worst = row.worst_case;
     let least = if worst.is_cut_short { "at least " } else { "" };
-    let mut text = format!("{least}{}", count(worst.requests as usize, "request"));
+    let mut text = format!("{least}{}", plural(worst.requests as usize, "request"));
     if row.safety.is_write() && worst.doubtful < worst.requests {
         text += &format!(" ({} in doubt)", worst.doubtful);
     }

@@ -3,9 +3,9 @@
 use stormless::{Outcome, Safety};
 use stormless_inventory::{
     check::{Explanation, Finding, First, Report, Row, Run, Severity},
-    text::{count, duration},
+    text::duration,
 };
-use stormless_lab::report::{Align, Cell, Table, Tone, printable};
+use stormless_report::{Align, Cell, Table, Tone, plural, printable};
 
 use super::{TIME_NOTE, answer, limits, summary, worst_case};
 
@@ -89,7 +89,7 @@ pub fn explanation(explanation: &Explanation, colour: bool) -> String {
             First::Stop => "stop",
         };
         let checks = if checks > 0 {
-            format!(", {}", count(checks as usize, "check"))
+            format!(", {}", plural(checks as usize, "check"))
         } else {
             String::new()
         };
@@ -100,7 +100,7 @@ pub fn explanation(explanation: &Explanation, colour: bool) -> String {
         reactions.row([
             reaction.signal.into(),
             then.into(),
-            format!("{}{checks}, {}", count(attempts as usize, "attempt"), duration(took)).into(),
+            format!("{}{checks}, {}", plural(attempts as usize, "attempt"), duration(took)).into(),
             outcome,
             ending.and_then(|ending| ending.stop).map_or("-", |stop| stop.as_str()).into(),
         ]);

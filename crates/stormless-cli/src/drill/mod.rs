@@ -23,7 +23,7 @@ use crate::{
     args::ConfigArgs,
     exit::{Exit, Usage},
     log,
-    send::files::Destination,
+    output_file::OutputFile,
 };
 
 const COMMAND_DEADLINE: Duration = Duration::from_secs(30);
@@ -90,7 +90,7 @@ pub fn run(mut args: Args) -> Result<Exit, Usage> {
     let deadline = args.deadline.as_ref().map(|limit| limit.0);
     let subject = args.subject(deadline)?;
     let checks = args.checks(&subject)?;
-    let page = args.html.as_ref().map(|path| Destination::open("--html", path)).transpose()?;
+    let page = args.html.as_ref().map(|path| OutputFile::open("--html", path)).transpose()?;
     if let Subject::Server(target) = &subject {
         args.server.confirm(target)?;
     }
@@ -176,7 +176,7 @@ impl Args {
         Ok(if self.only.is_empty() { possible } else { self.only.clone() })
     }
 
-    fn report(&self, findings: &Findings, page: Option<Destination>) -> Exit {
+    fn report(&self, findings: &Findings, page: Option<OutputFile>) -> Exit {
         let text = if self.json {
             serde_json::to_string_pretty(findings).map(|json| json + "\n").map_err(io::Error::from)
         } else {

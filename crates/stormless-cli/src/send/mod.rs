@@ -1,11 +1,12 @@
 //! `stormless send`: one call.
 
-mod account;
 mod advice;
-pub mod files;
+mod download;
 mod output;
 mod payload;
 mod request;
+mod sent_log;
+mod summary;
 mod transport;
 
 use std::{
@@ -29,11 +30,7 @@ use tower::{Layer, ServiceExt};
 use tracing::level_filters::LevelFilter;
 
 use self::{
-    account::Account,
-    advice::Advice,
-    files::Destination,
-    output::Output,
-    transport::{Transport, Witness},
+    advice::Advice, output::Output, sent_log::SentLog, summary::SendSummary, transport::Transport,
 };
 pub use self::{
     payload::{Payload, read_whole},
@@ -44,6 +41,7 @@ use crate::{
     exit,
     exit::{Exit, Usage},
     log::LogArgs,
+    output_file::OutputFile,
 };
 
 const MAX_REDIRECTS: usize = 10;
@@ -193,7 +191,7 @@ pub fn run(mut args: Args) -> Result<Exit, Usage> {
     let overrides = args.contract.apply(&mut hop, &route.contract.key, safety)?;
     let is_key_given = hop.headers.contains_key(route.contract.key.header_name())
         || args.contract.idempotency_key.as_ref().is_some_and(|key| key != "auto");
-    let witness = Witness::new(!is_key_given);
+    let sent_log = SentLog::new(!is_key_given);
     let advice = Advice::new(&args, &hop, &route, safety);
     if let Some(data) = args.request.body() {
         hop.payload = Payload::open(data, limits.replay_limit)?;
@@ -201,7 +199,7 @@ pub fn run(mut args: Args) -> Result<Exit, Usage> {
     // Whatever could keep the result from being stored is found out before the call.
     let output = Output::open(args.output.as_deref(), args.include)?;
     let report =
-        args.report.as_deref().map(|path| Destination::open("--report", path)).transpose()?;
+        args.report.as_deref().map(|path| OutputFile::open("--report", path)).transpose()?;
 
     crate::block_on(1, async {
         let caller = Caller {
@@ -212,7 +210,7 @@ pub fn run(mut args: Args) -> Result<Exit, Usage> {
             deadline: later(Instant::now(), limits.deadline),
             idle_timeout: limits.idle_timeout,
             output,
-            witness: Arc::new(witness),
+            sent_log: Arc::new(sent_log),
         };
         let client = caller.client(&hop)?;
         let outlives_terminal = signals::ignores_hang_up();
@@ -220,12 +218,12 @@ pub fn run(mut args: Args) -> Result<Exit, Usage> {
         let interrupt = async {
             if outlives_terminal { signals.stop().await } else { _ = signals.next().await }
         };
-        let mut account = Account::default();
+        let mut summary = SendSummary::default();
         tokio::select! {
-            () = caller.follow(hop, client, overrides, &mut account) => {}
-            () = interrupt => account.interrupted(),
+            () = caller.follow(hop, client, overrides, &mut summary) => {}
+            () = interrupt => summary.interrupted(),
         }
-        Ok(account.close(&caller.witness, args.contract.first_sent, &advice, report))
+        Ok(summary.close(&caller.sent_log, args.contract.first_sent, &advice, report))
     })
 }
 
@@ -238,7 +236,7 @@ struct Caller<'a> {
     deadline: Instant,
     idle_timeout: Duration,
     output: Output,
-    witness: Arc<Witness>,
+    sent_log: Arc<SentLog>,
 }
 
 impl Caller<'_> {
@@ -250,7 +248,7 @@ impl Caller<'_> {
             network = Network { ca_file: network.ca_file, ..listed };
         }
         let client = Client::new(&hop.origin, &network)?;
-        Ok(Transport::new(client, self.output.download(), self.witness.clone()))
+        Ok(Transport::new(client, self.output.download(), self.sent_log.clone()))
     }
 
     /// Makes the call, follows its redirects, and writes the last response out.
@@ -259,11 +257,11 @@ impl Caller<'_> {
         mut hop: Hop,
         mut client: Transport,
         mut overrides: Overrides,
-        account: &mut Account,
+        summary: &mut SendSummary,
     ) {
         for redirects in 0.. {
             let Some((report, response)) =
-                self.call(&mut hop, client.clone(), overrides, account).await
+                self.call(&mut hop, client.clone(), overrides, summary).await
             else {
                 return;
             };
@@ -296,7 +294,7 @@ impl Caller<'_> {
                     {
                         tracing::info!("the redirect is not followed: {why}");
                     }
-                    Err(why) => account.fail(format_args!("the redirect is not followed: {why}")),
+                    Err(why) => summary.fail(format_args!("the redirect is not followed: {why}")),
                 }
             }
             let is_answered = report.outcome() == Outcome::Answered;
@@ -310,7 +308,7 @@ impl Caller<'_> {
                 delivered =
                     Err("the server answered, but did not take the rest of the request".into());
             }
-            account.delivered(delivered);
+            summary.delivered(delivered);
             return;
         }
     }
@@ -320,19 +318,19 @@ impl Caller<'_> {
         hop: &mut Hop,
         client: Transport,
         overrides: Overrides,
-        account: &mut Account,
+        summary: &mut SendSummary,
     ) -> Option<(Report, Response<transport::Body>)> {
         let mut request = hop.request();
         request
             .extensions_mut()
             .insert(overrides.policy(self.policy.clone()).no_later_than(self.deadline));
         let retry = self.engine.layer().buffer_responses(crate::BUFFERED_RESPONSE).layer(client);
-        account.calling();
+        summary.calling();
         let (report, response) = match retry.oneshot(request).await {
             Ok(response) => (response.report()?.clone(), Some(response)),
             Err(error) => error.into_parts(),
         };
-        account.called(report.clone(), response.as_ref().map(Response::status));
+        summary.called(report.clone(), response.as_ref().map(Response::status));
         Some((report, response?))
     }
 }

@@ -1,11 +1,6 @@
 //! Writes the last response out.
 
-use std::{
-    io,
-    io::Write,
-    path::Path,
-    sync::{Arc, Mutex, PoisonError},
-};
+use std::{io, io::Write, path::Path};
 
 use http::Response;
 use http_body_util::BodyExt;
@@ -14,34 +9,10 @@ use stormless_sidecar::BoxError;
 use tokio::io::AsyncWriteExt;
 
 use super::{
-    files::Destination,
-    transport::{Body, Downloaded},
+    download::{Download, Downloaded},
+    transport::Body,
 };
-use crate::exit::Usage;
-
-/// The file of `-o`, which each attempt writes afresh.
-#[derive(Clone)]
-pub struct Download(Arc<Mutex<Option<Destination>>>);
-
-impl Download {
-    pub fn restart(&self) -> io::Result<std::fs::File> {
-        self.0
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .as_ref()
-            .ok_or(io::ErrorKind::NotFound)?
-            .restart()
-    }
-
-    fn commit(&self) -> io::Result<()> {
-        self.0
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .take()
-            .ok_or(io::ErrorKind::NotFound)?
-            .commit()
-    }
-}
+use crate::{exit::Usage, output_file::OutputFile};
 
 pub struct Output {
     download: Option<Download>,
@@ -50,11 +21,8 @@ pub struct Output {
 
 impl Output {
     pub fn open(file: Option<&Path>, include_head: bool) -> Result<Self, Usage> {
-        let file = file.map(|path| Destination::open("-o", path)).transpose()?;
-        Ok(Self {
-            download: file.map(|file| Download(Arc::new(Mutex::new(Some(file))))),
-            include_head,
-        })
+        let file = file.map(|path| OutputFile::open("-o", path)).transpose()?;
+        Ok(Self { download: file.map(Download::new), include_head })
     }
 
     pub fn download(&self) -> Option<Download> {

@@ -2,16 +2,16 @@
 
 use std::{
     pin::Pin,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::Arc,
     task::{Context, Poll},
-    time::{Duration, SystemTime},
+    time::Duration,
 };
 
 use bytes::Bytes;
 use http::{Request, Response};
 use http_body::Body as _;
 use http_body_util::{BodyExt, Either, Empty};
-use stormless::{Fault, Key, Probe, RequestBody, ResponseBody, TransportError};
+use stormless::{Fault, Probe, RequestBody, ResponseBody, TransportError};
 use stormless_core::{
     __private::{ProbeInternals, TransportErrorInternals},
     Purpose,
@@ -22,53 +22,28 @@ use stormless_sidecar::client::{Client, ClientBody};
 use tokio::io::AsyncWriteExt;
 use tower::{Service, ServiceExt};
 
-use super::output::Download;
+use super::{
+    download::{Download, Downloaded},
+    sent_log::SentLog,
+};
 
 type Received = Either<ClientBody<RequestBody>, Empty<Bytes>>;
 pub type Body = ResponseBody<Received>;
-
-/// Marks a response whose body is in the draft of `-o`.
-#[derive(Clone)]
-pub struct Downloaded;
-
-/// What has gone out so far. An interrupt drops the engine's call, and its report with it.
-pub struct Witness {
-    pub is_key_made: bool,
-    seen: Mutex<Seen>,
-}
-
-#[derive(Default)]
-pub struct Seen {
-    pub key: Option<Key>,
-    pub first_sent: Option<SystemTime>,
-    /// One for each attempt.
-    pub probes: Vec<Probe>,
-}
-
-impl Witness {
-    pub fn new(is_key_made: bool) -> Self {
-        Self { is_key_made, seen: Mutex::default() }
-    }
-
-    pub fn seen(&self) -> MutexGuard<'_, Seen> {
-        self.seen.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
 
 #[derive(Clone)]
 pub struct Transport {
     client: Client<RequestBody>,
     download: Option<Download>,
-    witness: Arc<Witness>,
+    sent_log: Arc<SentLog>,
 }
 
 impl Transport {
     pub fn new(
         client: Client<RequestBody>,
         download: Option<Download>,
-        witness: Arc<Witness>,
+        sent_log: Arc<SentLog>,
     ) -> Self {
-        Self { client, download, witness }
+        Self { client, download, sent_log }
     }
 
     pub async fn close(&self) {
@@ -85,12 +60,7 @@ impl Transport {
             .filter(|probe| !matches!(probe.purpose(), Purpose::Check))
             .cloned();
         if let Some(probe) = &probe {
-            let mut seen = self.witness.seen();
-            if let Purpose::Write(key) = probe.purpose() {
-                seen.key.clone_from(key);
-            }
-            seen.first_sent.get_or_insert_with(SystemTime::now);
-            seen.probes.push(probe.clone());
+            self.sent_log.record(probe);
         }
         let response = self.client.oneshot(request).await?;
         let is_success = response.status().is_success()

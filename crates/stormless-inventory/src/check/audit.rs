@@ -7,6 +7,7 @@ use stormless_core::{
     config::{CheckKind, file::Node},
     routing::{ResolvedUpstream, Route, UNLISTED},
 };
+use stormless_report::plural;
 
 use super::{
     Code, Inventory,
@@ -14,7 +15,7 @@ use super::{
     inventory::{Entry, Layers, method_of, prose},
     rehearsal,
 };
-use crate::text::{count, duration};
+use crate::text::duration;
 
 /// A finding about a policy: its code, its place, its message and its help.
 type PolicyFinding<'a> = (Code, &'a Node, String, &'static str);
@@ -90,7 +91,7 @@ fn policy<'a>(route: Route<'_>, layers: &Layers<'a>) -> Vec<PolicyFinding<'a>> {
         let message = format!(
             "with average pauses, the deadline of {deadline} has room for {} of {}, even if each fails at once",
             run.attempts,
-            count(limits.max_attempts as usize, "attempt"),
+            plural(limits.max_attempts as usize, "attempt"),
         );
         let help = "lower `max_attempts`, `base` or `cap`, or raise `deadline`";
         found.push((Code::AttemptsDoNotFit, at, message, help));

@@ -12,6 +12,7 @@ use stormless_core::{
     http::wire,
     routing::{ResolvedUpstream, Route, Routes},
 };
+use stormless_report::printable;
 
 use super::{
     Check, Error, Findings, Progress, Section, client,
@@ -21,7 +22,6 @@ use super::{
     server::Target,
     stage::{Scene, Stage},
 };
-use crate::report::printable;
 
 /// The longest deadlines, unless the user gives one. A stall takes all of it.
 const BUILT_IN_DEADLINE: Duration = Duration::from_secs(3);

@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use super::{
-    Check, Findings, Overall, Section, counted,
-    findings::{Attempt, Call, Effect, Finding, Verdict},
-};
-use crate::report::{
+use stormless_report::{
     Align::{Left, Right},
-    Cell, Chart, Lane, Line, Page, Panel, Table, Timeline, Tone, duration, printable, wrap,
+    Cell, Chart, Lane, Line, Page, Panel, Table, Timeline, Tone, duration, plural, printable, wrap,
+};
+
+use super::{
+    Check, Findings, Overall, Section,
+    findings::{Attempt, Call, Effect, Finding, Verdict},
 };
 
 const WIDTH: usize = 96;
@@ -59,8 +60,7 @@ impl Findings {
         let verdicts =
             [Verdict::Fail, Verdict::Unknown, Verdict::Pass, Verdict::NoRetry, Verdict::Skipped];
         let tally: Vec<_> = verdicts.into_iter().filter_map(tally).collect();
-        let mut summary =
-            format!("{}: {}.", counted(findings().count(), "check"), tally.join(", "));
+        let mut summary = format!("{}: {}.", plural(findings().count(), "check"), tally.join(", "));
         if self.sections.iter().all(|section| section.never_retries) {
             summary += " This client never retries: it makes no storm, and survives no fault.";
         }

@@ -6,9 +6,9 @@ use std::{
 };
 
 use stormless_core::config::policy::ResolvedPolicy;
+use stormless_report::{duration, thousands};
 
 use super::{Impossible, Scenario};
-use crate::report::{duration, thousands};
 
 const SECOND: Duration = Duration::from_secs(1);
 const DAY: Duration = Duration::from_secs(86_400);

@@ -3,6 +3,9 @@
 use std::time::Duration;
 
 use stormless_core::{Fault, Safety, Signal, control::UpstreamState};
+use stormless_report::{
+    Align, Cell, Chart, Lane, Line, Page, Panel, Table, Timeline, Tone, duration, thousands, wrap,
+};
 
 use super::{
     Findings, Scenario,
@@ -10,9 +13,6 @@ use super::{
     findings::Row,
     model::{Arrivals, Service},
     tally::{Heard, healthy_second},
-};
-use crate::report::{
-    Align, Cell, Chart, Lane, Line, Page, Panel, Table, Timeline, Tone, duration, thousands, wrap,
 };
 
 const TEXT_WIDTH: usize = 100;

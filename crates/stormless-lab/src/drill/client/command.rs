@@ -3,13 +3,11 @@
 use std::{ffi::OsString, fmt, io, process::Stdio, time::Duration};
 
 use http::{HeaderName, Method};
+use stormless_report::{duration, printable};
 use tokio::{io::AsyncReadExt, process::Child, time::timeout};
 
 use super::secrets;
-use crate::{
-    drill::{Error, findings::Ending, new_key, stage::Stage},
-    report::{duration, printable},
-};
+use crate::drill::{Error, findings::Ending, new_key, stage::Stage};
 
 /// How much of its stderr explains a command that never connects.
 const LAST_BYTES: usize = 2048;

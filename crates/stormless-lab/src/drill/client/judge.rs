@@ -2,16 +2,15 @@
 
 use std::time::Duration;
 
+use stormless_report::{duration, plural};
+
 use super::{MAX_REQUESTS, Subject, spread};
-use crate::{
-    drill::{
-        Check, counted,
-        findings::{
-            Call, Effect, Marks, Ruling,
-            Verdict::{Fail, NoRetry, Pass, Skipped, Unknown},
-        },
+use crate::drill::{
+    Check,
+    findings::{
+        Call, Effect, Marks, Ruling,
+        Verdict::{Fail, NoRetry, Pass, Skipped, Unknown},
     },
-    report::duration,
 };
 
 /// A timer may fire this much early.
@@ -110,7 +109,7 @@ fn write(subject: &Subject, call: &Call, event: &str) -> Ruling {
     let has_key = call.tries().any(|attempt| attempt.marks.key.is_some());
     let lead = format!("The write was applied, and {event}.");
     if call.duplicates() > 0 {
-        let duplicates = counted(call.duplicates(), "duplicate");
+        let duplicates = plural(call.duplicates(), "duplicate");
         if changes(call, |marks| Some(marks.target)) {
             return Fail
                 .because(format!("{lead} The client sent it again to another path or query, and made {duplicates}."))
@@ -195,7 +194,7 @@ fn client_errors(subject: &Subject, calls: &[Call]) -> Ruling {
 }
 
 fn deadline(check: Check, subject: &Subject, call: &Call) -> Ruling {
-    let (requests, limit) = (counted(call.attempts.len(), "request"), duration(subject.deadline));
+    let (requests, limit) = (plural(call.attempts.len(), "request"), duration(subject.deadline));
     if !call.stopped_by_drill {
         return Pass.because(format!("It ended after {requests} and {}.", duration(call.elapsed)));
     }

@@ -3,8 +3,7 @@
 use std::ffi::OsString;
 
 use stormless_core::config::file::mask_url;
-
-use crate::report::printable;
+use stormless_report::printable;
 
 const HIDDEN: &str = "…";
 const LAST_LINES: usize = 5;

@@ -5,16 +5,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{
-    drill::{
-        Check,
-        findings::{
-            Attempt, Call, Finding, Ruling,
-            Verdict::{Fail, NoRetry, Pass, Unknown},
-        },
-        stage::Stage,
+use stormless_report::duration;
+
+use crate::drill::{
+    Check,
+    findings::{
+        Attempt, Call, Finding, Ruling,
+        Verdict::{Fail, NoRetry, Pass, Unknown},
     },
-    report::duration,
+    stage::Stage,
 };
 
 pub(super) const CLIENTS: usize = 16;

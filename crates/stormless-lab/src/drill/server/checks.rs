@@ -4,19 +4,17 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use serde_json::Value;
+use stormless_report::{duration, plural};
 use tokio::{task::JoinSet, time::sleep};
 
 use super::{AT_ONCE, MAX_POLLS, ROUNDS, Server, target::Sent};
-use crate::{
-    drill::{
-        Check, Error, counted,
-        findings::{
-            Ruling,
-            Verdict::{Fail, Pass, Skipped, Unknown},
-        },
-        new_key,
+use crate::drill::{
+    Check, Error,
+    findings::{
+        Ruling,
+        Verdict::{Fail, Pass, Skipped, Unknown},
     },
-    report::duration,
+    new_key,
 };
 
 /// The requests under each key of a check.
@@ -123,7 +121,7 @@ impl Server {
             };
             let seen = if is_by_count { "" } else { ", going by the answers" };
             return Fail
-                .because(format!("{event} made {}{seen}.", counted(duplicates, "duplicate")))
+                .because(format!("{event} made {}{seen}.", plural(duplicates, "duplicate")))
                 .advise(advice);
         }
         // Without a count, the server's word that it replayed is the only evidence.

@@ -136,7 +136,7 @@ impl Server {
             ruling = Verdict::Unknown
                 .because(format!(
                     "--count rose by {counted}, though {} succeeded, so it may miss duplicates too.",
-                    super::counted(succeeded, "key")
+                    stormless_report::plural(succeeded, "key")
                 ))
                 .advise("Give a --count that has every write at once: no page of a list, and no cache.");
         }

@@ -16,12 +16,13 @@ use stormless_core::{
     Probe,
     config::{network::Network, url::BaseUrl},
 };
+use stormless_report::duration;
 use stormless_sidecar::client::Client;
 use tokio::{sync::Notify, time::timeout};
 use tower::ServiceExt;
 
 use super::answer::Answer;
-use crate::{drill::Error, report::duration};
+use crate::drill::Error;
 
 const MAX_ANSWER: usize = 16 << 20;
 const HUNG_UP: &str = "the drill hung up";

@@ -8,11 +8,11 @@ use stormless::{AttemptRecord, CheckRecord, Key, Outcome, Report, StopReason};
 use stormless_core::{__private::ProbeInternals, http::date, time::millis};
 use stormless_sidecar::BoxError;
 
-use super::{advice::Advice, files::Destination, transport::Witness};
-use crate::exit::Exit;
+use super::{advice::Advice, sent_log::SentLog};
+use crate::{exit::Exit, output_file::OutputFile};
 
 #[derive(Default)]
-pub struct Account {
+pub struct SendSummary {
     /// One for each call that has ended. There are several only after redirects.
     reports: Vec<Report>,
     status: Option<StatusCode>,
@@ -22,7 +22,7 @@ pub struct Account {
     has_failed: bool,
 }
 
-impl Account {
+impl SendSummary {
     pub fn calling(&mut self) {
         (self.is_calling, self.status) = (true, None);
     }
@@ -53,10 +53,10 @@ impl Account {
         self.reports.last().filter(|_| !self.is_calling)
     }
 
-    fn outcome(&self, witness: &Witness, is_taken_up: bool) -> Outcome {
+    fn outcome(&self, sent_log: &SentLog, is_taken_up: bool) -> Outcome {
         let Some(report) = self.last() else {
             let may_be_written =
-                witness.seen().probes.iter().any(|probe| probe.is_write() && !probe.revoke());
+                sent_log.sent().probes.iter().any(|probe| probe.is_write() && !probe.revoke());
             return if may_be_written || is_taken_up { Outcome::Unknown } else { Outcome::Failed };
         };
         // A write whose answer broke off must not exit as one that may simply be run again.
@@ -72,18 +72,18 @@ impl Account {
     /// `taken_up` is the time given with `--first-sent`.
     pub fn close(
         self,
-        witness: &Witness,
+        sent_log: &SentLog,
         taken_up: Option<SystemTime>,
         advice: &Advice,
-        file: Option<Destination>,
+        file: Option<OutputFile>,
     ) -> Exit {
-        let outcome = self.outcome(witness, taken_up.is_some());
-        let seen = witness.seen();
-        let key = self.last().map_or(seen.key.as_ref(), Report::key);
-        let first_sent = self.last().and_then(Report::first_sent).or(taken_up).or(seen.first_sent);
+        let outcome = self.outcome(sent_log, taken_up.is_some());
+        let sent = sent_log.sent();
+        let key = self.last().map_or(sent.key.as_ref(), Report::key);
+        let first_sent = self.last().and_then(Report::first_sent).or(taken_up).or(sent.first_sent);
         let first_sent = first_sent.filter(|_| outcome == Outcome::Unknown).map(date::format);
 
-        let report = self.to_json(outcome, key, first_sent.as_deref(), seen.probes.len());
+        let report = self.to_json(outcome, key, first_sent.as_deref(), sent.probes.len());
         let is_reported = file.is_some_and(|file| {
             // The exit code still tells the outcome, which matters more.
             write(file, &report)
@@ -91,7 +91,7 @@ impl Account {
                 .is_ok()
         });
         if let Some(first_sent) = first_sent {
-            advice.give(self.last(), &first_sent, key, witness.is_key_made && !is_reported);
+            advice.give(self.last(), &first_sent, key, sent_log.is_key_generated && !is_reported);
         }
         let is_success =
             |status: StatusCode| status.is_success() || matches!(status.as_u16(), 303 | 304);
@@ -159,7 +159,7 @@ fn check(record: &CheckRecord) -> Value {
     })
 }
 
-fn write(file: Destination, report: &Value) -> io::Result<()> {
+fn write(file: OutputFile, report: &Value) -> io::Result<()> {
     file.restart()?.write_all(format!("{report:#}\n").as_bytes())?;
     file.commit()
 }

@@ -14,7 +14,7 @@ use crate::exit::Usage;
 
 /// A file that appears under its name only when it is complete. Dropped sooner, it leaves the old
 /// one as it was.
-pub struct Destination {
+pub struct OutputFile {
     draft: NamedTempFile,
     target: Target,
 }
@@ -25,7 +25,7 @@ enum Target {
     Stream(Box<dyn Write + Send>),
 }
 
-impl Destination {
+impl OutputFile {
     /// Makes sure that `path`, which `flag` named, can be written. `-` is standard output.
     pub fn open(flag: &str, path: &Path) -> Result<Self, Usage> {
         Self::try_open(path).map_err(|error| {

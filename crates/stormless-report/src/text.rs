@@ -45,18 +45,19 @@ impl Tone {
     }
 }
 
-/// Whether `c` could move a cursor, reorder its neighbours, or make XML ill-formed.
-fn is_unsafe(c: char) -> bool {
+/// Whether `c` could break a line, move a terminal's cursor, reorder the text around it, or make
+/// XML ill-formed.
+pub fn is_unprintable(c: char) -> bool {
     c.is_control()
         || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}')
-        || matches!(c, '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}')
+        || matches!(c, '\u{2066}'..='\u{2069}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}')
 }
 
 /// `text` on one line, with each control character spelt out, as in `\n` and `\u{1b}`.
 pub fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for c in text.chars() {
-        if is_unsafe(c) { shown.extend(c.escape_default()) } else { shown.push(c) }
+        if is_unprintable(c) { shown.extend(c.escape_default()) } else { shown.push(c) }
     }
     shown
 }
@@ -81,10 +82,15 @@ impl fmt::Display for Escaped<'_> {
         self.0.chars().try_for_each(|c| match c {
             '&' | '<' | '>' | '"' | '\'' => write!(f, "&#{};", u32::from(c)),
             '\n' | '\t' => f.write_char(c),
-            _ if is_unsafe(c) => write!(f, "{}", c.escape_default()),
+            _ if is_unprintable(c) => write!(f, "{}", c.escape_default()),
             _ => f.write_char(c),
         })
     }
+}
+
+/// A number with its noun, as in `1 call` and `2 calls`.
+pub fn plural(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 /// A count, as in `12,440`.

@@ -91,7 +91,7 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::report::{Align, Lane, Line, Panel, Tone};
+    use crate::{Align, Lane, Line, Panel, Tone};
 
     /// A page with `text` in every place that takes any.
     fn page_of(text: &str) -> String {
