@@ -1,6 +1,6 @@
 //! The `overload` scenario of `stormless simulate`, on real sockets with the real sidecars.
 //!
-//! `cargo bench --bench overload [-- SEED]` takes five minutes. All the arms run at once, on the
+//! `cargo bench --bench overload [-- SEED]` takes five minutes. All the variants run at once, on the
 //! same arrivals, each with its own proxies and its own service.
 
 mod support;
@@ -40,7 +40,7 @@ const STALL_END: Duration = Duration::from_secs(20);
 const SECONDS: usize = 300;
 
 #[derive(Clone, Copy)]
-struct Arm {
+struct Variant {
     name: &'static str,
     /// Lines for the proxies' upstream.
     settings: &'static str,
@@ -50,27 +50,32 @@ struct Arm {
     has_guard: bool,
 }
 
-const STORMLESS: Arm =
-    Arm { name: "stormless", settings: "", proxies: 1, has_ratio_budget: false, has_guard: false };
-const NO_RETRIES: Arm =
-    Arm { name: "no retries", settings: "policy.max_attempts = 1", ..STORMLESS };
-/// The first is the peer that the others are measured against.
-const ARMS: [Arm; 6] = [
+const STORMLESS: Variant = Variant {
+    name: "stormless",
+    settings: "",
+    proxies: 1,
+    has_ratio_budget: false,
+    has_guard: false,
+};
+const NO_RETRIES: Variant =
+    Variant { name: "no retries", settings: "policy.max_attempts = 1", ..STORMLESS };
+/// The first variant is the baseline for the others.
+const VARIANTS: [Variant; 6] = [
     NO_RETRIES,
-    Arm { name: "no budget", settings: "budget = false", ..STORMLESS },
-    Arm { name: "20% ratio budget", has_ratio_budget: true, ..NO_RETRIES },
+    Variant { name: "no budget", settings: "budget = false", ..STORMLESS },
+    Variant { name: "20% ratio budget", has_ratio_budget: true, ..NO_RETRIES },
     STORMLESS,
-    Arm { name: "stormless, 20 proxies", proxies: 20, ..STORMLESS },
-    Arm { name: "stormless and the guard", has_guard: true, ..STORMLESS },
+    Variant { name: "stormless, 20 proxies", proxies: 20, ..STORMLESS },
+    Variant { name: "stormless and the guard", has_guard: true, ..STORMLESS },
 ];
 
-/// What an arm's service and its callers share.
+/// The counters and the queue that a variant's service and callers share.
 #[derive(Clone)]
-struct Scene {
+struct RunState {
     start: Instant,
     free_at: Instant,
     calls: u64,
-    /// The calls that got no answer from their proxy.
+    /// The calls that got no response from their proxy.
     broken: u64,
     /// What reached the service.
     requests: u64,
@@ -79,21 +84,22 @@ struct Scene {
     tokens: f64,
 }
 
-impl Scene {
-    /// A starved machine loses calls on their way, which sheds load and feigns a recovery.
-    fn has_kept_up(&self, arm: &Arm) -> bool {
+impl RunState {
+    /// Whether the figures are valid. An overloaded machine loses calls, which sheds load and looks
+    /// like a recovery.
+    fn has_kept_up(&self, variant: &Variant) -> bool {
         let calm = &self.goodput[..STALL_START.as_secs() as usize];
         self.broken == 0
             && recovery(calm, RATE, Duration::ZERO).is_some()
             // Only the guard is meant to drop any.
-            && (arm.has_guard || self.requests + self.calls / 1000 >= self.calls)
+            && (variant.has_guard || self.requests + self.calls / 1000 >= self.calls)
     }
 }
 
-type Shared = Arc<Mutex<Scene>>;
+type Shared = Arc<Mutex<RunState>>;
 
-fn lock(scene: &Shared) -> MutexGuard<'_, Scene> {
-    scene.lock().unwrap_or_else(PoisonError::into_inner)
+fn lock(state: &Shared) -> MutexGuard<'_, RunState> {
+    state.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[tokio::main]
@@ -107,24 +113,27 @@ async fn main() -> Result<()> {
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
 
     let start = Instant::now() + Duration::from_secs(3);
-    let runs = ARMS.map(|arm| tokio::spawn(run(arm, seed, start)));
+    let runs = VARIANTS.map(|variant| tokio::spawn(run(variant, seed, start)));
     let figures = ["calls", "successes", "at the service", "recovery", "ratio"];
     let columns = figures.map(|name| (name, Align::Right));
     let mut table = Table::new([("arm", Align::Left)].into_iter().chain(columns));
-    let (mut peer, mut is_valid) = (None, true);
-    for (arm, run) in ARMS.iter().zip(runs) {
-        let scene = run.await??;
-        let took = recovery(&scene.goodput, RATE, STALL_END).map(|time| time.as_secs_f64());
-        let ratio = took.zip(*peer.get_or_insert(took)).map(|(took, peer)| took / peer);
+    let (mut baseline, mut is_valid) = (None, true);
+    for (variant, run) in VARIANTS.iter().zip(runs) {
+        let state = run.await??;
+        let took = recovery(&state.goodput, RATE, STALL_END).map(|time| time.as_secs_f64());
+        let ratio = match (took, *baseline.get_or_insert(took)) {
+            (Some(took), Some(baseline)) => Some(took / baseline),
+            _ => None,
+        };
         table.row([
-            arm.name.to_owned(),
-            thousands(scene.calls),
-            thousands(scene.goodput.iter().copied().map(u64::from).sum()),
-            thousands(scene.requests),
+            variant.name.to_owned(),
+            thousands(state.calls),
+            thousands(state.goodput.iter().copied().map(u64::from).sum()),
+            thousands(state.requests),
             took.map_or("never".into(), |secs| format!("{secs} s")),
             ratio.map_or("-".into(), |ratio| format!("{ratio:.2}x")),
         ]);
-        if !scene.has_kept_up(arm) {
+        if !state.has_kept_up(variant) {
             table.note("It lost calls on their way, so these figures are void.");
             is_valid = false;
         }
@@ -133,8 +142,8 @@ async fn main() -> Result<()> {
     if is_valid { Ok(()) } else { Err("this needs a free core, and 10,000 open files".into()) }
 }
 
-async fn run(arm: Arm, seed: u64, start: Instant) -> Result<Scene> {
-    let scene = Scene {
+async fn run(variant: Variant, seed: u64, start: Instant) -> Result<RunState> {
+    let state = RunState {
         start,
         free_at: start,
         calls: 0,
@@ -143,10 +152,10 @@ async fn run(arm: Arm, seed: u64, start: Instant) -> Result<Scene> {
         goodput: [0; SECONDS],
         tokens: 50.0,
     };
-    let scene = Arc::new(Mutex::new(scene));
-    let (mut upstream, mut sidecars) = (serve(scene.clone())?, Vec::new());
-    if arm.has_guard {
-        // A few more turns than the service can use keep it busy, and its own queue short.
+    let state = Arc::new(Mutex::new(state));
+    let (mut upstream, mut sidecars) = (serve(state.clone())?, Vec::new());
+    if variant.has_guard {
+        // Slightly more concurrency than the service can use keeps it busy, and its own queue short.
         let flags = "--store memory --anonymous --max-in-flight 8 --max-queued 100000";
         let args = ["guard", "--listen", "0", "--upstream", &upstream];
         upstream = launch(args.into_iter().chain(flags.split(' ')), &mut sidecars)?;
@@ -156,10 +165,10 @@ async fn run(arm: Arm, seed: u64, start: Instant) -> Result<Scene> {
         config,
         "policy.attempt_timeout = '1s'\n[[upstream]]\nurl = '{upstream}'\nlisten = 0\n{}\n\
          [[upstream.endpoint]]\nmethod = 'POST'\npath = '/orders'\nsafety = 'key'\n",
-        arm.settings
+        variant.settings
     )?;
     let (path, mut urls) = (config.path().to_string_lossy(), Vec::new());
-    for _ in 0..arm.proxies {
+    for _ in 0..variant.proxies {
         urls.push(launch(["proxy", "--config", &path], &mut sidecars)? + "/orders");
     }
 
@@ -168,38 +177,38 @@ async fn run(arm: Arm, seed: u64, start: Instant) -> Result<Scene> {
     while at < SECONDS as f64 {
         sleep_until(start + Duration::from_secs_f64(at)).await;
         let url = urls[(rng.f64() * urls.len() as f64) as usize].clone();
-        let (client, scene) = (client.clone(), scene.clone());
+        let (client, state) = (client.clone(), state.clone());
         tokio::spawn(async move {
-            if call(arm, client, url, &scene).await.is_err() {
-                lock(&scene).broken += 1;
+            if call(variant, client, url, &state).await.is_err() {
+                lock(&state).broken += 1;
             }
         });
         at -= (1.0 - rng.f64()).ln() / RATE;
     }
     // The calls that are still open break when the sidecars stop.
-    Ok(lock(&scene).clone())
+    Ok(lock(&state).clone())
 }
 
 /// Starts the service, and gives its URL. A request keeps its place in the one queue even if its
 /// caller hangs up.
-fn serve(scene: Shared) -> Result<String> {
-    async fn order(State(scene): State<Shared>, _: Bytes) {
-        let turn = {
-            let mut scene = lock(&scene);
-            let stall = scene.start + STALL_START..scene.start + STALL_END;
-            let next = scene.free_at.max(Instant::now());
-            let turn = if stall.contains(&next) { stall.end } else { next };
-            scene.free_at = turn + Duration::from_secs(1) / CAPACITY;
-            scene.requests += 1;
-            turn
+fn serve(state: Shared) -> Result<String> {
+    async fn order(State(state): State<Shared>, _: Bytes) {
+        let start_at = {
+            let mut state = lock(&state);
+            let stall = state.start + STALL_START..state.start + STALL_END;
+            let next = state.free_at.max(Instant::now());
+            let start_at = if stall.contains(&next) { stall.end } else { next };
+            state.free_at = start_at + Duration::from_secs(1) / CAPACITY;
+            state.requests += 1;
+            start_at
         };
-        sleep_until(turn + LATENCY).await;
+        sleep_until(start_at + LATENCY).await;
     }
 
     let socket = TcpSocket::new_v4()?;
     socket.bind(([127, 0, 0, 1], 0).into())?;
     let url = format!("http://{}", socket.local_addr()?);
-    let service = Router::new().route("/orders", post(order)).with_state(scene);
+    let service = Router::new().route("/orders", post(order)).with_state(state);
     tokio::spawn(axum::serve(socket.listen(4096)?, service).into_future());
     Ok(url)
 }
@@ -217,29 +226,29 @@ fn launch<'a>(
 }
 
 async fn call(
-    arm: Arm,
+    variant: Variant,
     client: Client<HttpConnector, Full<Bytes>>,
     url: String,
-    scene: &Shared,
+    state: &Shared,
 ) -> Result<()> {
     {
-        let mut scene = lock(scene);
-        scene.calls += 1;
-        scene.tokens = (scene.tokens + 0.2).min(50.0);
+        let mut state = lock(state);
+        state.calls += 1;
+        state.tokens = (state.tokens + 0.2).min(50.0);
     }
     for attempt in 1.. {
         let response = client.request(Request::post(&url).body("sku=A1".into())?).await?;
         let is_success = response.status().is_success();
         response.collect().await?;
-        let mut scene = lock(scene);
-        let second = scene.start.elapsed().as_secs() as usize;
-        if let Some(successes) = scene.goodput.get_mut(second) {
+        let mut state = lock(state);
+        let second = state.start.elapsed().as_secs() as usize;
+        if let Some(successes) = state.goodput.get_mut(second) {
             *successes += u32::from(is_success);
         }
-        if is_success || !arm.has_ratio_budget || attempt == 4 || scene.tokens < 1.0 {
+        if is_success || !variant.has_ratio_budget || attempt == 4 || state.tokens < 1.0 {
             break;
         }
-        scene.tokens -= 1.0;
+        state.tokens -= 1.0;
     }
     Ok(())
 }

@@ -20,16 +20,19 @@ pub const DEFAULT_CONFIG: &str = "stormless.toml";
 
 #[derive(clap::Args)]
 pub struct ConfigArgs {
-    /// The policies and contracts [default: ./stormless.toml, if there is one]
+    /// The configuration file [default: ./stormless.toml, if there is one]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
 }
 
 impl ConfigArgs {
-    /// Reads the file, and says which it was. A default file that was found once is required from
-    /// then on, so that a reload cannot silently drop its contracts.
+    /// Reads the config file, and logs its path.
+    ///
+    /// Once the default file has been found, it is required from then on. Otherwise a reload after
+    /// its removal would silently drop every contract.
     pub fn load(&mut self) -> Result<Config, Usage> {
-        // A link that leads nowhere is an error, not the lack of a file.
+        // `symlink_metadata` also finds a broken link, which must be an error and not pass for a
+        // missing file.
         if self.config.is_none() && Path::new(DEFAULT_CONFIG).symlink_metadata().is_ok() {
             self.config = Some(DEFAULT_CONFIG.into());
         }
@@ -55,7 +58,7 @@ pub struct PolicyArgs {
     /// The longest silence within a streamed response [default: 60s]
     #[arg(long, value_name = "DURATION")]
     idle_timeout: Option<Limit>,
-    /// Give up if a pause would leave less than this [default: 20ms]
+    /// Give up if a pause would leave less than this for the next attempt [default: 20ms]
     #[arg(long, value_name = "DURATION")]
     min_attempt_time: Option<Wait>,
     /// The number of requests, the first included [default: 4]
@@ -79,18 +82,18 @@ pub struct PolicyArgs {
 }
 
 impl PolicyArgs {
-    /// The layer that these flags state.
+    /// The policy that these flags set. It overrides the configuration's.
     pub fn layer(&self) -> Result<Policy, Usage> {
         let mut policy = Policy::new();
         // Each flag has the name of the policy's setter.
-        macro_rules! state {
+        macro_rules! copy_flags {
             ($($flag:ident),*) => {$(
                 if let Some(value) = &self.$flag {
                     policy = policy.$flag(value.0);
                 }
             )*};
         }
-        state!(
+        copy_flags!(
             deadline,
             attempt_timeout,
             connect_timeout,
@@ -130,7 +133,7 @@ pub struct NetworkArgs {
 }
 
 impl NetworkArgs {
-    /// An upstream's settings, with these flags on top.
+    /// Returns an upstream's settings, overridden by these flags.
     pub fn over(&self, upstream: Network) -> Network {
         let (client_cert, client_key) = match &self.client_cert {
             Some(cert) => (Some(cert.clone()), self.client_key.clone()),

@@ -2,7 +2,7 @@
 
 use std::{env, io, io::IsTerminal};
 
-/// Only on a terminal that can show it, and never against `NO_COLOR`.
+/// Whether stdout is a terminal that can show colour, and `NO_COLOR` is not set.
 pub fn on_stdout() -> bool {
     io::stdout().is_terminal()
         && env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())

@@ -1,4 +1,4 @@
-//! How the command ends.
+//! Exit codes, and the error for bad usage.
 
 use std::{fmt, io};
 
@@ -20,8 +20,8 @@ pub enum Exit {
 }
 
 impl Exit {
-    /// The exit of a command whose only job is its output. A reader that has had enough is no
-    /// failure.
+    /// The exit code of a command whose only job is to print. A closed pipe, as with `| head`, is
+    /// not a failure.
     pub fn after_output(written: io::Result<()>) -> Self {
         match written {
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
@@ -56,7 +56,8 @@ impl<E: std::error::Error> From<E> for Usage {
 
 impl fmt::Display for Usage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // A URL that was given in place of a file's name comes back in that file's error.
+        // Mask every URL. One that was given by mistake as a file's name is quoted in that file's
+        // error, with its credentials.
         let mut words = self.0.split_inclusive([' ', '\n']);
         words.try_for_each(|word| {
             let (text, space) = word.split_at(word.trim_end().len());

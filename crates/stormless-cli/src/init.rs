@@ -43,7 +43,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<Exit, Usage> {
-    let output = Some(&args.output).filter(|path| path.as_os_str() != "-");
+    let output = if args.output.as_os_str() == "-" { None } else { Some(&args.output) };
     if let Some(path) = output.filter(|path| path.symlink_metadata().is_ok()) {
         return Err(unwritable(path, &io::ErrorKind::AlreadyExists.into()));
     }
@@ -89,7 +89,8 @@ fn warn(warnings: &[impl Display]) {
 
 fn create(path: &Path, text: &str) -> io::Result<()> {
     let mut file = File::create_new(path)?;
-    // Half of an inventory may well load, so none is left behind.
+    // Remove the file if the write fails. A truncated file could still load, with endpoints
+    // missing.
     file.write_all(text.as_bytes()).and_then(|()| file.sync_all()).inspect_err(|_| {
         let _ = fs::remove_file(path);
     })

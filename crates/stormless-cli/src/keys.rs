@@ -1,4 +1,4 @@
-//! `stormless keys`: looks at a guard's keys, and settles the unknown ones.
+//! `stormless keys`: inspects a guard's keys, and resolves the unknown ones.
 
 use std::{collections::HashSet, ffi::OsString, io, io::Write, time::SystemTime};
 
@@ -26,7 +26,7 @@ use crate::{
     store::StoreName,
 };
 
-const MAX_ANSWER: u64 = 16 << 20;
+const MAX_RESPONSE: u64 = 16 << 20;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -59,19 +59,19 @@ enum Command {
 Examples:
   stormless keys list --state unknown
   stormless keys list --store sqlite:orders.db --older-than 1h --json")]
-    List(Filter),
+    List(ListArgs),
     /// Show one key
     #[command(after_help = "\
 Examples:
   stormless keys show ID
   stormless keys show --key order-17 --scope account-4")]
-    Show(Which),
-    /// Settle an unknown key, once you know whether its write happened
+    Show(KeySelector),
+    /// Resolve an unknown key, once you know whether its write happened
     #[command(after_help = r#"Examples:
   stormless keys resolve ID --applied 201 \
       -H 'Content-Type: application/json' -d '{"id":17}'
   stormless keys resolve --key order-17 --not-applied"#)]
-    Resolve(Box<Verdict>),
+    Resolve(Box<ResolveArgs>),
     /// Remove the expired keys now. A running guard does that by itself
     #[command(after_help = "Examples:\n  stormless keys purge --store sqlite:orders.db")]
     Purge,
@@ -81,7 +81,7 @@ Examples:
 }
 
 #[derive(clap::Args)]
-struct Filter {
+struct ListArgs {
     /// Only keys in this state
     #[arg(long)]
     state: Option<StateName>,
@@ -102,7 +102,7 @@ enum StateName {
 }
 
 #[derive(clap::Args)]
-struct Which {
+struct KeySelector {
     /// The id that `list` or the guard's log shows
     #[arg(required_unless_present = "key", conflicts_with = "key")]
     id: Option<String>,
@@ -116,27 +116,27 @@ struct Which {
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("resolution").required(true).args(["applied", "not_applied"]))]
-struct Verdict {
+struct ResolveArgs {
     #[command(flatten)]
-    which: Which,
-    /// The write happened; replay an answer with this status
+    selector: KeySelector,
+    /// The write happened; replay a response with this status
     #[arg(long, value_name = "STATUS", value_parser = clap::value_parser!(u16).range(200..600))]
     applied: Option<u16>,
-    /// The write did not happen, and its run is over; free the key, so that its next request runs
+    /// The write did not happen and is no longer running; release the key, so that a retry runs
     #[arg(long, conflicts_with_all = ["headers", "data"])]
     not_applied: bool,
-    /// A header of that answer, as 'Name: value', or @FILE with one on each line
+    /// A header of that response, as 'Name: value', or @FILE with one on each line
     #[arg(short = 'H', long = "header", value_name = "HEADER")]
     headers: Vec<String>,
-    /// That answer's body: DATA, @FILE, or @- for standard input
+    /// That response's body: DATA, @FILE, or @- for standard input
     #[arg(short, long, value_name = "DATA", allow_hyphen_values = true)]
     data: Option<OsString>,
-    /// How long that answer is replayed. Give at least the guard's --retention
+    /// How long that response is replayed. Give at least the guard's --retention
     #[arg(long, value_name = "DURATION", default_value = "24h")]
     retention: Limit,
 }
 
-impl Which {
+impl KeySelector {
     fn id(&self) -> Result<KeyId, Usage> {
         let Some(key) = &self.key else {
             return Ok(self.id.as_deref().unwrap_or_default().trim().parse()?);
@@ -148,28 +148,30 @@ impl Which {
             ));
         }
         let key: Key = key.parse().map_err(|error| Usage::of("--key", error))?;
-        // Where keys are bound to credentials, those are no part of the id.
+        // A key that is scoped by credentials has the anonymous id: the credentials are not part of
+        // it.
         Ok(self.scope.as_ref().map_or_else(Scope::anonymous, Scope::identity).id_of(&key))
     }
 }
 
-impl Verdict {
+impl ResolveArgs {
     fn resolution(&self) -> Result<Resolution, Usage> {
         let Some(status) = self.applied else { return Ok(Resolution::NotApplied) };
         let (mut headers, body) = (
             HeaderMap::new(),
-            self.data.as_deref().map(|data| read_whole(data, MAX_ANSWER)).transpose()?,
+            self.data.as_deref().map(|data| read_whole(data, MAX_RESPONSE)).transpose()?,
         );
         apply_headers(&mut headers, &self.headers)?;
-        let mut answer = Response::new(body.unwrap_or_default());
-        (*answer.status_mut(), *answer.headers_mut()) = (StatusCode::from_u16(status)?, headers);
-        Ok(Resolution::Applied { answer: Box::new(answer), retention: self.retention.0 })
+        let mut response = Response::new(body.unwrap_or_default());
+        (*response.status_mut(), *response.headers_mut()) =
+            (StatusCode::from_u16(status)?, headers);
+        Ok(Resolution::Applied { answer: Box::new(response), retention: self.retention.0 })
     }
 }
 
 /// A command whose arguments have been checked.
 enum Job<'a> {
-    List(&'a Filter),
+    List(&'a ListArgs),
     Show(KeyId),
     Resolve(KeyId, Resolution),
     Purge,
@@ -179,14 +181,14 @@ enum Job<'a> {
 pub fn run(args: &Args) -> Result<Exit, Usage> {
     let job = match &args.command {
         Command::List(filter) => Job::List(filter),
-        Command::Show(which) => Job::Show(which.id()?),
-        Command::Resolve(verdict) => Job::Resolve(verdict.which.id()?, verdict.resolution()?),
+        Command::Show(selector) => Job::Show(selector.id()?),
+        Command::Resolve(resolve) => Job::Resolve(resolve.selector.id()?, resolve.resolution()?),
         Command::Purge => Job::Purge,
         Command::Restored => Job::Restored,
     };
     let store = StoreName::existing(args.store.as_deref())?;
     crate::block_on(1, async {
-        Ok(match carry_out(job, &*store.open_existing().await?).await {
+        Ok(match execute(job, &*store.open_existing().await?).await {
             Ok((json, text)) => Exit::after_output(
                 io::stdout()
                     .write_all(if args.json { format!("{json:#}\n") } else { text }.as_bytes()),
@@ -200,7 +202,7 @@ pub fn run(args: &Args) -> Result<Exit, Usage> {
 }
 
 /// Returns the result as JSON and as text.
-async fn carry_out(job: Job<'_>, store: &dyn Store) -> Result<(Value, String), BoxError> {
+async fn execute(job: Job<'_>, store: &dyn Store) -> Result<(Value, String), BoxError> {
     Ok(match job {
         Job::List(filter) => {
             let entries = list(filter, store).await?;
@@ -223,7 +225,7 @@ async fn carry_out(job: Job<'_>, store: &dyn Store) -> Result<(Value, String), B
                 Resolution::Applied { answer, .. } => {
                     if call::judge_stored_status(answer.status().as_u16()) != Found::Applied {
                         log::say(format_args!(
-                            "stormless: only a 2xx or a 303 tells callers that their write happened; this answer will not"
+                            "stormless: only a 2xx or a 303 tells callers that their write happened; this response will not"
                         ));
                     }
                     "done"
@@ -245,7 +247,7 @@ async fn carry_out(job: Job<'_>, store: &dyn Store) -> Result<(Value, String), B
     })
 }
 
-async fn list(filter: &Filter, store: &dyn Store) -> Result<Vec<Entry>, BoxError> {
+async fn list(filter: &ListArgs, store: &dyn Store) -> Result<Vec<Entry>, BoxError> {
     let state = filter.state.and_then(|state| state.to_possible_value());
     let (now, limit) = (SystemTime::now(), filter.limit.0 as usize);
     let (mut entries, mut seen) = (Vec::new(), HashSet::new());
@@ -283,7 +285,8 @@ fn to_json(entry: &Entry) -> Value {
     })
 }
 
-/// A path is a caller's text, and must not steer the terminal.
+/// Formats a table cell. Text such as the path comes from callers, so control characters are
+/// escaped.
 fn cell(value: &Value) -> String {
     match value {
         Value::Null => "-".into(),

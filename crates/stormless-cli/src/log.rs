@@ -34,17 +34,18 @@ enum Format {
 }
 
 impl LogArgs {
-    /// Logs for a person who is watching: sentences, unless more is asked for.
+    /// Starts logging for a one-shot command. It prints plain messages, unless the flags ask for
+    /// JSON or for debug output.
     pub fn start_for_command(&self) {
         if self.log_format == Format::Text && self.log_level <= LevelFilter::INFO {
-            tracing_subscriber::registry().with(Sentences).with(self.filter()).init();
+            tracing_subscriber::registry().with(MessagesOnly).with(self.filter()).init();
         } else {
             self.start(io::stderr);
         }
     }
 
-    /// Logs from a thread of its own, so that a stalled reader cannot stall calls. Dropping the
-    /// guard writes what is left.
+    /// Starts logging from a separate thread, so that a slow reader of stderr cannot block calls.
+    /// Dropping the guard flushes the remaining lines.
     pub fn start_for_sidecar(&self) -> WorkerGuard {
         let (writer, guard) =
             NonBlockingBuilder::default().buffered_lines_limit(BACKLOG).finish(io::stderr());
@@ -65,9 +66,11 @@ impl LogArgs {
         tracing_subscriber::registry().with(lines).with(self.filter()).init();
     }
 
-    /// Only our own events, at any level: those of libraries can hold URLs and headers.
+    /// Lets only our own events through, at any level, because those of libraries can hold URLs and
+    /// headers.
     fn filter(&self) -> Targets {
-        // A span for each attempt costs time, and has the request's path.
+        // Attempt spans are on only at debug level: they cost time, and they include the request's
+        // path.
         let spans =
             if self.log_level >= LevelFilter::DEBUG { self.log_level } else { LevelFilter::OFF };
         Targets::new()
@@ -76,20 +79,20 @@ impl LogArgs {
     }
 }
 
-/// Logs sentences, during `work` only.
-pub fn with_sentences<T>(work: impl FnOnce() -> T) -> T {
-    tracing::subscriber::with_default(tracing_subscriber::registry().with(Sentences), work)
+/// Prints plain messages while `work` runs, and not afterwards.
+pub fn with_plain_messages<T>(work: impl FnOnce() -> T) -> T {
+    tracing::subscriber::with_default(tracing_subscriber::registry().with(MessagesOnly), work)
 }
 
-/// Logs sentences, for a command that has no logging flags.
-pub fn start_sentences() {
+/// Starts to print plain messages, for a command that has no logging flags.
+pub fn start_plain_messages() {
     LogArgs { log_level: LevelFilter::INFO, log_format: Format::Text }.start_for_command();
 }
 
 /// Prints each event's message, and none of its fields.
-struct Sentences;
+struct MessagesOnly;
 
-impl<S: Subscriber> Layer<S> for Sentences {
+impl<S: Subscriber> Layer<S> for MessagesOnly {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
         event.record(&mut |field: &Field, value: &dyn fmt::Debug| {
             if field.name() == "message" {

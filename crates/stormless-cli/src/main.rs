@@ -29,7 +29,7 @@ use clap::{
 
 use crate::exit::{Exit, Usage};
 
-/// A forwarded request makes some dozens of short-lived allocations.
+/// A forwarded request makes dozens of short-lived allocations, which mimalloc serves faster.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
@@ -66,7 +66,7 @@ enum Command {
     Proxy(Box<proxy::Args>),
     /// Run a sidecar that makes a service honour Idempotency-Key
     Guard(Box<guard::Args>),
-    /// Look at a guard's keys, and settle the unknown ones
+    /// Inspect a guard's keys, and resolve the unknown ones
     Keys(keys::Args),
     /// Find out whether a write that ended unknown was applied
     Reconcile(Box<reconcile::Args>),
@@ -74,7 +74,7 @@ enum Command {
     Init(Box<init::Args>),
     /// Audit stormless.toml, and show how ready each endpoint is
     Check(Box<check::Args>),
-    /// Try a client, a server or your own policy with real faults
+    /// Test a client, a server or your own policy with real faults
     Drill(Box<drill::Args>),
     /// Run a proxy that injects faults, for your own tests
     Faults(Box<faults::Args>),
@@ -110,7 +110,8 @@ fn main() -> ExitCode {
 
 fn parse() -> Result<Command, Usage> {
     Cli::try_parse().map(|cli| cli.command).map_err(|mut error| {
-        // A flag whose value was forgotten takes the next word for it, which is often the URL.
+        // If a flag's value was forgotten, clap takes the next word for it and quotes that in its
+        // error. That word is often the URL, which may hold a secret.
         let is_harmless = |value: String| {
             value.len() <= 40 && !value.contains(['?', '@', '=']) && !value.contains(": ")
         };
@@ -118,7 +119,8 @@ fn parse() -> Result<Command, Usage> {
         {
             error.insert(ContextKind::InvalidValue, ContextValue::String("...".into()));
         }
-        // clap repeats a stray word, which is often a URL or the rest of an unquoted header.
+        // clap also quotes an unexpected argument, which is often a URL or the rest of an unquoted
+        // header. Use our own message for those.
         let stray =
             error.get(ContextKind::InvalidArg).or(error.get(ContextKind::InvalidSubcommand));
         let stray = stray.map(ToString::to_string).unwrap_or_default();
@@ -149,7 +151,7 @@ fn block_on(
         .build()
         .map_err(|error| Usage::new(format!("cannot start: {error}")))?;
     let ended = runtime.block_on(work);
-    // A DNS lookup cannot be cancelled, and must not hold the exit up.
+    // Don't wait for blocking tasks: a DNS lookup cannot be cancelled, and would delay the exit.
     runtime.shutdown_background();
     ended
 }

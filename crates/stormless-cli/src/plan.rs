@@ -1,4 +1,4 @@
-//! `stormless plan`: the rule, over JSON lines.
+//! `stormless plan`: applies the retry rule to each line of JSON, and prints its decision.
 
 use std::{
     collections::BTreeMap,
@@ -121,7 +121,7 @@ struct Input<'a>(BTreeMap<String, &'a RawValue>);
 impl<'a> Input<'a> {
     fn parse(line: &'a str) -> Result<Self, String> {
         let fields: BTreeMap<String, &RawValue> = serde_json::from_str(line).map_err(|error| {
-            // Its own text can quote the line.
+            // serde's message is not used, because it can quote the line.
             if error.is_data() {
                 "expected one JSON object".to_owned()
             } else {
@@ -132,14 +132,14 @@ impl<'a> Input<'a> {
         if let (Some(inner), None) = (fields.get("input"), fields.get("method")) {
             let inner =
                 serde_json::from_str(inner.get()).map_err(|_| "`input` must be an object")?;
-            return Self::checked(inner);
+            return Self::reject_typos(inner);
         }
-        Self::checked(fields)
+        Self::reject_typos(fields)
     }
 
-    /// Other fields are ignored, except one that looks meant for us: dropping a misspelt
-    /// `retryAfterMs` would give a wrong answer.
-    fn checked(fields: BTreeMap<String, &'a RawValue>) -> Result<Self, String> {
+    /// Unknown fields are ignored, unless one looks like a typo of a missing field. Ignoring a
+    /// misspelt `retryAfterMs` would give a wrong decision.
+    fn reject_typos(fields: BTreeMap<String, &'a RawValue>) -> Result<Self, String> {
         let absent: Vec<_> =
             FIELDS.into_iter().filter(|known| !fields.contains_key(*known)).collect();
         for name in fields.keys().filter(|name| !FIELDS.contains(&name.as_str())) {
@@ -164,7 +164,7 @@ impl<'a> Input<'a> {
             .filter(|number| number.is_finite())
     }
 
-    fn whole(&self, name: &str, default: Option<f64>, least: f64) -> Option<f64> {
+    fn whole_number(&self, name: &str, default: Option<f64>, least: f64) -> Option<f64> {
         self.number(name, default).filter(|number| number.fract() == 0.0 && *number >= least)
     }
 
@@ -190,12 +190,16 @@ impl<'a> Input<'a> {
             return Err("`status` must be a number or null".into());
         }
         let is_protected = self.flag("idempotencyKey")? | self.flag("statusEndpoint")?;
-        let attempts =
-            self.whole("attempt", None, 0.0).zip(self.whole("maxAttempts", Some(3.0), 1.0));
+        let attempt = self.whole_number("attempt", None, 0.0);
+        let attempts = match (attempt, self.whole_number("maxAttempts", Some(3.0), 1.0)) {
+            (Some(attempt), Some(max_attempts)) => Some((attempt, max_attempts)),
+            _ => None,
+        };
         let timing = self.timing(attempts.map_or(0.0, |(attempt, _)| attempt));
         let hint = self.number("retryAfterMs", None).filter(|hint| *hint >= 0.0);
 
-        // What is invalid gets a harmless stand-in, and is named below at its place in the order.
+        // An invalid value gets a harmless default here, and is reported below. The order of the
+        // arms decides which reason wins when there are several.
         let Timing { now, deadline, backoff, jitter } = timing.unwrap_or_default();
         let decision = decide(Situation {
             repeatable: is_protected || Safety::of_method(&method) != Safety::Never,
@@ -218,7 +222,7 @@ impl<'a> Input<'a> {
             Err(stop) => stop.as_str(),
             Ok(delay) => {
                 return Ok(
-                    json!({ "retry": true, "delayMs": plain(delay), "backoffMs": plain(backoff) }),
+                    json!({ "retry": true, "delayMs": json_number(delay), "backoffMs": json_number(backoff) }),
                 );
             }
         };
@@ -247,7 +251,7 @@ struct Timing {
 }
 
 /// A whole number is written as `200`, not `200.0`.
-fn plain(number: f64) -> Value {
+fn json_number(number: f64) -> Value {
     if number.fract() == 0.0 && number < 2f64.powi(53) {
         (number as u64).into()
     } else {

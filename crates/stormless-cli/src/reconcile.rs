@@ -1,4 +1,4 @@
-//! `stormless reconcile`: settles a write after its call has ended.
+//! `stormless reconcile`: finds out whether a write was applied, after its call ended as `unknown`.
 
 use std::{io, io::Write, time::SystemTime};
 
@@ -64,12 +64,12 @@ pub fn run(mut args: Args) -> Result<Exit, Usage> {
     let hop = Hop::from_args(&args.request, Method::POST)?;
     let config = args.config.load()?;
     let engine = engine_for_one_call(&config)?;
-    let mut hop = hop.past_proxy(&config, engine.routes())?;
+    let mut hop = hop.bypass_proxy(&config, engine.routes())?;
     let route = hop.route(engine.routes());
-    let is_guarded = match route.status_check.filter(|_| route.safety.is_write()) {
+    let is_guarded = match route.status_check {
         _ if args.keys.guard => true,
-        Some(check) => *check == StatusCheck::guard(),
-        None => {
+        Some(check) if route.safety.is_write() => *check == StatusCheck::guard(),
+        _ => {
             return Err(Usage::new(format!(
                 "this {} has no status_check in the configuration, so there is no way to find out; if the stormless guard covers it, say so with --guard",
                 hop.method
@@ -104,12 +104,13 @@ pub fn run(mut args: Args) -> Result<Exit, Usage> {
                 (Exit::Unknown, "unknown")
             }
         };
-        // The exit code is the answer, whatever becomes of this line.
+        // The exit code carries the result, so a failure to print this line does not change it.
         Exit::after_output(writeln!(io::stdout(), "{word}"));
         Ok(exit)
     })
 }
 
+/// Tells the user why the write is still unknown, and what to do next.
 fn next_step(report: &Report, is_guarded: bool) -> &'static str {
     match report.checks().last().map(|check| check.found()) {
         _ if report.stop_reason() == Some(StopReason::KeyExpired) => {
@@ -123,13 +124,13 @@ fn next_step(report: &Report, is_guarded: bool) -> &'static str {
         }
         Some(Found::Running) => "the write is still under way; try again later",
         Some(Found::Unknown) if is_guarded => {
-            "its run broke off, or its stored answer (such as a 5xx or a redirect) does not say whether it was applied; whoever runs the guard can look it up with `stormless keys`"
+            "the request was interrupted at the service, or its stored response (such as a 5xx or a redirect) does not say whether it was applied; whoever runs the guard can look it up with `stormless keys`"
         }
         Some(Found::Unknown) => {
             "a hop could rewrite the value in the status check's path, so no check was made; look in the service"
         }
         _ => {
-            "the status check did not say; check that the method, URL and credentials are the write's own, and try again"
+            "the status check was inconclusive; check that the method, URL and credentials are the write's own, and try again"
         }
     }
 }

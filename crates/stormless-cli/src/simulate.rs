@@ -10,7 +10,7 @@ use stormless_core::{
     config::file::values::{Limit, MethodName, Wait},
     routing::{Route, Routes, UNLISTED},
 };
-use stormless_lab::simulate::{Options, Scenario, Study, Subject};
+use stormless_lab::simulate::{CallSettings, Options, Scenario, Simulation};
 
 use crate::{
     args::{ConfigArgs, PolicyArgs},
@@ -115,7 +115,7 @@ struct ServerArgs {
     /// The requests that may wait; one more gets 503 [default: any number; herd: 100]
     #[arg(long, value_name = "N")]
     queue: Option<u32>,
-    /// Answer 429 above this many requests a second
+    /// Respond with 429 above this many requests a second
     #[arg(long, value_name = "N")]
     rate_limit: Option<f64>,
     /// The hint that comes with that 503 or 429; 0 for none [default: 1s]
@@ -133,36 +133,36 @@ struct ServerArgs {
 }
 
 pub fn run(mut args: Args) -> Result<Exit, Usage> {
-    log::start_sentences();
+    log::start_plain_messages();
     let routes = Routes::new(&args.config.load()?.over(args.scenario.policy()))?;
     let mut route = args.route(&routes)?;
     route.safety = args.safety.unwrap_or(route.safety);
-    let subject = Subject::new(&route, &args.policy.layer()?);
-    let study = Study::new(args.scenario, &args.options(), subject)?;
+    let settings = CallSettings::new(&route, &args.policy.layer()?);
+    let simulation = Simulation::new(args.scenario, &args.options(), settings)?;
     let open = |flag, path: &Option<PathBuf>| {
         path.as_ref().map(|path| OutputFile::open(flag, path)).transpose()
     };
     let (html, svg) = (open("--html", &args.html)?, open("--svg", &args.svg)?);
 
     // It draws on stderr, and only if that is a terminal.
-    let bar = ProgressBar::new(study.calls())
+    let bar = ProgressBar::new(simulation.calls())
         .with_style(ProgressStyle::with_template("simulating {wide_bar} {percent}%, {eta} left")?);
-    let findings = study.run(&|calls| bar.inc(calls));
+    let report = simulation.run(&|calls| bar.inc(calls));
     bar.finish_and_clear();
-    let findings = findings?;
+    let report = report?;
 
     let saved = [
-        save("--html", html, || findings.to_page().to_string()),
-        save("--svg", svg, || findings.chart().to_svg()),
+        save("--html", html, || report.to_page().to_string()),
+        save("--svg", svg, || report.chart().to_svg()),
     ];
     let text = if args.json {
-        format!("{}\n", findings.to_json())
+        format!("{}\n", report.to_json())
     } else {
-        findings.to_text(crate::colour::on_stdout())
+        report.to_text(crate::colour::on_stdout())
     };
     // A page or a chart on standard output must be all that is there.
-    let is_taken = [&args.html, &args.svg].into_iter().flatten().any(|path| path == "-");
-    let printed = if is_taken { Ok(()) } else { io::stdout().write_all(text.as_bytes()) };
+    let is_stdout_used = [&args.html, &args.svg].into_iter().flatten().any(|path| path == "-");
+    let printed = if is_stdout_used { Ok(()) } else { io::stdout().write_all(text.as_bytes()) };
     Ok(Exit::after_output(saved.into_iter().chain([printed]).collect()))
 }
 
@@ -184,13 +184,13 @@ impl Args {
             None => routes.upstreams().iter().collect(),
         };
         let found: Vec<_> = match &self.endpoint {
-            None => upstreams.iter().map(|site| site.unlisted_route(Safety::Key)).collect(),
+            None => upstreams.iter().map(|upstream| upstream.unlisted_route(Safety::Key)).collect(),
             Some(endpoint) => {
                 let wrong =
                     || Usage::of("--endpoint", "expected a method and a path: 'POST /orders'");
                 let (method, path) = endpoint.trim().split_once(' ').ok_or_else(wrong)?;
                 let MethodName(method) = method.parse().map_err(|_| wrong())?;
-                let routes = upstreams.iter().map(|site| site.route(&method, path.trim()));
+                let routes = upstreams.iter().map(|upstream| upstream.route(&method, path.trim()));
                 routes.filter(|route| route.contract.name.is_some()).collect()
             }
         };

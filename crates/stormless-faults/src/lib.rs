@@ -1,8 +1,8 @@
 //! Faults on real sockets, for testing retry code.
 //!
-//! A [`Proxy`] stands in front of your service, and meets each request with a [`Fault`]. A
-//! [`Server`] needs no service: it answers each request with the next [`Step`] of its script, and
-//! keeps what it [`Received`].
+//! A [`Proxy`] runs in front of your service, and applies a [`Fault`] to each request. A [`Server`]
+//! needs no service: it handles each request with the next [`Step`] of its script, and records what
+//! it [`Received`].
 //!
 //! Both listen on a free loopback port, and speak HTTP/1.1 and HTTP/2. Each runs on a thread of its
 //! own, so it serves blocking and async tests alike, and stops when it is dropped.
@@ -11,7 +11,7 @@
 //! use std::io::{Read, Write};
 //! use stormless_faults::{Server, Step};
 //!
-//! // The first request arrives and its answer is lost. All later ones succeed.
+//! // The first request arrives and its response is lost. All later ones succeed.
 //! let server = Server::start([Step::close(), Step::status(201).body("created")])?;
 //!
 //! let mut socket = std::net::TcpStream::connect(server.addr())?;
@@ -34,7 +34,8 @@ pub use server::{Accept, Server, ServerBuilder, Step};
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
-/// A test that panics in its script must not hide the log from the test's other assertions.
+/// Locks `mutex` even if it is poisoned, so that a script that panics does not hide the request log
+/// from the test's other assertions.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

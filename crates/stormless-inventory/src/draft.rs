@@ -43,28 +43,31 @@ pub struct Draft {
     pub warnings: Vec<String>,
 }
 
-/// An operation on its way to becoming an endpoint.
-struct Entry<'a> {
+/// An operation, and what is known so far about the endpoint that it becomes.
+struct DraftEndpoint<'a> {
     operation: &'a Operation,
     path: String,
     key: Option<&'a Key>,
     /// Why it cannot be an endpoint.
     refusal: Option<String>,
-    remark: Option<String>,
+    no_key_reason: Option<String>,
 }
 
 impl Draft {
-    /// Drafts an endpoint for each operation of `api`. `url` stands in for the document's server,
-    /// and takes its base path unless it has one.
+    /// Drafts an endpoint for each operation of `api`. `url` replaces the document's server. If it
+    /// has no path, the server's base path is added to it.
     ///
     /// # Errors
     ///
     /// If the draft would not load, as when it is too large.
     pub fn of(api: &Api, url: Option<&BaseUrl>) -> Result<Self, ConfigError> {
-        let mut groups: IndexMap<Option<&Server>, Vec<Entry<'_>>> = IndexMap::new();
+        let mut groups: IndexMap<Option<&Server>, Vec<DraftEndpoint<'_>>> = IndexMap::new();
         groups.insert(None, Vec::new());
         for operation in &api.operations {
-            groups.entry(operation.server.as_ref()).or_default().push(Entry::new(operation));
+            groups
+                .entry(operation.server.as_ref())
+                .or_default()
+                .push(DraftEndpoint::new(operation));
         }
         groups.retain(|_, entries| !entries.is_empty() || api.operations.is_empty());
 
@@ -80,12 +83,12 @@ impl Draft {
             match server {
                 // A relative server is on the same host as the rest.
                 Some(server) => {
-                    let origin = origin.as_ref().filter(|_| server.url.is_none());
+                    let origin = if server.url.is_none() { origin.as_ref() } else { None };
                     draft.upstream(&name, std::slice::from_ref(server), origin);
                 }
                 None => draft.upstream(&name, &api.servers, url),
             }
-            fit(entries)?;
+            check_routing(entries)?;
             entries.iter().for_each(|entry| draft.endpoint(entry));
         }
         if api.operations.is_empty() {
@@ -140,14 +143,14 @@ impl Draft {
                     toml_string(&format!("https://HOST{base_path}"))
                 ));
                 self.warnings.push(format!(
-                    "the document gives no whole URL for `{name}`; set its `url`, or pass --url"
+                    "the document gives no absolute URL for `{name}`; set its `url`, or pass --url"
                 ));
             }
         }
         self.comment("listen = \"127.0.0.1:7400\"");
     }
 
-    fn endpoint(&mut self, entry: &Entry<'_>) {
+    fn endpoint(&mut self, entry: &DraftEndpoint<'_>) {
         let Operation { method, summary, .. } = entry.operation;
         self.text.push('\n');
         if let Some(refusal) = &entry.refusal {
@@ -163,27 +166,31 @@ impl Draft {
             self.set("effect", summary);
         }
         if let Some(key) = entry.key {
-            // A read needs no key. To call it a write would turn its failures into `unknown`.
+            // A read keeps its safety. Declaring it a keyed write would turn its failures into
+            // `unknown`.
             if by_method.is_write() {
                 self.set("safety", Safety::Key.as_str());
             }
             self.text += &format!("key = {}\n", key_table(key));
         }
-        if let Some(remark) = entry.remark.as_ref().filter(|_| by_method.is_write()) {
-            self.comment(&format!("No key is set: {remark}."));
-            self.warnings.push(one_line(&format!("{} has no key set: {remark}", entry.name())));
+        if let Some(no_key_reason) = &entry.no_key_reason
+            && by_method.is_write()
+        {
+            self.comment(&format!("No key is set: {no_key_reason}."));
+            self.warnings
+                .push(one_line(&format!("{} has no key set: {no_key_reason}", entry.name())));
         }
     }
 }
 
-impl<'a> Entry<'a> {
+impl<'a> DraftEndpoint<'a> {
     fn new(operation: &'a Operation) -> Self {
         Self {
             operation,
             path: template::from_openapi(&operation.path),
             key: operation.keys.first(),
             refusal: None,
-            remark: operation.lead.clone(),
+            no_key_reason: operation.possible_key.clone(),
         }
     }
 
@@ -197,10 +204,12 @@ impl<'a> Entry<'a> {
     }
 }
 
-/// Marks the entries that the router does not take. An endpoint keeps its key only if each operation
-/// whose requests reach it declares the same.
-fn fit(entries: &mut [Entry<'_>]) -> Result<(), ConfigError> {
-    let endpoints: Vec<_> = entries.iter().map(Entry::endpoint).collect();
+/// Marks the entries that the router rejects, and removes the keys that would be unsafe.
+///
+/// Several operations can match one endpoint. It keeps its key only if all of them declare that
+/// key, or a write without a key would be retried.
+fn check_routing(entries: &mut [DraftEndpoint<'_>]) -> Result<(), ConfigError> {
+    let endpoints: Vec<_> = entries.iter().map(DraftEndpoint::endpoint).collect();
     let (mut upstream, mut by_name) = (Upstream::named("draft"), HashMap::new());
     for (index, refusal) in routing::refusals(&endpoints).into_iter().enumerate() {
         let entry = &mut entries[index];
@@ -221,24 +230,25 @@ fn fit(entries: &mut [Entry<'_>]) -> Result<(), ConfigError> {
         };
         let reached = &mut entries[*reached];
         if reached.key.take_if(|key| !keys.contains(key)).is_some() {
-            reached.remark = Some(format!("{name} matches it too, and does not declare the same"));
+            reached.no_key_reason =
+                Some(format!("{name} matches it too, and does not declare the same"));
         }
     }
     Ok(())
 }
 
 fn key_table(key: &Key) -> String {
-    let mut terms = vec![match &key.carrier {
+    let mut fields = vec![match &key.carrier {
         Carrier::Header(name) => format!("header = {}", toml_string(name)),
         Carrier::Json(pointer) => format!("json = {}", toml_string(pointer)),
     }];
-    terms.extend(
+    fields.extend(
         key.first_sent_header
             .iter()
             .map(|name| format!("first_sent_header = {}", toml_string(name))),
     );
-    terms.extend(key.max_length.map(|length| format!("max_length = {length}")));
-    format!("{{ {} }}", terms.join(", "))
+    fields.extend(key.max_length.map(|length| format!("max_length = {length}")));
+    format!("{{ {} }}", fields.join(", "))
 }
 
 /// A name for logs and metrics.
@@ -262,7 +272,7 @@ mod tests {
 
     /// Drafts a POST for each path, with a key or without. Returns the paths that have none, and
     /// whose requests would be repeated all the same.
-    fn borrowers(paths: &[(String, bool)]) -> Vec<String> {
+    fn wrongly_retried(paths: &[(String, bool)]) -> Vec<String> {
         let carrier = Carrier::Header("Idempotency-Key".into());
         let key = Key { carrier, max_length: None, first_sent_header: None };
         let operation = |(path, has_key): &(String, bool)| Operation {
@@ -270,7 +280,7 @@ mod tests {
             path: path.clone(),
             summary: None,
             keys: Vec::from_iter(has_key.then(|| key.clone())),
-            lead: None,
+            possible_key: None,
             server: None,
         };
         let operations = paths.iter().map(operation).collect();
@@ -301,7 +311,7 @@ mod tests {
         let outcome = TestRunner::new(cases).run(&paths, |paths| {
             let paths: Vec<_> =
                 paths.iter().map(|(path, key)| (format!("/{}", path.concat()), *key)).collect();
-            assert_eq!(borrowers(&paths), [""; 0]);
+            assert_eq!(wrongly_retried(&paths), [""; 0]);
             Ok(())
         });
         outcome.unwrap();
@@ -311,7 +321,7 @@ mod tests {
     fn any_number_of_parameters_is_taken_or_reported() {
         for parameter in ["/{x}", "/%7Bx%7D"] {
             for number in 24..28 {
-                assert_eq!(borrowers(&[(parameter.repeat(number), false)]), [""; 0]);
+                assert_eq!(wrongly_retried(&[(parameter.repeat(number), false)]), [""; 0]);
             }
         }
     }

@@ -1,6 +1,6 @@
 //! Path templates, as OpenAPI and the inventory write them.
 
-/// An OpenAPI path as the inventory writes it.
+/// Converts an OpenAPI path to the template syntax of `stormless.toml`.
 ///
 /// Some documents tell the operations of one path apart by a query or a fragment, which routing
 /// does not see. `{name+}` is API Gateway's way to write the rest of a path.

@@ -16,4 +16,4 @@ pub use chart::{Chart, Line, Panel};
 pub use page::Page;
 pub use table::{Align, Cell, Table};
 pub use text::{Tone, duration, is_unprintable, plural, printable, thousands, wrap};
-pub use timeline::{Lane, Timeline};
+pub use timeline::{Timeline, TimelineRow};

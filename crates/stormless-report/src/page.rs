@@ -91,7 +91,7 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::{Align, Lane, Line, Panel, Tone};
+    use crate::{Align, Line, Panel, TimelineRow, Tone};
 
     /// A page with `text` in every place that takes any.
     fn page_of(text: &str) -> String {
@@ -106,13 +106,13 @@ mod tests {
             level: Some((1.0, owned())),
             panels: vec![Panel { title: owned(), remark: owned(), lines: vec![line] }],
         };
-        let mut lane = Lane::new(text);
-        lane.bar(Duration::ZERO..second, Tone::Good, text);
+        let mut row = TimelineRow::new(text);
+        row.bar(Duration::ZERO..second, Tone::Good, text);
         let timeline = Timeline {
             title: owned(),
             key: vec![(Tone::Good, owned())],
             marks: vec![(second, owned())],
-            lanes: vec![lane],
+            rows: vec![row],
         };
         let mut page = Page::new(text);
         page.heading(text).paragraph(text).code(text).table(&table).chart(&chart);

@@ -11,7 +11,7 @@ pub(super) const WIDTH: f64 = 960.0;
 /// The height that the key takes at the top.
 pub(super) const KEY_HEIGHT: f64 = 36.0;
 /// About the width of one letter.
-pub(super) const LETTER: f64 = 7.2;
+pub(super) const LETTER_WIDTH: f64 = 7.2;
 
 /// Opens a drawing, which screen readers call `title`.
 pub(super) fn open(f: &mut fmt::Formatter<'_>, title: &str, height: f64) -> fmt::Result {
@@ -22,7 +22,7 @@ pub(super) fn open(f: &mut fmt::Formatter<'_>, title: &str, height: f64) -> fmt:
     )
 }
 
-/// Writes `text`. The `class` is ours, and the text anyone's.
+/// Writes `text`. The text is escaped, but `class` is not, so it must be a constant.
 pub(super) fn label(
     f: &mut fmt::Formatter<'_>,
     (x, y): (f64, f64),
@@ -55,7 +55,7 @@ pub(super) fn key<'a>(
     for (stroke, tone, name) in entries {
         rule(f, (x, 18.0), (x + 22.0, 18.0), &format!("{stroke} {}", tone.class()))?;
         label(f, (x + 28.0, 22.0), "name", name)?;
-        x += 46.0 + LETTER * name.chars().count() as f64;
+        x += 46.0 + LETTER_WIDTH * name.chars().count() as f64;
     }
     Ok(())
 }

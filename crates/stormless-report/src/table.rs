@@ -10,7 +10,7 @@ use super::text::{Escaped, Tone, printable, wrap};
 const NOTE_WIDTH: usize = 96;
 const NOTE_INDENT: &str = "    ";
 
-/// The side that a column keeps to.
+/// How a column is aligned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Align {
     /// For words.
@@ -19,7 +19,7 @@ pub enum Align {
     Right,
 }
 
-/// One value in a table. Any string is a plain one.
+/// One value in a table. Any string converts to a cell with no colour.
 #[derive(Clone, Debug, Default)]
 pub struct Cell {
     text: String,

@@ -23,7 +23,7 @@ pub struct Round {
     pub p99_ms: f64,
 }
 
-/// Any answer but a success fails the benchmark, as refusing is quicker than working.
+/// Any response but a success fails the benchmark, as refusing is quicker than working.
 pub fn run(
     bench: &Bench,
     core: Option<&str>,

@@ -130,13 +130,13 @@ fn round_trips(bench: &Bench, url: &str) -> Result<f64> {
         if write == WRITES {
             sent.store(0, Relaxed);
         }
-        let (mut caller, mut answer) =
+        let (mut caller, mut response) =
             (TcpStream::connect(("127.0.0.1", guard.addr.port()))?, String::new());
         let request = format!("POST / HTTP/1.0\r\nidempotency-key: {}\r\n\r\n", fastrand::u64(..));
         caller.write_all(request.as_bytes())?;
-        caller.read_to_string(&mut answer)?;
-        if !answer.contains(" 200 ") {
-            return Err(format!("a write failed: {answer}").into());
+        caller.read_to_string(&mut response)?;
+        if !response.contains(" 200 ") {
+            return Err(format!("a write failed: {response}").into());
         }
     }
     Ok(f64::from(sent.load(Relaxed)) / f64::from(WRITES))

@@ -1,7 +1,7 @@
 //! Keyed writes that all wait in the proxy at once, and are then sent again.
 
 use crate::{
-    CROWD, CROWD_MIB, Findings, Result,
+    CONNECTIONS, MAX_MIB, PartReport, Result,
     caller::{Caller, ORDER},
     mib,
     service::Service,
@@ -13,14 +13,14 @@ const AT_ONCE: usize = 50;
 /// The default of `--max-buffered`.
 const CAP: usize = 256 << 20;
 /// The budget would end all but 50 of the calls, and a shared pause would keep them from being sent.
-const EACH_FOR_ITSELF: &str = "budget = false\nshared_pause = false\npolicy.deadline = '80s'";
+const NO_STORM_CONTROL: &str = "budget = false\nshared_pause = false\npolicy.deadline = '80s'";
 
-pub async fn run() -> Result<Findings> {
-    let mut findings =
-        Findings::new(&["calls", "buffered", "while waiting", "peak", "retried", "sent once"]);
-    for (calls, size) in [(CROWD, ORDER.len()), (1000, 1 << 20)] {
+pub async fn run() -> Result<PartReport> {
+    let mut report =
+        PartReport::new(&["calls", "buffered", "while waiting", "peak", "retried", "sent once"]);
+    for (calls, size) in [(CONNECTIONS, ORDER.len()), (1000, 1 << 20)] {
         let (service, body) = (Service::start()?, vec![b'x'; size]);
-        let setup = Setup { upstream: EACH_FOR_ITSELF, ..Setup::default() };
+        let setup = Setup { upstream: NO_STORM_CONTROL, ..Setup::default() };
         let proxy = Sidecar::start("proxy", service.addr, setup)?;
         let mut callers = Vec::new();
         while callers.len() < calls {
@@ -35,15 +35,15 @@ pub async fn run() -> Result<Findings> {
         let buffered = proxy.metric("stormless_buffered_bytes").await?;
         let (mut retried, mut sent_once) = (0, 0);
         for mut caller in callers {
-            let answer = caller.answer().await?;
-            retried += usize::from(answer.status == 200);
-            sent_once += usize::from(answer.head.contains("stormless-stop: body-not-replayable"));
+            let response = caller.response().await?;
+            retried += usize::from(response.status == 200);
+            sent_once += usize::from(response.head.contains("stormless-stop: body-not-replayable"));
         }
         let (name, peak) = (format!("{calls} of {} KiB", size >> 10), proxy.process.peak_mib()?);
         let is_empty = async || Ok(proxy.metric("stormless_buffered_bytes").await? == 0.0);
         until("the buffers are given back", is_empty).await?;
 
-        findings.table.row([
+        report.table.row([
             name.clone(),
             mib(buffered / f64::from(1 << 20)),
             mib(waiting),
@@ -51,15 +51,15 @@ pub async fn run() -> Result<Findings> {
             retried.to_string(),
             sent_once.to_string(),
         ]);
-        findings.expect(are_all_waiting, &name, "all wait at once");
-        findings.expect(service.repeats() == retried, &name, "only whole bodies are sent again");
+        report.expect(are_all_waiting, &name, "all wait at once");
+        report.expect(service.repeats() == retried, &name, "only whole bodies are sent again");
         if calls * size <= CAP {
-            findings.expect(retried == calls, &name, "all succeed");
-            findings.expect(peak <= CROWD_MIB, &name, "the calls fit in 300 MiB");
+            report.expect(retried == calls, &name, "all succeed");
+            report.expect(peak <= MAX_MIB, &name, "the calls fit in 300 MiB");
         } else {
-            findings.expect(retried + sent_once == calls, &name, "the rest are sent once");
-            findings.expect(peak <= 1.5 * (CAP >> 20) as f64, &name, "memory stays near the cap");
+            report.expect(retried + sent_once == calls, &name, "the rest are sent once");
+            report.expect(peak <= 1.5 * (CAP >> 20) as f64, &name, "memory stays near the cap");
         }
     }
-    Ok(findings)
+    Ok(report)
 }

@@ -11,15 +11,15 @@ use tokio::{
     time::timeout,
 };
 
-use crate::{PATIENCE, Result};
+use crate::{Result, TIMEOUT};
 
 pub const ORDER: [u8; 1024] = [b'x'; 1024];
 
 pub struct Caller(BufReader<TcpStream>);
 
 #[derive(Default)]
-pub struct Answer {
-    /// Zero if the connection ended with no answer.
+pub struct Response {
+    /// Zero if the connection ended with no response.
     pub status: u16,
     pub head: String,
     pub body: Vec<u8>,
@@ -33,7 +33,7 @@ pub fn new_key() -> u64 {
 impl Caller {
     pub async fn connect(addr: SocketAddr) -> Result<Self> {
         let stream = TcpStream::connect(addr).await?;
-        // Otherwise each would keep its port for a minute, and a few crowds would use them all.
+        // Otherwise each would keep its port for a minute, and a few rounds would use them all.
         stream.set_zero_linger()?;
         stream.set_nodelay(true)?;
         Ok(Self(BufReader::with_capacity(1024, stream)))
@@ -58,16 +58,16 @@ impl Caller {
         if self.post(path, &ORDER).await.is_err() {
             return Ok(0);
         }
-        Ok(self.answer().await?.status)
+        Ok(self.response().await?.status)
     }
 
     /// Reads a response of stated length. Being left to wait is an error.
-    pub async fn answer(&mut self) -> Result<Answer> {
-        let read = timeout(PATIENCE, self.read()).await.map_err(|_| "a caller was left to hang")?;
+    pub async fn response(&mut self) -> Result<Response> {
+        let read = timeout(TIMEOUT, self.read()).await.map_err(|_| "a caller was left to hang")?;
         Ok(read.unwrap_or_default())
     }
 
-    async fn read(&mut self) -> Option<Answer> {
+    async fn read(&mut self) -> Option<Response> {
         let mut head = String::new();
         while !head.ends_with("\r\n\r\n") {
             self.0.read_line(&mut head).await.ok().filter(|read| *read > 0)?;
@@ -75,6 +75,6 @@ impl Caller {
         let length = head.lines().find_map(|line| line.strip_prefix("content-length: "))?;
         let mut body = vec![0; length.parse().ok()?];
         self.0.read_exact(&mut body).await.ok()?;
-        Some(Answer { status: head.split(' ').nth(1)?.parse().ok()?, head, body })
+        Some(Response { status: head.split(' ').nth(1)?.parse().ok()?, head, body })
     }
 }

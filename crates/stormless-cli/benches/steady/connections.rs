@@ -3,7 +3,7 @@
 use tokio::task::JoinSet;
 
 use crate::{
-    CROWD, CROWD_MIB, Findings, Result,
+    CONNECTIONS, MAX_MIB, PartReport, Result,
     caller::Caller,
     mib,
     service::Service,
@@ -14,17 +14,17 @@ use crate::{
 const AT_ONCE: usize = 50;
 const TOO_MANY: usize = 100;
 
-pub async fn run() -> Result<Findings> {
-    let mut findings =
-        Findings::new(&["sidecar", "open", "at the start", "peak", "refused", "second crowd"]);
+pub async fn run() -> Result<PartReport> {
+    let mut report =
+        PartReport::new(&["sidecar", "open", "at the start", "peak", "refused", "second crowd"]);
     for kind in BOTH {
-        let flags = &format!("--max-connections {CROWD}");
+        let flags = &format!("--max-connections {CONNECTIONS}");
         let setup = Setup { flags, ..Setup::default() };
         let sidecar = Sidecar::start(kind, Service::start()?.addr, setup)?;
         let (at_start, files) = (sidecar.process.resident_mib()?, sidecar.process.open_files()?);
-        let callers = crowd(&sidecar).await?;
+        let callers = open_connections(&sidecar).await?;
         let (peak, is_held) =
-            (sidecar.process.peak_mib()?, sidecar.process.open_files()? >= files + CROWD);
+            (sidecar.process.peak_mib()?, sidecar.process.open_files()? >= files + CONNECTIONS);
         let mut refused = 0;
         for _ in 0..TOO_MANY {
             let status = Caller::connect(sidecar.process.addr).await?.order("/orders").await?;
@@ -38,10 +38,10 @@ pub async fn run() -> Result<Findings> {
             Ok(sidecar.metric("stormless_tasks").await? <= sidecar.process.open_files()? as f64)
         })
         .await?;
-        let open = crowd(&sidecar).await?.len();
+        let open = open_connections(&sidecar).await?.len();
         let again = sidecar.process.peak_mib()?;
 
-        findings.table.row([
+        report.table.row([
             kind.to_owned(),
             open.to_string(),
             mib(at_start),
@@ -49,16 +49,16 @@ pub async fn run() -> Result<Findings> {
             format!("{refused} of {TOO_MANY}"),
             mib(again),
         ]);
-        findings.expect(is_held, kind, "every connection stays open");
-        findings.expect(again <= CROWD_MIB, kind, "the connections fit in 300 MiB");
-        findings.expect(refused == TOO_MANY, kind, "callers past the limit are refused");
+        report.expect(is_held, kind, "every connection stays open");
+        report.expect(again <= MAX_MIB, kind, "the connections fit in 300 MiB");
+        report.expect(refused == TOO_MANY, kind, "callers past the limit are refused");
     }
-    Ok(findings)
+    Ok(report)
 }
 
-async fn crowd(sidecar: &Sidecar) -> Result<Vec<Caller>> {
+async fn open_connections(sidecar: &Sidecar) -> Result<Vec<Caller>> {
     let (addr, mut callers) = (sidecar.process.addr, Vec::new());
-    while callers.len() < CROWD {
+    while callers.len() < CONNECTIONS {
         let open = move |_| async move {
             let mut caller = Caller::connect(addr).await?;
             match caller.order("/orders").await? {

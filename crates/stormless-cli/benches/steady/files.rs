@@ -3,7 +3,7 @@
 use tokio::{task::JoinSet, time::Instant};
 
 use crate::{
-    Findings, Result,
+    PartReport, Result,
     caller::{Caller, ORDER},
     service::Service,
     sidecar::{BOTH, Setup, Sidecar},
@@ -12,8 +12,8 @@ use crate::{
 
 const FILES: usize = 1024;
 
-pub async fn run() -> Result<Findings> {
-    let mut findings = Findings::new(&[
+pub async fn run() -> Result<PartReport> {
+    let mut report = PartReport::new(&[
         "sidecar",
         "served",
         "502, unsent",
@@ -30,10 +30,10 @@ pub async fn run() -> Result<Findings> {
             let headers = format!("idempotency-key: k{key}\r\nstormless-attempt-id: mine\r\n");
             // A connection that is refused may be gone already.
             let _ = caller.send("POST /slow", &headers, &ORDER).await;
-            let answer = caller.answer().await?;
-            Result::Ok(match answer.status {
+            let response = caller.response().await?;
+            Result::Ok(match response.status {
                 200 => 0,
-                502 if answer.head.contains("stormless-not-applied: mine") => 1,
+                502 if response.head.contains("stormless-not-applied: mine") => 1,
                 0 => 2,
                 _ => 3,
             })
@@ -48,10 +48,10 @@ pub async fn run() -> Result<Findings> {
 
         let took = format!("{} ms", ended.elapsed().as_millis());
         let counted = counts.map(|count: usize| count.to_string());
-        findings.table.row([kind.to_owned()].into_iter().chain(counted).chain([took]));
-        findings.expect(counts[0] > 0, kind, "some callers are served");
-        findings.expect(counts[1] + counts[2] > 0, kind, "the files run out");
-        findings.expect(counts[3] == 0, kind, "every other caller is refused");
+        report.table.row([kind.to_owned()].into_iter().chain(counted).chain([took]));
+        report.expect(counts[0] > 0, kind, "some callers are served");
+        report.expect(counts[1] + counts[2] > 0, kind, "the files run out");
+        report.expect(counts[3] == 0, kind, "every other caller is refused");
     }
-    Ok(findings)
+    Ok(report)
 }

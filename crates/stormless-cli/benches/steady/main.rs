@@ -1,4 +1,4 @@
-//! The real sidecars under crowds, huge bodies and long trouble, on loopback. It reads `/proc`, and
+//! The real sidecars under many connections, huge bodies and long-running faults, on loopback. It reads `/proc`, and
 //! fails if a target is missed.
 //!
 //! `cargo bench --bench steady [-- PART...]` runs `connections`, `files`, `backoff` and `transfers`,
@@ -25,18 +25,18 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::support::Result;
 
 const PARTS: [&str; 5] = ["connections", "files", "backoff", "transfers", "soak"];
-const CROWD: usize = 10_000;
-const CROWD_MIB: f64 = 300.0;
-const PATIENCE: Duration = Duration::from_secs(90);
+const CONNECTIONS: usize = 10_000;
+const MAX_MIB: f64 = 300.0;
+const TIMEOUT: Duration = Duration::from_secs(90);
 const MAX_PART_TIME: Duration = Duration::from_secs(15 * 60);
 
 /// A part's figures, and the targets that they miss.
-struct Findings {
+struct PartReport {
     table: Table,
     misses: Vec<String>,
 }
 
-impl Findings {
+impl PartReport {
     fn new(columns: &[&str]) -> Self {
         let align = |at| if at == 0 { Align::Left } else { Align::Right };
         let columns = columns.iter().enumerate().map(|(at, name)| (*name, align(at)));
@@ -44,7 +44,9 @@ impl Findings {
     }
 
     fn expect(&mut self, holds: bool, subject: &str, target: &str) {
-        self.misses.extend((!holds).then(|| format!("{subject}: {target}")));
+        if !holds {
+            self.misses.push(format!("{subject}: {target}"));
+        }
     }
 }
 
@@ -59,7 +61,7 @@ async fn main() -> Result<()> {
         return Err(format!("the parts are {}", PARTS.join(", ")).into());
     }
     let files = getrlimit(Resource::Nofile);
-    if files.maximum.is_some_and(|most| most < 2 * CROWD as u64) {
+    if files.maximum.is_some_and(|most| most < 2 * CONNECTIONS as u64) {
         return Err("this needs a hard limit of 20,000 open files; see `ulimit -Hn`".into());
     }
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
@@ -78,9 +80,9 @@ async fn main() -> Result<()> {
                 _ => soak::run().await,
             }
         };
-        let findings = timeout(MAX_PART_TIME, run).await??;
-        writeln!(io::stdout(), "{part}\n{}", findings.table.to_text(false))?;
-        misses.extend(findings.misses);
+        let report = timeout(MAX_PART_TIME, run).await??;
+        writeln!(io::stdout(), "{part}\n{}", report.table.to_text(false))?;
+        misses.extend(report.misses);
     }
     if misses.is_empty() { Ok(()) } else { Err(format!("missed: {}", misses.join("; ")).into()) }
 }
@@ -88,7 +90,7 @@ async fn main() -> Result<()> {
 async fn until(what: &str, mut holds: impl AsyncFnMut() -> Result<bool>) -> Result<()> {
     let started = Instant::now();
     while !holds().await? {
-        if started.elapsed() > PATIENCE {
+        if started.elapsed() > TIMEOUT {
             return Err(format!("gave up waiting until {what}").into());
         }
         sleep(Duration::from_millis(5)).await;

@@ -41,7 +41,10 @@ impl Body for Pattern {
     ) -> Poll<Option<std::result::Result<Frame<Bytes>, Infallible>>> {
         let length = self.left.min(PERIOD as u64);
         self.left -= length;
-        Poll::Ready((length > 0).then(|| Ok(Frame::data(NOISE.slice(..length as usize)))))
+        if length == 0 {
+            return Poll::Ready(None);
+        }
+        Poll::Ready(Some(Ok(Frame::data(NOISE.slice(..length as usize)))))
     }
 
     fn size_hint(&self) -> SizeHint {

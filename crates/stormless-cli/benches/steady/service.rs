@@ -21,17 +21,17 @@ use tokio::{net::TcpSocket, time::sleep};
 
 use crate::{Result, pattern, pattern::Pattern};
 
-/// Longer than it takes to make every call of a crowd.
+/// Longer than it takes to make all the calls of the backoff benchmark.
 const BUSY_SECONDS: &str = "20";
 
 #[derive(Clone)]
 pub struct Service {
     pub addr: SocketAddr,
-    ledger: Arc<Mutex<Ledger>>,
+    key_log: Arc<Mutex<KeyLog>>,
 }
 
 #[derive(Default)]
-struct Ledger {
+struct KeyLog {
     sizes: HashMap<Option<HeaderValue>, usize>,
     repeats: usize,
 }
@@ -40,7 +40,7 @@ impl Service {
     pub fn start() -> Result<Self> {
         let socket = TcpSocket::new_v4()?;
         socket.bind(([127, 0, 0, 1], 0).into())?;
-        let service = Self { addr: socket.local_addr()?, ledger: Arc::default() };
+        let service = Self { addr: socket.local_addr()?, key_log: Arc::default() };
         let routes = Router::new()
             .route("/orders", post(order))
             .route("/slow", post(async |_: Bytes| sleep(Duration::from_secs(1)).await))
@@ -53,24 +53,24 @@ impl Service {
     }
 
     pub fn keys(&self) -> usize {
-        self.ledger().sizes.len()
+        self.key_log().sizes.len()
     }
 
     /// The requests whose key had been seen before.
     pub fn repeats(&self) -> usize {
-        self.ledger().repeats
+        self.key_log().repeats
     }
 
     /// The size of the body that this key had before, if it has been seen.
     fn note(&self, headers: &HeaderMap, body: &[u8]) -> Option<usize> {
         // A copy, since the original pins its connection's buffer.
         let key = headers.get("idempotency-key").and_then(|key| key.as_bytes().try_into().ok());
-        let mut ledger = self.ledger();
-        ledger.sizes.insert(key, body.len()).inspect(|_| ledger.repeats += 1)
+        let mut key_log = self.key_log();
+        key_log.sizes.insert(key, body.len()).inspect(|_| key_log.repeats += 1)
     }
 
-    fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
+    fn key_log(&self) -> MutexGuard<'_, KeyLog> {
+        self.key_log.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -79,7 +79,7 @@ async fn order(State(service): State<Service>, headers: HeaderMap, body: Bytes) 
     "{\"id\":17}"
 }
 
-/// Turns each key away once.
+/// Responds with 503 to the first request for each key.
 async fn busy(State(service): State<Service>, headers: HeaderMap, body: Bytes) -> Response {
     match service.note(&headers, &body) {
         None => (StatusCode::SERVICE_UNAVAILABLE, [("retry-after", BUSY_SECONDS)], "busy")

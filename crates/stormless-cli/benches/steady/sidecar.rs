@@ -60,6 +60,6 @@ impl Sidecar {
     pub async fn metric(&self, name: &str) -> Result<f64> {
         let mut caller = Caller::connect(self.admin).await?;
         caller.send("GET /metrics", "", b"").await?;
-        number_after(&String::from_utf8(caller.answer().await?.body)?, name)
+        number_after(&String::from_utf8(caller.response().await?.body)?, name)
     }
 }

@@ -10,7 +10,7 @@ use tokio::{
 };
 
 use crate::{
-    Findings, Result,
+    PartReport, Result,
     caller::{Caller, ORDER},
     service::Service,
     sidecar::{Setup, Sidecar},
@@ -48,7 +48,7 @@ const LEVELS: [(&str, f64); 8] = [
 
 type Sample = [f64; LEVELS.len()];
 
-pub async fn run() -> Result<Findings> {
+pub async fn run() -> Result<PartReport> {
     let service = Service::start()?;
     let flags = &format!("--retention {RETENTION_SECONDS}s");
     let guard = Sidecar::start("guard", service.addr, Setup { flags, ..Setup::default() })?;
@@ -64,7 +64,7 @@ pub async fn run() -> Result<Findings> {
     let proxy = Sidecar::start("proxy", faults.addr(), setup)?;
 
     let columns: Vec<_> = ["minute"].into_iter().chain(LEVELS.map(|(name, _)| name)).collect();
-    let mut findings = Findings::new(&columns);
+    let mut report = PartReport::new(&columns);
     let (before, start) = (sample(&proxy, &guard).await?, Instant::now());
     let load = tokio::spawn(load(proxy.process.addr, start));
     let mut samples = Vec::new();
@@ -86,13 +86,13 @@ pub async fn run() -> Result<Findings> {
     sleep(Duration::from_secs(1)).await;
     let after = sample(&proxy, &guard).await?;
 
-    findings.table.row(row("before".into(), &[before]));
+    report.table.row(row("before".into(), &[before]));
     for (minute, samples) in (1..=MINUTES).zip(samples.chunks(60)) {
-        findings.table.row(row(minute.to_string(), samples));
+        report.table.row(row(minute.to_string(), samples));
     }
-    findings.table.row(row("after".into(), &[after]));
+    report.table.row(row("after".into(), &[after]));
     let [.., most_keys, _] = extreme(&samples, f64::max);
-    findings.table.note(format!(
+    report.table.note(format!(
         "{calls} calls, {successes} successes, {} requests at the faults, {} writes, {} run twice, at most {most_keys} keys",
         faults.request_count(),
         service.keys(),
@@ -102,15 +102,15 @@ pub async fn run() -> Result<Findings> {
     // The first minute is for warming up.
     let (early, late) = (extreme(&samples[60..240], f64::min), extreme(&samples[420..], f64::min));
     for (at, (level, slack)) in LEVELS.into_iter().enumerate() {
-        findings.expect(late[at] <= early[at] * 1.1 + slack, level, "it stays flat");
+        report.expect(late[at] <= early[at] * 1.1 + slack, level, "it stays flat");
     }
     // A key is purged at most one retention after it has expired.
     let needed = f64::from(2 * RETENTION_SECONDS * RATE);
-    findings.expect(most_keys <= needed, "store", "it holds only what its retention needs");
-    findings.expect(has_rested, "afterwards", "files, tasks, keys and buffers are as before");
-    findings.expect(successes * 2 > calls, "calls", "most succeed");
-    findings.expect(service.repeats() == 0, "writes", "none runs twice");
-    Ok(findings)
+    report.expect(most_keys <= needed, "store", "it holds only what its retention needs");
+    report.expect(has_rested, "afterwards", "files, tasks, keys and buffers are as before");
+    report.expect(successes * 2 > calls, "calls", "most succeed");
+    report.expect(service.repeats() == 0, "writes", "none runs twice");
+    Ok(report)
 }
 
 /// Gives the calls and the successes.
@@ -139,8 +139,8 @@ async fn call(proxy: SocketAddr, number: u32) -> Result<bool> {
         _ => caller.post("/orders", &ORDER).await,
     }?;
     let patience = Duration::from_millis(if number.is_multiple_of(7) { 50 } else { 60_000 });
-    let answer = timeout(patience, caller.answer()).await.ok().transpose()?;
-    Ok(answer.is_some_and(|answer| answer.status == 200))
+    let response = timeout(patience, caller.response()).await.ok().transpose()?;
+    Ok(response.is_some_and(|response| response.status == 200))
 }
 
 async fn sample(proxy: &Sidecar, guard: &Sidecar) -> Result<Sample> {

@@ -5,7 +5,7 @@ use http_body_util::BodyExt;
 use hyper_util::{client::legacy::Client, rt::TokioExecutor};
 
 use crate::{
-    Findings, Result, mib, pattern,
+    PartReport, Result, mib, pattern,
     pattern::Pattern,
     service::Service,
     sidecar::{BOTH, Setup, Sidecar},
@@ -16,8 +16,8 @@ const HUGE: u64 = 2 << 30;
 /// What the allocator's own ups and downs may add.
 const SLACK_MIB: f64 = 12.0;
 
-pub async fn run() -> Result<Findings> {
-    let mut findings = Findings::new(&["transfer", "peak for 64 MiB", "for 2 GiB", "slow reader"]);
+pub async fn run() -> Result<PartReport> {
+    let mut report = PartReport::new(&["transfer", "peak for 64 MiB", "for 2 GiB", "slow reader"]);
     let service = Service::start()?;
     for kind in BOTH {
         for way in ["upload", "download"] {
@@ -26,16 +26,16 @@ pub async fn run() -> Result<Findings> {
                 let setup = Setup { upstream: "policy.deadline = '5m'", ..Setup::default() };
                 let sidecar = Sidecar::start(kind, service.addr, setup)?;
                 let arrived = transfer(&sidecar, way == "upload", size, is_slow).await?;
-                findings.expect(arrived == size, kind, "every byte arrives");
+                report.expect(arrived == size, kind, "every byte arrives");
                 peaks.push(sidecar.process.peak_mib()?);
             }
             let name = format!("{kind}, {way}");
             let is_constant = peaks.iter().all(|peak| *peak <= peaks[0] + SLACK_MIB);
-            findings.expect(is_constant, &name, "memory does not grow with the size");
-            findings.table.row([name].into_iter().chain(peaks.into_iter().map(mib)));
+            report.expect(is_constant, &name, "memory does not grow with the size");
+            report.table.row([name].into_iter().chain(peaks.into_iter().map(mib)));
         }
     }
-    Ok(findings)
+    Ok(report)
 }
 
 /// Gives the bytes that arrived. The upload states no length and the download has a key, so that a

@@ -1,10 +1,10 @@
-//! The report for programs. These fields are public.
+//! The report as JSON. Its fields are a public interface.
 
 use std::time::Duration;
 
 use serde_json::{Value, json};
 use stormless_inventory::check::{
-    Explanation, Finding, First, Reaction, Report, Row, Setting, Severity,
+    EndpointReadiness, Explanation, Finding, FirstReaction, Reaction, Report, Setting, Severity,
 };
 
 fn millis(time: Duration) -> u64 {
@@ -33,14 +33,20 @@ pub fn report(report: &Report) -> Value {
     json!({
         "errors": report.count(Severity::Error),
         "warnings": report.count(Severity::Warning),
-        "findings": Value::from_iter(report.standing().map(finding)),
+        "findings": Value::from_iter(report.unallowed().map(finding)),
         "allowed": Value::from_iter(allowed),
         "endpoints": Value::from_iter(report.rows.iter().map(endpoint)),
     })
 }
 
-fn endpoint(row: &Row) -> Value {
+fn endpoint(row: &EndpointReadiness) -> Value {
     let worst = row.worst_case;
+    // If the count was cut short, the true numbers are not known.
+    let (requests, in_doubt) = if worst.is_cut_short {
+        (None, None)
+    } else {
+        (Some(worst.requests), Some(if row.safety.is_write() { worst.doubtful } else { 0 }))
+    };
     json!({
         "upstream": row.upstream,
         "method": row.method.as_str(),
@@ -53,8 +59,8 @@ fn endpoint(row: &Row) -> Value {
         "deadline_ms": millis(row.deadline),
         "max_attempts": row.max_attempts,
         "worst_case": {
-            "requests": (!worst.is_cut_short).then_some(worst.requests),
-            "in_doubt": (!worst.is_cut_short).then_some(if row.safety.is_write() { worst.doubtful } else { 0 }),
+            "requests": requests,
+            "in_doubt": in_doubt,
             "time_ms": millis(worst.time),
         },
         "on_unknown": row.on_unknown,
@@ -70,9 +76,9 @@ pub fn explanation(explanation: &Explanation) -> Value {
         json!({
             "signal": signal,
             "then": match run.first {
-                First::Retry => "retry",
-                First::Check => "status-check",
-                First::Stop => "stop",
+                FirstReaction::Retry => "retry",
+                FirstReaction::Check => "status-check",
+                FirstReaction::Stop => "stop",
             },
             "attempts": run.attempts,
             "checks": run.checks,

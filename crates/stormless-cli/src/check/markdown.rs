@@ -2,7 +2,7 @@
 
 use stormless_inventory::{check::Report, text::one_line};
 
-use super::{TIME_NOTE, answer, limits, summary, worst_case};
+use super::{TIME_NOTE, allowance, or_not_stated, summary, worst_case};
 
 pub fn report(report: &Report) -> String {
     let mut text = format!("**{}**\n", summary(report));
@@ -33,12 +33,12 @@ pub fn report(report: &Report) -> String {
         for endpoint in rows {
             text += &row(&[
                 &format!("{} {}", endpoint.method, endpoint.path),
-                answer(endpoint, endpoint.effect.as_deref()),
+                or_not_stated(endpoint, endpoint.effect.as_deref()),
                 &format!("{}: {}", endpoint.safety, endpoint.why),
-                &limits(endpoint),
+                &allowance(endpoint),
                 &worst_case(endpoint),
-                answer(endpoint, endpoint.on_unknown.as_deref()),
-                answer(endpoint, endpoint.owner.as_deref()),
+                or_not_stated(endpoint, endpoint.on_unknown.as_deref()),
+                or_not_stated(endpoint, endpoint.owner.as_deref()),
                 if endpoint.is_ready { "yes" } else { "no" },
             ]);
         }
@@ -58,17 +58,18 @@ fn row(cells: &[&str]) -> String {
     format!("| {} |\n", cells.join(" | "))
 }
 
-/// A message, with what it has between backticks as code.
+/// Escapes a message, but keeps what it has between backticks as code spans.
 fn with_code(message: &str) -> String {
     let part = |(index, part): (usize, &str)| {
-        // Nothing is markup in a code span, but a cell can still end there.
+        // A code span needs no escaping, but a `|` in it still ends the table's cell. Such a part
+        // is escaped as plain text.
         if index % 2 == 1 && !part.is_empty() && !part.contains(['|', '\\', '<']) {
             format!("`{part}`")
         } else {
             escape_line(part)
         }
     };
-    // Two spans that touched would be read as other spans.
+    // Remove double backticks, which Markdown would read as a different delimiter.
     message.replace("``", "").split('`').enumerate().map(part).collect()
 }
 
@@ -82,10 +83,11 @@ fn escape_line(text: &str) -> String {
     for c in text.chars() {
         match c {
             '<' => escaped.push_str("&lt;"),
-            // Or a vendor's summary could notify someone from a pull request.
+            // Otherwise an `@name` in a vendor's summary would notify that user from a pull
+            // request.
             '@' => escaped.push_str("@<!-- -->"),
             '&' => escaped.push_str("&amp;"),
-            // After a backslash of its own, renderers disagree on an escaped pipe.
+            // Use an entity, because renderers disagree about `\\\|`.
             '\\' => escaped.push_str("&#92;"),
             '|' | '`' | '*' | '_' | '[' | ']' | '~' | '$' | '#' => escaped.extend(['\\', c]),
             _ => escaped.push(c),

@@ -13,7 +13,7 @@ use std::{
 
 use stormless_core::config::{file, file::values::MethodName};
 use stormless_inventory::{
-    check::{Drift, Explanation, Inventory, Report, Row, Severity},
+    check::{Drift, EndpointReadiness, Explanation, Inventory, Report, Severity},
     text::duration,
 };
 use stormless_report::plural;
@@ -46,7 +46,7 @@ pub struct Args {
     /// Also report where the file and this OpenAPI document have drifted apart
     #[arg(long, value_name = "FILE")]
     openapi: Option<PathBuf>,
-    /// Show what applies to one request, and what would happen on each signal; nothing is sent
+    /// Show what applies to one request, and what each kind of failure would lead to; nothing is sent
     #[arg(long, num_args = 2, value_names = ["METHOD", "URL"], action = clap::ArgAction::Set)]
     explain: Option<Vec<String>>,
     /// The upstream that --openapi describes, or that a bare path in --explain is below
@@ -72,7 +72,7 @@ pub fn run(args: Args) -> Result<Exit, Usage> {
     let (inventory, upstream) = (read(&args)?, args.upstream.as_deref());
     if let Some([method, url]) = args.explain.as_deref() {
         let MethodName(method) = method.parse().map_err(|error| Usage::of("--explain", error))?;
-        // As `send` and other clients do, before any contract is looked for.
+        // Normalise the URL before matching it to an endpoint, as `send` and other clients do.
         let url = &match url::Url::parse(url.trim()) {
             Err(url::ParseError::RelativeUrlWithoutBase) => url.clone(),
             parsed => parsed.map_err(|error| Usage::of("--explain", error))?.into(),
@@ -119,16 +119,16 @@ fn summary(report: &Report) -> String {
         plural(report.rows.len(), "endpoint"),
         plural(report.count(Severity::Error), "error"),
         plural(report.count(Severity::Warning), "warning"),
-        report.findings.len() - report.standing().count(),
+        report.findings.len() - report.unallowed().count(),
     )
 }
 
-/// What a call to the endpoint is allowed.
-fn limits(row: &Row) -> String {
+/// The attempts and the time that a call to the endpoint may use.
+fn allowance(row: &EndpointReadiness) -> String {
     format!("{} in {}", plural(row.max_attempts as usize, "attempt"), duration(row.deadline))
 }
 
-fn worst_case(row: &Row) -> String {
+fn worst_case(row: &EndpointReadiness) -> String {
     let worst = row.worst_case;
     let least = if worst.is_cut_short { "at least " } else { "" };
     let mut text = format!("{least}{}", plural(worst.requests as usize, "request"));
@@ -138,7 +138,7 @@ fn worst_case(row: &Row) -> String {
     format!("{text}, {}", duration(worst.time))
 }
 
-/// An answer that the file may lack, and that a read does not need.
-fn answer<'a>(row: &Row, stated: Option<&'a str>) -> &'a str {
+/// A field of the file, or "not stated" if a write lacks it. A read does not need it.
+fn or_not_stated<'a>(row: &EndpointReadiness, stated: Option<&'a str>) -> &'a str {
     stated.unwrap_or(if row.safety.is_write() { "not stated" } else { "" })
 }

@@ -2,15 +2,15 @@
 
 use stormless::{Outcome, Safety};
 use stormless_inventory::{
-    check::{Explanation, Finding, First, Report, Row, Run, Severity},
+    check::{DryRun, EndpointReadiness, Explanation, Finding, FirstReaction, Report, Severity},
     text::duration,
 };
 use stormless_report::{Align, Cell, Table, Tone, plural, printable};
 
-use super::{TIME_NOTE, answer, limits, summary, worst_case};
+use super::{TIME_NOTE, allowance, or_not_stated, summary, worst_case};
 
 pub fn report(report: &Report, colour: bool) -> String {
-    let mut text: String = report.standing().map(|found| finding(found, colour)).collect();
+    let mut text: String = report.unallowed().map(|found| finding(found, colour)).collect();
     for Finding { code, message, allowed, .. } in &report.findings {
         if let Some(reason) = allowed {
             let line = format!("allowed[{}]: {message}: {reason}", code.as_str());
@@ -39,28 +39,28 @@ fn table<const N: usize>(columns: [&str; N]) -> Table {
     Table::new(columns.map(|name| (name, Align::Left)))
 }
 
-fn readiness(rows: &[Row]) -> Table {
+fn readiness(rows: &[EndpointReadiness]) -> Table {
     let mut table = table(["endpoint", "safety", "allowed", "worst case", "ready"]);
     for row in rows {
         table.row([
             format!("{} {}", row.method, row.path).into(),
             row.safety.as_str().into(),
-            limits(row).into(),
+            allowance(row).into(),
             worst_case(row).into(),
             if row.is_ready { Cell::new("yes", Tone::Good) } else { Cell::new("no", Tone::Bad) },
         ]);
-        // A GET's row says it all.
+        // Only writes, and write methods that are declared as reads, need the notes below.
         if !(row.safety.is_write() || Safety::of_method(&row.method).is_write()) {
             continue;
         }
-        for (question, answer) in [
-            ("effect", answer(row, row.effect.as_deref())),
+        for (label, value) in [
+            ("effect", or_not_stated(row, row.effect.as_deref())),
             ("why safe", &row.why),
-            ("if unknown", answer(row, row.on_unknown.as_deref())),
-            ("owner", answer(row, row.owner.as_deref())),
+            ("if unknown", or_not_stated(row, row.on_unknown.as_deref())),
+            ("owner", or_not_stated(row, row.owner.as_deref())),
         ] {
-            if !answer.is_empty() {
-                table.note(format!("{question}: {answer}"));
+            if !value.is_empty() {
+                table.note(format!("{label}: {value}"));
             }
         }
     }
@@ -82,11 +82,11 @@ pub fn explanation(explanation: &Explanation, colour: bool) -> String {
     }
     let mut reactions = table(["signal", "then", "if it goes on", "outcome", "stop reason"]);
     for reaction in &explanation.reactions {
-        let Run { first, attempts, checks, took, ending, .. } = reaction.run;
+        let DryRun { first, attempts, checks, took, ending, .. } = reaction.run;
         let then = match first {
-            First::Retry => "retry",
-            First::Check => "status check",
-            First::Stop => "stop",
+            FirstReaction::Retry => "retry",
+            FirstReaction::Check => "status check",
+            FirstReaction::Stop => "stop",
         };
         let checks = if checks > 0 {
             format!(", {}", plural(checks as usize, "check"))
@@ -107,7 +107,7 @@ pub fn explanation(explanation: &Explanation, colour: bool) -> String {
     }
     format!(
         "upstream  {upstream}\nendpoint  {endpoint}\n\n{}\n{}\n\
-         Pauses are average, answers have no hint, and a status check finds no write.\n",
+         This assumes average pauses, no Retry-After, and that a status check finds no write.\n",
         settings.to_text(colour),
         reactions.to_text(colour)
     )

@@ -14,7 +14,7 @@ use stormless_core::{
 };
 use stormless_lab::{
     drill,
-    drill::{Check, Findings, Overall, client::Command, server::Target},
+    drill::{Check, DrillReport, Overall, client::Command, server::Target},
 };
 use stormless_sidecar::signals::Signals;
 
@@ -44,7 +44,7 @@ Exit codes:
   0  no check failed
   1  a check failed
   2  bad usage, or nothing could be drilled
-  3  no check failed, but one could not tell"
+  3  no check failed, but one was inconclusive"
 )]
 #[command(group = clap::ArgGroup::new("other").args(["command", "server"]).conflicts_with("config"))]
 pub struct Args {
@@ -52,8 +52,8 @@ pub struct Args {
     /// idempotency key, and {deadline}, in seconds
     #[arg(trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
-    /// The time within which a call should end [default: 30s for a command, 10s for a server; an
-    /// endpoint's own, cut to 10s]
+    /// The time within which a call should end [default: 30s for a command, 10s for a server; for
+    /// an endpoint, its own deadline but at most 10s]
     #[arg(long, value_name = "DURATION")]
     deadline: Option<Limit>,
     /// Run only these checks, such as spread,lost-answer
@@ -116,17 +116,18 @@ pub fn run(mut args: Args) -> Result<Exit, Usage> {
                 Subject::Server(target) => drill::server::drill(*target, &checks, &progress).await,
             }
         };
-        let ended = tokio::select! {
-            ended = drilling => Some(ended),
+        let result = tokio::select! {
+            result = drilling => Some(result),
             _ = signals.next() => None,
         };
         bar.finish_and_clear();
-        if let Some(Ok(findings)) = ended {
-            return Ok(args.report(&findings, page));
+        if let Some(Ok(report)) = result {
+            return Ok(args.report(&report, page));
         }
-        // A program that was just starting must be killed too.
+        // A client may still be spawning on a blocking thread. Give it time to start and be killed,
+        // so that it does not outlive us.
         tokio::time::sleep(Duration::from_millis(100)).await;
-        match ended {
+        match result {
             Some(Err(error @ drill::Error::InDoubt(_))) => log::say(format_args!("error: {error}")),
             Some(Err(error)) => return Err(error.into()),
             _ if sends_writes => {
@@ -143,14 +144,18 @@ impl Args {
         let key_header: HeaderName =
             self.key_header.take().map_or(wire::IDEMPOTENCY_KEY, |name| name.0);
         if !wire::can_carry_key(&key_header) {
-            return Err(Usage::of("--key-header", "this header is changed or dropped on the way"));
+            return Err(Usage::of(
+                "--key-header",
+                "proxies change or drop this header, so it cannot carry a key",
+            ));
         }
         if let Some(target) = self.server.target(key_header.clone(), deadline)? {
             return Ok(Subject::Server(Box::new(target)));
         }
         if self.command.is_empty() {
-            // The engine's own events would bury the report.
-            return Ok(Subject::Own(log::with_sentences(|| self.config.load())?));
+            // Log only while the config loads. The engine's events during the drill would bury the
+            // report.
+            return Ok(Subject::Own(log::with_plain_messages(|| self.config.load())?));
         }
         let start_timeout = self.start_timeout.as_ref().map_or(START_TIMEOUT, |limit| limit.0);
         Ok(Subject::Command(Command::new(self.command.clone(), start_timeout, key_header)?))
@@ -167,7 +172,7 @@ impl Args {
         if let Some(check) = self.only.iter().find(|check| !possible.contains(check)) {
             let names: Vec<_> = possible.iter().map(|check| check.name()).collect();
             let problem = format!(
-                "{} is no part of this drill, which has {}",
+                "{} is not part of this drill, which has {}",
                 check.name(),
                 names.join(", ")
             );
@@ -176,18 +181,18 @@ impl Args {
         Ok(if self.only.is_empty() { possible } else { self.only.clone() })
     }
 
-    fn report(&self, findings: &Findings, page: Option<OutputFile>) -> Exit {
+    fn report(&self, report: &DrillReport, page: Option<OutputFile>) -> Exit {
         let text = if self.json {
-            serde_json::to_string_pretty(findings).map(|json| json + "\n").map_err(io::Error::from)
+            serde_json::to_string_pretty(report).map(|json| json + "\n").map_err(io::Error::from)
         } else {
-            Ok(findings.to_text(crate::colour::on_stdout(), self.verbose))
+            Ok(report.to_text(crate::colour::on_stdout(), self.verbose))
         };
         let printed = text.and_then(|text| io::stdout().write_all(text.as_bytes()));
         let saved = page.map_or(Ok(()), |page| {
-            page.restart()?.write_all(findings.to_html().as_bytes())?;
+            page.restart()?.write_all(report.to_html().as_bytes())?;
             page.commit()
         });
-        match (findings.result, [printed, saved].map(Exit::after_output)) {
+        match (report.result, [printed, saved].map(Exit::after_output)) {
             (Overall::Fail, _) | (_, [Exit::Failure, _] | [_, Exit::Failure]) => Exit::Failure,
             (Overall::Unknown, _) => Exit::Unknown,
             (Overall::Pass | Overall::NeverRetries, _) => Exit::Success,

@@ -24,7 +24,7 @@ const MAX_BODY: u64 = 10 << 20;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Drilling a server's Idempotency-Key contract")]
 pub struct ServerArgs {
-    /// The endpoint. It gets real writes
+    /// The endpoint to test. The drill sends real writes to it
     #[arg(long, value_name = "URL", requires = "data")]
     server: Option<String>,
     /// The write's body, or @FILE. {key} in it stands for the request's key
@@ -71,7 +71,7 @@ impl ServerArgs {
         let origin: BaseUrl =
             url[..Position::BeforePath].parse().map_err(|error| Usage::of("--server", error))?;
         let count = self.count.as_ref().map(|count| match url.join(count) {
-            // It gets the write's credentials.
+            // The count request carries the write's credentials, so it must go to the same origin.
             Ok(count) if count.origin() == url.origin() => path_of("--count", &count),
             _ => Err(Usage::of(
                 "--count",

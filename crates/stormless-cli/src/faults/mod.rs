@@ -37,9 +37,9 @@ Faults:
   503:after                 the service runs, and then that status
   429:retry-after=2s        with Retry-After in seconds; retry-after-date=2s gives a date
   refuse:2s                 connections are refused for 2s
-  stall, stall:2s           the service runs; its answer never comes, or is held for 2s
+  stall, stall:2s           the service runs; its response never comes, or is held for 2s
   drop, reset               the service runs; the connection is closed, or reset
-  cut                       the service runs; its answer breaks off within the body
+  cut                       the service runs; its response is cut in the middle of the body
   delay:2s                  the service gets the request 2s late, even if the client has left
   pass                      no fault
   stall:before, drop:before and reset:before keep the request from the service.
@@ -100,7 +100,7 @@ pub fn run(args: Args) -> Result<Exit, Usage> {
                 };
                 let response = client.oneshot(request).await;
                 let response = response.inspect_err(|error| {
-                    tracing::warn!("the service gave no answer: {error}");
+                    tracing::warn!("the service sent no response: {error}");
                 })?;
                 Ok::<_, TransportError>(forward::response(response, None).map(Either::Left))
             }
@@ -137,7 +137,7 @@ fn builder(args: &Args, seed: u64) -> Result<ProxyBuilder, Usage> {
             (methods.is_empty() || methods.iter().any(|method| method.0 == request.method()))
                 && path::below(request.uri().path(), &base).is_some()
         })
-        // A path may hold a key or a token.
+        // The path is not logged, since it may hold a key or a token.
         .on_request(|request, fault| tracing::info!(method = %request.method(), %fault, "request"));
     Ok(if args.repeat { builder.repeat() } else { builder })
 }

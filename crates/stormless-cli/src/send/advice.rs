@@ -22,51 +22,63 @@ const CARRIED_OVER: [&str; 7] = [
 
 pub struct Advice {
     is_keyed: bool,
-    look_up: Option<LookUp>,
+    reconcile: Option<ReconcileCommand>,
 }
 
-/// The `reconcile` command, but for what only the call can tell.
-struct LookUp {
+/// The parts of the `reconcile` command that are known before the call. The key and the time of the
+/// first attempt are added afterwards.
+struct ReconcileCommand {
     words: Vec<String>,
     url: String,
-    /// What is left out, as it may be a secret.
+    /// What the user must add. It is not printed, since it may be a secret.
     to_add: Vec<&'static str>,
+}
+
+impl ReconcileCommand {
+    fn new(args: &Args, hop: &Hop, check: &StatusCheck) -> Self {
+        let mut words = vec!["-X".to_owned(), hop.method.to_string()];
+        words.extend(carried_over());
+        if args.contract.keys.guard {
+            words.push("--guard".into());
+        }
+        if *check == StatusCheck::guard() {
+            words.push("--cancel".into());
+        }
+        let mut to_add = Vec::new();
+        if !args.request.headers.is_empty() || hop.headers.contains_key(header::AUTHORIZATION) {
+            to_add.push("the same credentials and headers (-H)");
+        }
+        if check.template().is_ok_and(Template::needs_body) {
+            to_add.push("the same body (-d)");
+        }
+        Self { words, url: format!("{}{}", hop.origin, hop.uri.path()), to_add }
+    }
 }
 
 impl Advice {
     pub fn new(args: &Args, hop: &Hop, route: &Route<'_>, safety: Safety) -> Self {
         let guard = StatusCheck::guard();
-        let is_usable = |check: &&StatusCheck| **check != guard || safety == Safety::Key;
-        let check =
-            args.contract.keys.guard.then_some(&guard).or(route.status_check).filter(is_usable);
-        let look_up = check.map(|check| {
-            let mut words = vec!["-X".to_owned(), hop.method.to_string()];
-            words.extend(carried_over());
-            words.extend(args.contract.keys.guard.then(|| "--guard".into()));
-            words.extend((*check == guard).then(|| "--cancel".into()));
-            let has_credentials =
-                !args.request.headers.is_empty() || hop.headers.contains_key(header::AUTHORIZATION);
-            let to_add = [
-                has_credentials.then_some("the same credentials and headers (-H)"),
-                check.template().is_ok_and(Template::needs_body).then_some("the same body (-d)"),
-            ];
-            LookUp {
-                words,
-                url: format!("{}{}", hop.origin, hop.uri.path()),
-                to_add: to_add.into_iter().flatten().collect(),
+        let check = if args.contract.keys.guard { Some(&guard) } else { route.status_check };
+        let reconcile = match check {
+            // The guard looks a write up by its key, so it can't help with one that has none.
+            Some(check) if *check != guard || safety == Safety::Key => {
+                Some(ReconcileCommand::new(args, hop, check))
             }
-        });
-        Self { is_keyed: safety == Safety::Key, look_up }
+            _ => None,
+        };
+        Self { is_keyed: safety == Safety::Key, reconcile }
     }
 
-    /// The key and the command are part of the result, so they go past the log. A key that
-    /// `must_be_told` is one that the caller has no other way to learn.
-    pub fn give(
+    /// Prints what to do next. The key and the `reconcile` command go straight to stderr, so that
+    /// no log level hides them and no log stores them.
+    ///
+    /// `must_print_key` is set when the user has no other way to learn the key.
+    pub fn print(
         &self,
         report: Option<&Report>,
         first_sent: &str,
         key: Option<&Key>,
-        must_be_told: bool,
+        must_print_key: bool,
     ) {
         if let Some(advice) = report.and_then(Report::on_unknown) {
             tracing::error!("the contract says: {advice}");
@@ -77,10 +89,10 @@ impl Advice {
             && report.is_some_and(|report| report.attempts().iter().any(is_unprocessable))
         {
             tracing::error!(
-                "a 422 can mean that the key was first used for another request; a look-up by that key would then tell of the other"
+                "a 422 can mean that the key was first used for another request; a status check by that key would then report on that other request"
             );
         }
-        if let Some(LookUp { words, url, to_add }) = &self.look_up {
+        if let Some(ReconcileCommand { words, url, to_add }) = &self.reconcile {
             let key = key.map(|key| ["--key", key.expose()]);
             let words = words.iter().map(String::as_str).chain(key.into_iter().flatten());
             let words: Vec<_> = words.chain(["--first-sent", first_sent, url]).map(quote).collect();
@@ -100,18 +112,21 @@ impl Advice {
                 "the server may have forgotten the key, so look the write up there; if it keeps keys for longer, say so with --key-retention"
             ),
             stop if is_keyed && stop != Some(StopReason::UnknownResult) => tracing::error!(
-                "the endpoint has no status check; to take the write up, send it again with the same key and --first-sent {first_sent}, within the key's retention (5m unless the contract or --key-retention states it)"
+                "the endpoint has no status check; to resume the write, send it again with the same key and --first-sent {first_sent}, within the key's retention (5m unless the contract or --key-retention states it)"
             ),
             _ => tracing::error!(
                 "the endpoint offers no way to find out, as it has no status check; look in the service before you send the write again"
             ),
         }
-        if let Some(key) = key.filter(|_| must_be_told) {
+        if let Some(key) = key
+            && must_print_key
+        {
             log::say(format_args!("stormless: the key was {}", key.expose()));
         }
     }
 }
 
+/// The flags of [`CARRIED_OVER`] that this process was given, with their values as they were typed.
 fn carried_over() -> Vec<String> {
     use clap::CommandFactory;
 
@@ -124,7 +139,7 @@ fn carried_over() -> Vec<String> {
     CARRIED_OVER.iter().filter_map(given).flatten().collect()
 }
 
-/// One word for a POSIX shell.
+/// Quotes `word` for a POSIX shell, if it needs that.
 fn quote(word: &str) -> Cow<'_, str> {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "%+,-./:=@_".contains(c);
     if !word.is_empty() && word.chars().all(is_plain) {

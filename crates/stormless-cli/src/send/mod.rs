@@ -92,7 +92,7 @@ struct ContractArgs {
     idempotency_key: Option<String>,
     #[command(flatten)]
     keys: KeyArgs,
-    /// Take up a write that ended `unknown`, which was first sent at this time
+    /// Resume a write that ended `unknown`, which was first sent at this time
     #[arg(long, value_name = "TIME", value_parser = parse_first_sent)]
     first_sent: Option<SystemTime>,
     /// Whether the call may be repeated: read, idempotent, key, status-check or never [default: the
@@ -125,22 +125,34 @@ impl KeyArgs {
 }
 
 impl ContractArgs {
-    /// An endpoint that is looked up by its key takes one without promising to honour it.
-    fn safety(&self, stated: Safety) -> Safety {
-        let declares_keys = self.idempotency_key.is_some() && stated != Safety::StatusCheck;
-        if declares_keys || self.keys.guard { Safety::Key } else { self.safety.unwrap_or(stated) }
+    /// The safety to use. `--idempotency-key` normally declares that the endpoint honours keys.
+    /// With `status-check` it does not: there the key is only what the write is looked up by.
+    fn safety(&self, contract_safety: Safety) -> Safety {
+        let declares_keys =
+            self.idempotency_key.is_some() && contract_safety != Safety::StatusCheck;
+        if declares_keys || self.keys.guard {
+            Safety::Key
+        } else {
+            self.safety.unwrap_or(contract_safety)
+        }
     }
 
     /// Puts the key in `hop`, and returns what else the flags declare.
-    fn apply(&self, hop: &mut Hop, terms: &KeyTerms, safety: Safety) -> Result<Overrides, Usage> {
-        let (key_header, is_in_body) = (terms.header_name(), terms.pointer().is_some());
+    fn apply(
+        &self,
+        hop: &mut Hop,
+        key_terms: &KeyTerms,
+        safety: Safety,
+    ) -> Result<Overrides, Usage> {
+        let (key_header, is_in_body) = (key_terms.header_name(), key_terms.pointer().is_some());
         let mut overrides = self.keys.over(Overrides::new().safety(safety));
-        // An empty key is no key, as the engine sees it.
+        // The engine treats a blank key header as absent, so do the same here.
         if safety == Safety::Key && hop.headers.get_all(key_header).iter().all(wire::is_blank) {
             hop.headers.remove(key_header);
         }
         if let Some(text) = self.idempotency_key.as_deref().filter(|text| *text != "auto") {
-            // A write that is taken up keeps its key as it was. A new one gets a key that any server takes.
+            // A resumed write must keep its key, whatever that is. A new key must be one that any
+            // server accepts.
             let is_portable = text.len() <= 255 && text.bytes().all(|byte| byte.is_ascii_graphic());
             if !is_portable && self.first_sent.is_none() {
                 let problem = "a key is 1 to 255 visible ASCII characters, with no spaces";
@@ -185,7 +197,7 @@ pub fn run(mut args: Args) -> Result<Exit, Usage> {
     let config = args.config.load()?;
     let engine = engine_for_one_call(&config)?;
     let route = hop.route(engine.routes());
-    let limits = route.contract.policy.with(&policy);
+    let resolved_policy = route.contract.policy.with(&policy);
 
     let safety = args.contract.safety(route.safety);
     let overrides = args.contract.apply(&mut hop, &route.contract.key, safety)?;
@@ -194,25 +206,26 @@ pub fn run(mut args: Args) -> Result<Exit, Usage> {
     let sent_log = SentLog::new(!is_key_given);
     let advice = Advice::new(&args, &hop, &route, safety);
     if let Some(data) = args.request.body() {
-        hop.payload = Payload::open(data, limits.replay_limit)?;
+        hop.payload = Payload::open(data, resolved_policy.replay_limit)?;
     }
-    // Whatever could keep the result from being stored is found out before the call.
+    // Open the output files before the call, so that a bad path is found while nothing has been
+    // sent.
     let output = Output::open(args.output.as_deref(), args.include)?;
     let report =
         args.report.as_deref().map(|path| OutputFile::open("--report", path)).transpose()?;
 
     crate::block_on(1, async {
-        let caller = Caller {
+        let sender = Sender {
             args: &args,
             engine: &engine,
             config: &config,
             policy,
-            deadline: later(Instant::now(), limits.deadline),
-            idle_timeout: limits.idle_timeout,
+            deadline: later(Instant::now(), resolved_policy.deadline),
+            idle_timeout: resolved_policy.idle_timeout,
             output,
             sent_log: Arc::new(sent_log),
         };
-        let client = caller.client(&hop)?;
+        let client = sender.client(&hop)?;
         let outlives_terminal = signals::ignores_hang_up();
         let mut signals = Signals::listen()?;
         let interrupt = async {
@@ -220,31 +233,33 @@ pub fn run(mut args: Args) -> Result<Exit, Usage> {
         };
         let mut summary = SendSummary::default();
         tokio::select! {
-            () = caller.follow(hop, client, overrides, &mut summary) => {}
+            () = sender.follow(hop, client, overrides, &mut summary) => {}
             () = interrupt => summary.interrupted(),
         }
-        Ok(summary.close(&caller.sent_log, args.contract.first_sent, &advice, report))
+        Ok(summary.finish(&sender.sent_log, args.contract.first_sent, &advice, report))
     })
 }
 
-struct Caller<'a> {
+/// Makes the call and follows its redirects.
+struct Sender<'a> {
     args: &'a Args,
     engine: &'a Engine,
     config: &'a Config,
     policy: Policy,
-    /// For all hops together.
+    /// One deadline for the first request and all its redirects.
     deadline: Instant,
     idle_timeout: Duration,
     output: Output,
     sent_log: Arc<SentLog>,
 }
 
-impl Caller<'_> {
+impl Sender<'_> {
     fn client(&self, hop: &Hop) -> Result<Transport, Usage> {
         let listed = hop.network(self.config, self.engine.routes());
         let mut network = self.args.network.over(listed.clone());
         if hop.has_left_origin {
-            // A client certificate is a credential too.
+            // A client certificate is a credential, so the one from the flags does not follow a
+            // redirect to another origin.
             network = Network { ca_file: network.ca_file, ..listed };
         }
         let client = Client::new(&hop.origin, &network)?;
@@ -300,15 +315,17 @@ impl Caller<'_> {
             let is_answered = report.outcome() == Outcome::Answered;
             let may_be_uploading =
                 is_answered && report.safety().is_write() && response.status().is_success();
-            let mut delivered = self.output.deliver(response, report.outcome()).await;
+            let mut record_delivery = self.output.deliver(response, report.outcome()).await;
+            // A server can respond before it has read the whole request. Exiting now would cut the
+            // upload, so wait for it to finish.
             if may_be_uploading
-                && matches!(delivered, Ok(true))
+                && matches!(record_delivery, Ok(true))
                 && tokio::time::timeout(self.idle_timeout, client.close()).await.is_err()
             {
-                delivered =
+                record_delivery =
                     Err("the server answered, but did not take the rest of the request".into());
             }
-            summary.delivered(delivered);
+            summary.record_delivery(record_delivery);
             return;
         }
     }
@@ -325,12 +342,12 @@ impl Caller<'_> {
             .extensions_mut()
             .insert(overrides.policy(self.policy.clone()).no_later_than(self.deadline));
         let retry = self.engine.layer().buffer_responses(crate::BUFFERED_RESPONSE).layer(client);
-        summary.calling();
+        summary.call_started();
         let (report, response) = match retry.oneshot(request).await {
             Ok(response) => (response.report()?.clone(), Some(response)),
             Err(error) => error.into_parts(),
         };
-        summary.called(report.clone(), response.as_ref().map(Response::status));
+        summary.call_ended(report.clone(), response.as_ref().map(Response::status));
         Some((report, response?))
     }
 }

@@ -29,15 +29,16 @@ impl Output {
         self.download.clone()
     }
 
-    /// Prints the response as it streams, or puts its download in place if the call was answered.
-    /// Returns whether all of it was taken.
+    /// Prints the response as it streams, or commits its download if the call was answered. Returns
+    /// `false` if the reader closed the pipe before the end.
     pub async fn deliver(
         &self,
         mut response: Response<Body>,
         outcome: Outcome,
     ) -> Result<bool, BoxError> {
-        let (mut is_taken, mut is_answered) = (true, outcome == Outcome::Answered);
-        // An older file left in place would pass for this call's.
+        let (mut is_complete, mut is_answered) = (true, outcome == Outcome::Answered);
+        // The response is from the status check, which is not downloaded. Save it, or an older file
+        // would pass for this call's result.
         if let (Some(download), Outcome::Applied) = (&self.download, outcome) {
             let confirmation = response.body_mut().collect().await?.to_bytes();
             download.restart()?.write_all(&confirmation)?;
@@ -47,12 +48,12 @@ impl Output {
         if let (Some(download), Some(Downloaded), true) =
             (&self.download, response.extensions().get(), is_answered)
         {
-            is_taken = was_taken(download.commit())
+            is_complete = was_written(download.commit())
                 .map_err(|error| format!("cannot write the file of -o: {error}"))?;
         }
         match self.print(response).await.map_err(|error| error.downcast::<io::Error>()) {
-            Ok(()) => Ok(is_taken),
-            Err(Ok(error)) => was_taken(Err(*error))
+            Ok(()) => Ok(is_complete),
+            Err(Ok(error)) => was_written(Err(*error))
                 .map_err(|error| format!("cannot write the output: {error}").into()),
             Err(Err(cut)) => Err(cut),
         }
@@ -81,8 +82,8 @@ impl Output {
     }
 }
 
-/// A reader that has had enough is no failure.
-fn was_taken(written: io::Result<()>) -> io::Result<bool> {
+/// Turns a closed pipe, as with `| head`, into `Ok(false)`, since that is not a failure.
+fn was_written(written: io::Result<()>) -> io::Result<bool> {
     match written {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
         written => written.map(|()| true),

@@ -19,6 +19,7 @@ const CHUNK: usize = 64 << 10;
 
 #[derive(Default)]
 pub struct Payload {
+    /// The bytes that have been read already. For a small body, that is all of it.
     start: Bytes,
     rest: Rest,
 }
@@ -31,7 +32,8 @@ enum Rest {
         chunks: mpsc::Receiver<io::Result<Bytes>>,
         left: Option<u64>,
     },
-    Spent,
+    /// The stream was given to a request, and cannot be sent again.
+    Consumed,
 }
 
 impl Payload {
@@ -48,8 +50,11 @@ impl Payload {
             (Box::new(io::stdin()), None)
         } else {
             let file = File::open(path).map_err(unreadable)?;
-            let size =
-                file.metadata().ok().filter(|about| about.is_file()).map(|about| about.len());
+            let size = file
+                .metadata()
+                .ok()
+                .filter(|metadata| metadata.is_file())
+                .map(|metadata| metadata.len());
             (Box::new(file), size)
         };
         let mut start = Vec::new();
@@ -69,16 +74,17 @@ impl Payload {
         })
     }
 
-    /// The body to send. One that is whole stays here too, for a redirect.
-    pub fn hand_over(&mut self) -> Self {
+    /// Returns the body to send. A buffered body is copied, so that a redirect can send it again. A
+    /// streamed one is moved out.
+    pub fn take_for_request(&mut self) -> Self {
         match self.rest {
             Rest::None => Self { start: self.start.clone(), rest: Rest::None },
-            _ => std::mem::replace(self, Self { start: Bytes::new(), rest: Rest::Spent }),
+            _ => std::mem::replace(self, Self { start: Bytes::new(), rest: Rest::Consumed }),
         }
     }
 
-    pub fn is_spent(&self) -> bool {
-        matches!(self.rest, Rest::Spent)
+    pub fn is_consumed(&self) -> bool {
+        matches!(self.rest, Rest::Consumed)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -94,6 +100,7 @@ pub fn read_whole(argument: &OsStr, limit: u64) -> Result<Bytes, Usage> {
     }
 }
 
+/// Sends the rest of `source` to the body, chunk by chunk. It blocks, so it runs on its own thread.
 fn pump(mut source: impl Read, sender: &mpsc::Sender<io::Result<Bytes>>) {
     let mut buffer = vec![0; CHUNK];
     loop {
@@ -122,10 +129,16 @@ impl Body for Payload {
         let Rest::Streamed { chunks, left } = &mut self.rest else { return Poll::Ready(None) };
         let chunk = ready!(chunks.poll_recv(cx)).transpose()?;
         if let Some(left) = left {
-            let rest = chunk
-                .as_ref()
-                .map_or((*left == 0).then_some(0), |chunk| left.checked_sub(chunk.len() as u64));
-            *left = rest.ok_or_else(|| io::Error::other("the file changed while it was sent"))?;
+            // The length has been sent as Content-Length, so the file must not grow or shrink.
+            match &chunk {
+                Some(chunk) if chunk.len() as u64 <= *left => *left -= chunk.len() as u64,
+                None if *left == 0 => {}
+                _ => {
+                    return Poll::Ready(Some(Err(io::Error::other(
+                        "the file changed while it was sent",
+                    ))));
+                }
+            }
         }
         Poll::Ready(chunk.map(|chunk| Ok(Frame::data(chunk))))
     }

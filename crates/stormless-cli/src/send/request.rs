@@ -22,7 +22,7 @@ use super::payload::Payload;
 use crate::exit::Usage;
 
 /// The headers that may follow a redirect to another origin. Any other could be a credential.
-const PORTABLE: [HeaderName; 9] = [
+const CROSS_ORIGIN_HEADERS: [HeaderName; 9] = [
     header::ACCEPT,
     header::ACCEPT_ENCODING,
     header::ACCEPT_LANGUAGE,
@@ -34,7 +34,7 @@ const PORTABLE: [HeaderName; 9] = [
     header::USER_AGENT,
 ];
 
-/// A head can hold no more, and `HeaderMap` panics far beyond it.
+/// Servers accept no more than this, and `HeaderMap` panics at a much larger number.
 const MAX_HEADERS: usize = 1000;
 
 #[derive(clap::Args)]
@@ -75,8 +75,8 @@ pub struct Hop {
 }
 
 impl Hop {
-    /// The first request, still without its body. `bodiless` is its method if no flag implies one.
-    pub fn from_args(args: &RequestArgs, bodiless: Method) -> Result<Self, Usage> {
+    /// The first request, still without its body. `default_method` is its method if no flag implies one.
+    pub fn from_args(args: &RequestArgs, default_method: Method) -> Result<Self, Usage> {
         let text = args.url.trim();
         if !["http://", "https://"]
             .iter()
@@ -91,7 +91,7 @@ impl Hop {
             (Some(_), _) => Some("application/x-www-form-urlencoded"),
             (None, Some(_)) => Some("application/json"),
         };
-        let implied = if media_type.is_some() { Method::POST } else { bodiless };
+        let implied = if media_type.is_some() { Method::POST } else { default_method };
         let method = args.method.as_ref().map_or(implied, |method| method.0.clone());
         if method == Method::CONNECT {
             return Err(Usage::of("-X", "CONNECT opens a tunnel, which is not a call"));
@@ -131,15 +131,16 @@ impl Hop {
 
     /// If this request is addressed to the proxy of an upstream in `config`, the request that the
     /// proxy would make for it. Otherwise it stays as it is.
-    pub fn past_proxy(self, config: &Config, routes: &Routes) -> Result<Self, Usage> {
+    pub fn bypass_proxy(self, config: &Config, routes: &Routes) -> Result<Self, Usage> {
         let is_its_proxy = |upstream: &&Upstream| {
             upstream.network().listen.is_some_and(|listen| Origin::of(&self.origin).is_at(listen))
         };
         let upstream = config.upstreams().iter().find(is_its_proxy);
-        let is_listed = self.route(routes).upstream.index.is_some();
-        let Some(base) = upstream.and_then(Upstream::base_url).filter(|_| !is_listed) else {
+        let Some(base) = upstream.and_then(Upstream::base_url) else { return Ok(self) };
+        // The configuration may list the proxy's own address as an upstream, which then applies.
+        if self.route(routes).upstream.index.is_some() {
             return Ok(self);
-        };
+        }
         let url = Url::parse(&format!("{base}{}", &self.url[Position::BeforePath..]))
             .map_err(|error| Usage::new(format!("the upstream's URL is not valid: {error}")))?;
         let Self { method, mut headers, payload, .. } = self;
@@ -166,7 +167,7 @@ impl Hop {
     }
 
     pub fn request(&mut self) -> Request<Payload> {
-        let mut request = Request::new(self.payload.hand_over());
+        let mut request = Request::new(self.payload.take_for_request());
         (*request.method_mut(), *request.uri_mut()) = (self.method.clone(), self.uri.clone());
         *request.headers_mut() = self.headers.clone();
         // Some servers refuse an empty write that does not say that it is empty.
@@ -187,8 +188,11 @@ impl Hop {
         let url = location
             .and_then(|location| self.url.join(location).ok())
             .ok_or_else(|| Usage::new("it has no valid Location"))?;
-        let is_foreign = url.origin() != self.url.origin();
-        let kept = self.headers.iter().filter(|(name, _)| !is_foreign || PORTABLE.contains(name));
+        let is_cross_origin = url.origin() != self.url.origin();
+        let kept = self
+            .headers
+            .iter()
+            .filter(|(name, _)| !is_cross_origin || CROSS_ORIGIN_HEADERS.contains(name));
         let mut headers: HeaderMap =
             kept.map(|(name, value)| (name.clone(), value.clone())).collect();
         let becomes_get = match response.status() {
@@ -199,17 +203,17 @@ impl Hop {
         let (method, payload) = if becomes_get {
             headers.remove(header::CONTENT_TYPE);
             (Method::GET, Payload::default())
-        } else if self.payload.is_spent() {
+        } else if self.payload.is_consumed() {
             return Err(Usage::new("the body is over --replay-limit, and has been sent"));
         } else {
-            (self.method.clone(), self.payload.hand_over())
+            (self.method.clone(), self.payload.take_for_request())
         };
-        Self::new(url, method, headers, payload, self.has_left_origin || is_foreign)
+        Self::new(url, method, headers, payload, self.has_left_origin || is_cross_origin)
     }
 }
 
 /// Lays the `-H` flags over the default headers. As in curl, `Name:` sends no such header, and
-/// `Name;` an empty one. An error names a header by its place, since its text may be a secret.
+/// `Name;` an empty one. An error names a header by its position, since its text may be a secret.
 pub fn apply_headers(headers: &mut HeaderMap, flags: &[String]) -> Result<(), Usage> {
     let mut lines = Vec::new();
     for (number, flag) in (1..).zip(flags) {
@@ -232,8 +236,8 @@ pub fn apply_headers(headers: &mut HeaderMap, flags: &[String]) -> Result<(), Us
         return Err(Usage::of("-H", format_args!("there are more than {MAX_HEADERS} headers")));
     }
     let mut given = HeaderMap::new();
-    for (place, line) in lines {
-        let refuse = |problem| Usage::of(&place, problem);
+    for (source, line) in lines {
+        let refuse = |problem| Usage::of(&source, problem);
         let (name, value) = match (line.split_once(':'), line.trim_end().strip_suffix(';')) {
             (Some((name, value)), _) => {
                 (name, Some(value.trim()).filter(|value| !value.is_empty()))

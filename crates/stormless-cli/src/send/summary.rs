@@ -1,4 +1,4 @@
-//! How `send` ended: its exit code, its last words and the file of `--report`.
+//! Sums up how `send` ended: its exit code, its final messages and the file of `--report`.
 
 use std::{fmt, io, io::Write, time::SystemTime};
 
@@ -16,23 +16,24 @@ pub struct SendSummary {
     /// One for each call that has ended. There are several only after redirects.
     reports: Vec<Report>,
     status: Option<StatusCode>,
-    is_calling: bool,
-    /// Whether the last response was taken whole, unless it broke off or could not be written.
+    is_call_running: bool,
+    /// Whether all of the last response was written out. It is `false` if the reader closed the
+    /// pipe, and `None` if the body was cut or could not be written.
     delivery: Option<bool>,
     has_failed: bool,
 }
 
 impl SendSummary {
-    pub fn calling(&mut self) {
-        (self.is_calling, self.status) = (true, None);
+    pub fn call_started(&mut self) {
+        (self.is_call_running, self.status) = (true, None);
     }
 
-    pub fn called(&mut self, report: Report, status: Option<StatusCode>) {
+    pub fn call_ended(&mut self, report: Report, status: Option<StatusCode>) {
         self.reports.push(report);
-        (self.is_calling, self.status) = (false, status);
+        (self.is_call_running, self.status) = (false, status);
     }
 
-    pub fn delivered(&mut self, result: Result<bool, BoxError>) {
+    pub fn record_delivery(&mut self, result: Result<bool, BoxError>) {
         match result {
             Ok(is_whole) => self.delivery = Some(is_whole),
             Err(error) => self.fail(format_args!("{error}")),
@@ -49,56 +50,69 @@ impl SendSummary {
     }
 
     /// The report of the last call, unless that was interrupted.
-    fn last(&self) -> Option<&Report> {
-        self.reports.last().filter(|_| !self.is_calling)
+    fn last_report(&self) -> Option<&Report> {
+        if self.is_call_running { None } else { self.reports.last() }
     }
 
-    fn outcome(&self, sent_log: &SentLog, is_taken_up: bool) -> Outcome {
-        let Some(report) = self.last() else {
+    fn outcome(&self, sent_log: &SentLog, is_resumed: bool) -> Outcome {
+        let Some(report) = self.last_report() else {
+            // There is no report, as after an interrupt. `revoke` stops an attempt that has not been sent
+            // yet and returns true, so only a write that it could not stop may have happened.
             let may_be_written =
                 sent_log.sent().probes.iter().any(|probe| probe.is_write() && !probe.revoke());
-            return if may_be_written || is_taken_up { Outcome::Unknown } else { Outcome::Failed };
+            return if may_be_written || is_resumed { Outcome::Unknown } else { Outcome::Failed };
         };
-        // A write whose answer broke off must not exit as one that may simply be run again.
-        let is_lost =
+        // A write whose response was cut is unknown. Exit code 1 would tell a script that it is
+        // safe to run it again.
+        let is_body_lost =
             self.delivery.is_none() && self.status.is_some_and(|status| status.as_u16() < 400);
         match report.outcome() {
-            Outcome::Answered if is_lost && report.safety().is_write() => Outcome::Unknown,
-            Outcome::Answered if is_lost => Outcome::Failed,
+            Outcome::Answered if is_body_lost && report.safety().is_write() => Outcome::Unknown,
+            Outcome::Answered if is_body_lost => Outcome::Failed,
             outcome => outcome,
         }
     }
 
-    /// `taken_up` is the time given with `--first-sent`.
-    pub fn close(
+    /// Writes the report file, prints advice for an unknown write, and returns the exit code.
+    /// `resumed_from` is the time given with `--first-sent`.
+    pub fn finish(
         self,
         sent_log: &SentLog,
-        taken_up: Option<SystemTime>,
+        resumed_from: Option<SystemTime>,
         advice: &Advice,
         file: Option<OutputFile>,
     ) -> Exit {
-        let outcome = self.outcome(sent_log, taken_up.is_some());
+        let outcome = self.outcome(sent_log, resumed_from.is_some());
         let sent = sent_log.sent();
-        let key = self.last().map_or(sent.key.as_ref(), Report::key);
-        let first_sent = self.last().and_then(Report::first_sent).or(taken_up).or(sent.first_sent);
-        let first_sent = first_sent.filter(|_| outcome == Outcome::Unknown).map(date::format);
+        let key = self.last_report().map_or(sent.key.as_ref(), Report::key);
+        let first_sent =
+            self.last_report().and_then(Report::first_sent).or(resumed_from).or(sent.first_sent);
+        let first_sent =
+            if outcome == Outcome::Unknown { first_sent.map(date::format) } else { None };
 
         let report = self.to_json(outcome, key, first_sent.as_deref(), sent.probes.len());
         let is_reported = file.is_some_and(|file| {
-            // The exit code still tells the outcome, which matters more.
+            // A failure here does not change the exit code, which must still tell the outcome.
             write(file, &report)
                 .inspect_err(|error| tracing::error!("cannot write the file of --report: {error}"))
                 .is_ok()
         });
         if let Some(first_sent) = first_sent {
-            advice.give(self.last(), &first_sent, key, sent_log.is_key_generated && !is_reported);
+            advice.print(
+                self.last_report(),
+                &first_sent,
+                key,
+                sent_log.is_key_generated && !is_reported,
+            );
         }
         let is_success =
             |status: StatusCode| status.is_success() || matches!(status.as_u16(), 303 | 304);
         match (outcome, self.status) {
             (Outcome::Unknown, _) => Exit::Unknown,
             (Outcome::Applied, _) => Exit::Success,
-            _ if self.last().is_some_and(|report| report.why_unfit().is_some()) => Exit::Usage,
+            _ if self.last_report().is_some_and(|report| report.why_unfit().is_some()) => {
+                Exit::Usage
+            }
             (Outcome::Answered, Some(status)) if is_success(status) && !self.has_failed => {
                 Exit::Success
             }
@@ -115,14 +129,16 @@ impl SendSummary {
         outcome: Outcome,
         key: Option<&Key>,
         first_sent: Option<&str>,
-        begun: usize,
+        attempts_started: usize,
     ) -> Value {
         let records = self.reports.iter().flat_map(Report::attempts);
         let mut attempts: Vec<_> =
             (1..).zip(records).map(|(number, record)| attempt(number, record)).collect();
-        // Of an interrupted call's attempts, only their number is known.
-        attempts.extend((attempts.len() + 1..=begun).map(|number| json!({ "number": number })));
-        let last = self.last();
+        // An interrupted call has no report, so its attempts are listed by number only.
+        attempts.extend(
+            (attempts.len() + 1..=attempts_started).map(|number| json!({ "number": number })),
+        );
+        let last = self.last_report();
         json!({
             "outcome": outcome.as_str(),
             "stop": last.and_then(Report::stop_reason).map(StopReason::as_str),

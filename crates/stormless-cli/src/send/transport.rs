@@ -1,4 +1,5 @@
-//! What `send` puts below the engine: the client, with a download inside each attempt.
+//! The service that the engine calls for each attempt of `send`. It logs the attempt, and with `-o`
+//! it downloads the body inside the attempt, so that a cut body can be retried.
 
 use std::{
     pin::Pin,
@@ -54,6 +55,7 @@ impl Transport {
         self,
         request: Request<RequestBody>,
     ) -> Result<Response<Received>, TransportError> {
+        // A status check is neither logged nor downloaded.
         let probe = request
             .extensions()
             .get::<Probe>()
@@ -65,7 +67,7 @@ impl Transport {
         let response = self.client.oneshot(request).await?;
         let is_success = response.status().is_success()
             && !wire::has_member(response.headers(), &wire::OUTCOME, "unknown");
-        let Some((download, probe)) = self.download.zip(probe).filter(|_| is_success) else {
+        let (Some(download), Some(probe), true) = (self.download, probe, is_success) else {
             return Ok(response.map(Either::Left));
         };
         probe.note_success();
@@ -79,7 +81,8 @@ impl Transport {
     }
 }
 
-/// A cut here fails the attempt, so it is retried if safety permits, whatever the body's size.
+/// Writes `body` to the download. An error fails the attempt, which the engine retries if that is
+/// safe.
 async fn save(
     mut body: ClientBody<RequestBody>,
     download: &Download,
@@ -102,7 +105,8 @@ async fn save(
             .into_data()
         {
             file.write_all(&data).await.map_err(unwritable)?;
-            // A write that is still under way after a cut would land in the next attempt's draft.
+            // Flush each chunk. A file write that was still pending after a cut would land in the
+            // next attempt's download.
             file.flush().await.map_err(unwritable)?;
         }
     }

@@ -2,27 +2,30 @@
 
 use std::{fmt, ops::Range};
 
-/// A configuration cannot be used. The message says what is wrong and how to mend it, and for a
-/// file it shows the line, with anything that could be a secret masked.
+/// A configuration cannot be used. The message says what is wrong and how to fix it. For a file it
+/// also shows the line, with anything that could be a secret masked.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ConfigError {
     pub(crate) message: String,
-    /// The bytes of the file that are at fault.
+    /// The byte range of the mistake in the file, until it is turned into an `excerpt`.
     pub(crate) span: Option<Range<usize>>,
     pub(crate) excerpt: Option<Box<Excerpt>>,
 }
 
-/// A line of a file, with a part of it marked.
+/// One line of a file with a part of it underlined, as a compiler shows it.
+///
+/// `column` refers to the real line. `text` is a copy that is masked and may be shortened, so the
+/// two are kept apart.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Excerpt {
     /// The file's name.
     pub file: String,
     /// The line's number, from 1.
     pub line: usize,
-    /// Where the mark starts in the line, in characters from 1.
+    /// Where the underline starts in the line, in characters from 1.
     pub column: usize,
     pub(crate) text: String,
-    /// What is marked in `text`, in characters from 0.
+    /// The part of `text` to underline, in characters from 0.
     pub(crate) columns: Range<usize>,
 }
 
@@ -35,7 +38,7 @@ impl ConfigError {
         Self { span, ..self }
     }
 
-    /// The line of the file that is at fault, counted from 1.
+    /// The line of the file that has the mistake, counted from 1.
     pub fn line(&self) -> Option<usize> {
         self.excerpt.as_ref().map(|excerpt| excerpt.line)
     }
@@ -44,7 +47,10 @@ impl ConfigError {
 impl fmt::Display for ConfigError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.message)?;
-        self.excerpt.iter().try_for_each(|excerpt| write!(f, "\n{excerpt}"))
+        if let Some(excerpt) = &self.excerpt {
+            write!(f, "\n{excerpt}")?;
+        }
+        Ok(())
     }
 }
 

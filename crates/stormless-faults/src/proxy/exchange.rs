@@ -1,4 +1,4 @@
-//! Carries out one fault.
+//! Handles one request at the proxy, and applies its fault.
 
 use std::{
     future::pending,
@@ -27,14 +27,15 @@ use crate::{
     lock,
 };
 
-/// A request is held whole, so that it can be delivered after its client has left.
+/// The whole request is buffered, so that it can be delivered after its client has disconnected.
 const MAX_BODY: usize = 64 << 20;
-/// How long a discarded answer is read, so that the service sees no fault of its own.
+/// How long the body of a discarded response is still read, so that the service does not see a
+/// broken connection.
 const DRAIN_TIME: Duration = Duration::from_secs(30);
 /// The last second of the year 9999.
 const LAST_DATE: u64 = 253_402_300_799;
 
-/// Starts a refusal when its request ends, in whatever way.
+/// Starts to refuse connections when it is dropped, which happens even if the client disconnects.
 struct RefusalAfter<'a>(&'a Shared, Duration);
 
 impl Drop for RefusalAfter<'_> {
@@ -45,7 +46,7 @@ impl Drop for RefusalAfter<'_> {
     }
 }
 
-pub(super) async fn answer(
+pub(super) async fn respond(
     request: Request<Incoming>,
     connection: usize,
     shared: Arc<Shared>,
@@ -56,7 +57,10 @@ pub(super) async fn answer(
     let body = match Limited::new(body, MAX_BODY).collect().await {
         Ok(body) => body.to_bytes(),
         Err(error) if error.is::<LengthLimitError>() => {
-            return Ok(own(StatusCode::PAYLOAD_TOO_LARGE, "a request's body may be up to 64 MiB"));
+            return Ok(proxy_response(
+                StatusCode::PAYLOAD_TOO_LARGE,
+                "a request's body may be up to 64 MiB",
+            ));
         }
         Err(error) => return Err(error),
     };
@@ -67,16 +71,18 @@ pub(super) async fn answer(
         (Fault::pass(), Duration::ZERO)
     };
     shared.requests.fetch_add(1, SeqCst);
-    shared.watcher.as_ref().inspect(|watch| watch(&received, &fault));
+    if let Some(watcher) = &shared.watcher {
+        watcher(&received, &fault);
+    }
     drop(received);
 
     let is_http1 = head.version < Version::HTTP_2;
     remove_hop_by_hop(&mut head.headers);
-    let ended = {
+    let result = {
         let _refusal = RefusalAfter(&shared, refusal);
-        strike(&fault, Request::from_parts(head, body), &shared).await
+        apply_fault(&fault, Request::from_parts(head, body), &shared).await
     };
-    match ended {
+    match result {
         Ok(mut response) => {
             if is_http1 && !refusal.is_zero() {
                 response
@@ -92,14 +98,16 @@ pub(super) async fn answer(
     }
 }
 
-async fn strike(
+async fn apply_fault(
     fault: &Fault,
     request: Request<Bytes>,
     shared: &Arc<Shared>,
 ) -> Result<Response<Body>, HangUp> {
     let served = match fault.kind {
         _ if !fault.delivers => Ok(Response::default()),
-        // With no fault, a client that leaves is seen to leave.
+        // Deliver in this task, so that the service sees a disconnect as it would without the
+        // proxy. With a fault, a separate task finishes the delivery even if the client
+        // disconnects.
         Kind::Pass => deliver(request, shared).await,
         kind => {
             let shared = shared.clone();
@@ -112,9 +120,10 @@ async fn strike(
             delivery.await.unwrap_or_else(|panic| Err(panic.into()))
         }
     };
-    // The fault would hide that the test's own service is broken. The error may hold a URL.
+    // If the service itself failed, report that, since the fault would hide it. Leave out the
+    // error's text, which may hold a URL.
     let Ok(response) = served else {
-        return Ok(own(StatusCode::BAD_GATEWAY, "the service gave no answer"));
+        return Ok(proxy_response(StatusCode::BAD_GATEWAY, "the service sent no response"));
     };
     match fault.kind {
         Kind::Pass | Kind::Delay(_) | Kind::Refuse(_) => Ok(response),
@@ -125,10 +134,10 @@ async fn strike(
         Kind::Cut => cut(response).await.ok_or(HangUp::After(Bytes::new())),
         Kind::Status(status, hint) => {
             discard(response.into_body());
-            let mut response = own(status, "this answer is injected");
-            response
-                .headers_mut()
-                .extend(hint.map(|hint| (header::RETRY_AFTER, retry_after(hint))));
+            let mut response = proxy_response(status, "this response is injected");
+            if let Some(hint) = hint {
+                response.headers_mut().insert(header::RETRY_AFTER, retry_after(hint));
+            }
             Ok(response)
         }
         Kind::Stall | Kind::Drop | Kind::Reset => {
@@ -154,7 +163,8 @@ fn discard(mut body: Body) {
     tokio::spawn(timeout(DRAIN_TIME, async move { while let Some(Ok(_)) = body.frame().await {} }));
 }
 
-/// The answer with half of its body's first piece, if it has a body.
+/// Returns the response with its body cut in the middle of the first chunk, or `None` if it has no
+/// body.
 async fn cut(response: Response<Body>) -> Option<Response<Body>> {
     let (mut head, mut body) = response.into_parts();
     if let Some(length) = hyper::body::Body::size_hint(&body).exact() {
@@ -188,7 +198,7 @@ fn retry_after(hint: Hint) -> HeaderValue {
     }
 }
 
-fn own(status: StatusCode, text: &str) -> Response<Body> {
+fn proxy_response(status: StatusCode, text: &str) -> Response<Body> {
     let has_body = !matches!(status.as_u16(), 204 | 205 | 304);
     let text = if has_body { format!("stormless faults: {text}\n") } else { String::new() };
     let mut response = Response::new(Full::from(text).map_err(Into::into).boxed_unsync());

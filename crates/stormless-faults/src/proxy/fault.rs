@@ -47,12 +47,12 @@ impl Fault {
         Self { kind, delivers: !matches!(kind, Kind::Status(..) | Kind::Refuse(_)) }
     }
 
-    /// No fault: the request and its answer pass.
+    /// No fault: the request and its response pass.
     pub fn pass() -> Self {
         Self::new(Kind::Pass)
     }
 
-    /// Answers with `status`. The service does not get the request, unless you add
+    /// Responds with `status`. The service does not get the request, unless you add
     /// [`after_service`](Self::after_service).
     ///
     /// # Panics
@@ -63,34 +63,36 @@ impl Fault {
         Self::new(Kind::Status(status.expect("a final status is from 200 to 999"), None))
     }
 
-    /// Closes the port and the idle connections for this long, from the end of the request before
-    /// it, or from the start. It goes by time because the system refuses a connection without
-    /// telling the proxy.
+    /// Closes the port and the idle connections for `time`. The refusal starts when the previous
+    /// request ends, or when the proxy starts.
+    ///
+    /// It lasts for a time and not for a number of requests, because the system refuses a
+    /// connection without telling the proxy.
     pub fn refuse(time: Duration) -> Self {
         Self::new(Kind::Refuse(time))
     }
 
-    /// The service runs, and its answer never comes.
+    /// The service runs, and its response never comes.
     pub fn stall() -> Self {
         Self::new(Kind::Stall)
     }
 
-    /// The service runs, and its answer is held for this long.
+    /// The service runs, and its response is held for this long.
     pub fn stall_for(time: Duration) -> Self {
         Self::new(Kind::StallFor(time))
     }
 
-    /// The service runs, and the connection closes without an answer.
+    /// The service runs, and the connection closes without a response.
     pub fn drop_answer() -> Self {
         Self::new(Kind::Drop)
     }
 
-    /// The service runs, and the connection is reset without an answer.
+    /// The service runs, and the connection is reset without a response.
     pub fn reset() -> Self {
         Self::new(Kind::Reset)
     }
 
-    /// The service runs, and its answer breaks off within the body. An answer with no body is
+    /// The service runs, and its response is cut in the middle of the body. A response with no body is
     /// dropped.
     pub fn cut_body() -> Self {
         Self::new(Kind::Cut)
@@ -112,19 +114,19 @@ impl Fault {
         self.hint(Hint::Date(wait))
     }
 
-    /// Lets the service run before a [`status`](Self::status) replaces its answer.
+    /// Lets the service run before a [`status`](Self::status) replaces its response.
     pub fn after_service(self) -> Self {
-        Self { delivers: self.delivers || self.has_either_side(), ..self }
+        Self { delivers: self.delivers || self.can_be_before_or_after(), ..self }
     }
 
     /// Keeps the request from the service, in a [`stall`](Self::stall), a
     /// [`drop_answer`](Self::drop_answer) or a [`reset`](Self::reset).
     pub fn before_service(self) -> Self {
-        Self { delivers: self.delivers && !self.has_either_side(), ..self }
+        Self { delivers: self.delivers && !self.can_be_before_or_after(), ..self }
     }
 
-    /// Whether it can strike both before and after the service.
-    pub(super) fn has_either_side(&self) -> bool {
+    /// Whether the user can choose if this fault happens before or after the service runs.
+    pub(super) fn can_be_before_or_after(&self) -> bool {
         matches!(self.kind, Kind::Status(..) | Kind::Stall | Kind::Drop | Kind::Reset)
     }
 

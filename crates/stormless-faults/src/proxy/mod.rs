@@ -31,11 +31,11 @@ pub use self::{fault::Fault, syntax::InvalidFault};
 use self::{listener::Listener, schedule::Schedule, upstream::Upstream};
 use crate::{BoxError, Received, background::Background, body::Body, hang_up::until_hang_up};
 
-type Answer = Pin<Box<dyn Future<Output = Result<Response<Body>, BoxError>> + Send>>;
+type ResponseFuture = Pin<Box<dyn Future<Output = Result<Response<Body>, BoxError>> + Send>>;
 type Filter = Box<dyn Fn(&Received) -> bool + Send + Sync>;
 type Watcher = Box<dyn Fn(&Received, &Fault) + Send + Sync>;
 
-/// A running proxy that meets each request with a [`Fault`]. Dropping it closes the port and every
+/// A running proxy that applies a [`Fault`] to each request. Dropping it closes the port and every
 /// connection. It never retries.
 ///
 /// ```
@@ -44,7 +44,7 @@ type Watcher = Box<dyn Fn(&Received, &Fault) + Send + Sync>;
 /// # let service = stormless_faults::Server::start([])?;
 /// # let service_url = service.url("");
 ///
-/// // The first request is delivered and its answer is lost. All later ones pass.
+/// // The first request is delivered and its response is lost. All later ones pass.
 /// let proxy = Proxy::start(&service_url, [Fault::drop_answer()])?;
 ///
 /// let mut socket = std::net::TcpStream::connect(proxy.addr())?;
@@ -63,12 +63,12 @@ struct Shared {
     schedule: Mutex<Schedule>,
     only: Option<Filter>,
     watcher: Option<Watcher>,
-    service: Box<dyn Fn(Request<Bytes>) -> Answer + Send + Sync>,
+    service: Box<dyn Fn(Request<Bytes>) -> ResponseFuture + Send + Sync>,
     requests: AtomicUsize,
     deliveries: AtomicUsize,
 }
 
-/// Starts a [`Proxy`] with more than a script.
+/// Configures and starts a [`Proxy`].
 #[derive(Default)]
 #[must_use]
 pub struct ProxyBuilder {
@@ -89,7 +89,7 @@ impl Proxy {
         Self::builder().script(script).start(upstream)
     }
 
-    /// Starts a proxy with more than a script.
+    /// Returns a builder, for options such as random faults and filters.
     pub fn builder() -> ProxyBuilder {
         ProxyBuilder::default()
     }
@@ -123,7 +123,7 @@ impl fmt::Debug for Proxy {
 
 impl fmt::Debug for ProxyBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ProxyBuilder").field("plan", &self.schedule).finish_non_exhaustive()
+        f.debug_struct("ProxyBuilder").field("schedule", &self.schedule).finish_non_exhaustive()
     }
 }
 
@@ -191,15 +191,15 @@ impl ProxyBuilder {
         E: Into<BoxError>,
     {
         let refusal = self.schedule.start()?;
-        let socket = listener::hold(self.addr.unwrap_or((Ipv4Addr::LOCALHOST, 0).into()))?;
+        let socket = listener::reserve(self.addr.unwrap_or((Ipv4Addr::LOCALHOST, 0).into()))?;
         let addr = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::AddrNotAvailable)?;
         if refusal.is_zero() {
-            listener::open(&socket)?;
+            listener::start_listening(&socket)?;
         }
-        let service = move |request| -> Answer {
-            let answer = service(request);
+        let service = move |request| -> ResponseFuture {
+            let responding = service(request);
             Box::pin(async move {
-                let response = answer.await.map_err(Into::into)?;
+                let response = responding.await.map_err(Into::into)?;
                 Ok(response.map(|body| body.map_err(Into::into).boxed_unsync()))
             })
         };
@@ -230,7 +230,7 @@ async fn serve(stream: TcpStream, number: usize, shared: Arc<Shared>) -> Result<
     let mut refusals = shared.listener.refusals();
     until_hang_up(stream, |stream, hang_up| async move {
         let service = service_fn(move |request| {
-            exchange::answer(request, number, shared.clone(), hang_up.clone())
+            exchange::respond(request, number, shared.clone(), hang_up.clone())
         });
         let builder = auto::Builder::new(TokioExecutor::new());
         let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
@@ -238,7 +238,8 @@ async fn serve(stream: TcpStream, number: usize, shared: Arc<Shared>) -> Result<
             served = &mut connection => return served,
             _ = refusals.changed() => {}
         }
-        // A client that kept its connection would never meet the closed port.
+        // A refusal has started. Close this connection too, or a client with a pool would never
+        // notice the closed port.
         connection.as_mut().graceful_shutdown();
         connection.await
     })

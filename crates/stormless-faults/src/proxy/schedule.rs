@@ -1,4 +1,4 @@
-//! Which fault comes next.
+//! Chooses the fault for each request: first from the script, and then at random.
 
 use std::{io, time::Duration};
 
@@ -11,7 +11,8 @@ pub(super) struct Schedule {
     pub chances: Vec<(f64, Fault)>,
     pub rng: fastrand::Rng,
     taken: usize,
-    /// Drawn ahead, because a refusal must start before the request that it is to meet.
+    /// The next request's fault. It is drawn one request early, because a refusal must start before
+    /// that request connects.
     upcoming: Fault,
 }
 
@@ -29,7 +30,7 @@ impl Default for Schedule {
 }
 
 impl Schedule {
-    /// Checks the plan, and says for how long connections are refused at the start.
+    /// Validates the schedule, and returns for how long connections are refused at the start.
     pub fn start(&mut self) -> io::Result<Duration> {
         let total: f64 = self.chances.iter().map(|(chance, _)| chance).sum();
         let problem = if !self.chances.iter().all(|(chance, _)| (0.0..=1.0).contains(chance)) {
@@ -48,7 +49,7 @@ impl Schedule {
     pub fn next(&mut self) -> (Fault, Duration) {
         let mut refusal = Duration::ZERO;
         let mut upcoming = Fault::pass();
-        // A plan may hold nothing but refusals.
+        // The loop is bounded, because a schedule may have nothing but refusals.
         for _ in 0..=self.script.len() + self.chances.len() {
             match self.draw() {
                 Fault { kind: Kind::Refuse(time), .. } => refusal = refusal.saturating_add(time),

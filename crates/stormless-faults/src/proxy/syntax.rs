@@ -1,4 +1,4 @@
-//! A fault as text.
+//! Parses and prints a fault in the syntax of `stormless faults --script`.
 
 use std::{fmt, str::FromStr, time::Duration};
 
@@ -42,7 +42,9 @@ impl FromStr for Fault {
             _ => match (name.parse(), time) {
                 (Ok(status @ 200..=999), None) => Self::status(status),
                 (Ok(200..=999), Some(_)) => {
-                    return Err(InvalidFault("give a status its wait as in 429:retry-after=2s"));
+                    return Err(InvalidFault(
+                        "a status takes no time; for a Retry-After, write 429:retry-after=2s",
+                    ));
                 }
                 _ => {
                     return Err(InvalidFault(
@@ -57,11 +59,11 @@ impl FromStr for Fault {
 
 fn with_option(fault: Fault, word: &str) -> Result<Fault, InvalidFault> {
     let takes_hint = matches!(fault.kind, Kind::Status(_, None));
-    // The header itself has no unit.
+    // A bare number means seconds, as it does in the header.
     let wait = |text: &str| text.parse().map(Duration::from_secs).or_else(|_| duration(text));
     match word.split_once('=').unwrap_or((word, "")) {
-        ("after", "") if fault.has_either_side() => Ok(fault.after_service()),
-        ("before", "") if fault.has_either_side() => Ok(fault.before_service()),
+        ("after", "") if fault.can_be_before_or_after() => Ok(fault.after_service()),
+        ("before", "") if fault.can_be_before_or_after() => Ok(fault.before_service()),
         ("after" | "before", "") => Err(InvalidFault(
             "only a status, drop, reset and a stall with no time take before or after",
         )),

@@ -26,7 +26,10 @@ impl Upstream {
                 && uri.query().is_none()
                 && !authority.as_str().contains('@')
                 && (is_bare || authority.port().is_some());
-            is_plain.then(|| Self { authority, base: uri.path().trim_end_matches('/').to_owned() })
+            if !is_plain {
+                return None;
+            }
+            Some(Self { authority, base: uri.path().trim_end_matches('/').to_owned() })
         };
         url.parse().ok().and_then(read).ok_or_else(|| {
             let problem = "expected a URL like http://127.0.0.1:8080, with no user or query; for https, use `start_with`";
@@ -48,7 +51,7 @@ impl Upstream {
     }
 }
 
-/// RFC 9110 section 7.6.1.
+/// Removes the headers that apply to one connection only (RFC 9110, section 7.6.1).
 pub(super) fn remove_hop_by_hop(headers: &mut HeaderMap) {
     let lines = headers.get_all(header::CONNECTION).iter().filter_map(|line| line.to_str().ok());
     let named: Vec<_> =

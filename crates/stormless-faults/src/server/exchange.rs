@@ -1,4 +1,4 @@
-//! Carries out one step.
+//! Handles one request at the server, as its step says.
 
 use std::{future::pending, sync::Arc, time::Duration};
 
@@ -61,7 +61,7 @@ pub(super) async fn respond(
             hang_up.send(how)?;
             pending().await
         }
-        Action::Answer(status) => {
+        Action::Respond(status) => {
             *response.status_mut() = status;
             *response.body_mut() = payload(step.body, response.headers_mut());
         }
@@ -94,7 +94,7 @@ async fn record(mut body: Incoming, entry: usize, shared: &Shared) -> Result<(),
     Ok(())
 }
 
-/// Even a sleep of zero waits for the timer's next tick.
+/// Sleeps unless `time` is zero, since even a sleep of zero waits for the timer's next tick.
 async fn pause(time: Duration) {
     if !time.is_zero() {
         sleep(time).await;

@@ -30,7 +30,7 @@ pub struct Server {
     _background: Background,
 }
 
-/// Starts a [`Server`] with more than a script.
+/// Configures and starts a [`Server`].
 #[derive(Debug, Default)]
 #[must_use]
 pub struct ServerBuilder {
@@ -42,7 +42,7 @@ pub struct ServerBuilder {
 
 impl Server {
     /// Starts a server that takes one step of `script` for each request, and repeats the last.
-    /// With no step it answers 200.
+    /// With no step it responds with 200.
     ///
     /// # Errors
     ///
@@ -51,7 +51,7 @@ impl Server {
         Self::builder().start(script)
     }
 
-    /// Starts a server with more than a script.
+    /// Returns a builder, for options such as TLS and a closed port.
     pub fn builder() -> ServerBuilder {
         ServerBuilder::default()
     }

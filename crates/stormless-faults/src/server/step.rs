@@ -26,7 +26,7 @@ pub struct Step {
 
 #[derive(Clone, Debug)]
 pub(super) enum Action {
-    Answer(StatusCode),
+    Respond(StatusCode),
     Echo,
     Stall,
     RefuseStream,
@@ -59,28 +59,28 @@ impl Step {
         Self { action, delay: Duration::ZERO, before_body: false, headers: HeaderMap::new(), body }
     }
 
-    /// Answers with `status` and an empty body.
+    /// Responds with `status` and an empty body.
     pub fn status(status: u16) -> Self {
-        Self::new(Action::Answer(StatusCode::from_u16(status).expect("a status has three digits")))
+        Self::new(Action::Respond(StatusCode::from_u16(status).expect("a status has three digits")))
     }
 
-    /// Answers 200 at once, and streams the request's body and trailers back as they come. They
+    /// Responds with 200 at once, and streams the request's body and trailers back as they come. They
     /// are not kept.
     pub fn echo() -> Self {
         Self::new(Action::Echo)
     }
 
-    /// Never answers.
+    /// Never responds.
     pub fn stall() -> Self {
         Self::new(Action::Stall)
     }
 
-    /// Closes the connection without an answer.
+    /// Closes the connection without a response.
     pub fn close() -> Self {
         Self::raw(Bytes::new())
     }
 
-    /// Resets the connection without an answer.
+    /// Resets the connection without a response.
     pub fn reset() -> Self {
         Self::new(Action::HangUp(HangUp::Reset))
     }
@@ -115,26 +115,26 @@ impl Step {
         Self { before_body: true, ..self }
     }
 
-    /// Adds a header line to the answer.
+    /// Adds a header line to the response.
     pub fn header(mut self, name: &str, value: impl AsRef<[u8]>) -> Self {
         append(&mut self.headers, name, value.as_ref());
         self
     }
 
-    /// Adds a trailer to the answer, which then has no stated length.
+    /// Adds a trailer to the response, which then has no stated length.
     pub fn trailer(mut self, name: &str, value: impl AsRef<[u8]>) -> Self {
         append(&mut self.body.trailers, name, value.as_ref());
         self.body.is_sized = false;
         self.header("trailer", name)
     }
 
-    /// Gives the answer a body of stated length.
+    /// Gives the response a body of stated length.
     pub fn body(mut self, body: impl Into<Bytes>) -> Self {
         self.body.chunks = vec![body.into()];
         self
     }
 
-    /// Gives the answer a body that comes in `chunks`, `gap` apart. It has no stated length unless
+    /// Gives the response a body that comes in `chunks`, `gap` apart. It has no stated length unless
     /// you add a `content-length` header.
     pub fn chunks(
         mut self,
@@ -146,7 +146,7 @@ impl Step {
         self
     }
 
-    /// Breaks the answer off after the body so far. A stated length is one byte more than that.
+    /// Cuts the response after the body so far. A stated length is one byte more than that.
     pub fn then_cut(self) -> Self {
         self.end(End::Cut)
     }

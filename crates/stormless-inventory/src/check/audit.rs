@@ -1,4 +1,4 @@
-//! The rules that a file is held to.
+//! The rules that `stormless check` applies to a file.
 
 use http::Method;
 use stormless_core::{
@@ -10,50 +10,55 @@ use stormless_core::{
 use stormless_report::plural;
 
 use super::{
-    Code, Inventory,
+    Code, Inventory, dry_run,
     findings::{Findings, Subject},
-    inventory::{Entry, Layers, method_of, prose},
-    rehearsal,
+    inventory::{EndpointEntry, Layers, filled_text, method_of},
 };
 use crate::text::duration;
 
-/// A finding about a policy: its code, its place, its message and its help.
+/// A finding about a policy: its code, the value to point at, its message and its help.
 type PolicyFinding<'a> = (Code, &'a Node, String, &'static str);
 
 pub(super) fn audit(inventory: &Inventory, findings: &mut Findings<'_>) {
     let upstreams = inventory.routes.upstreams();
-    let only_the_policy = upstreams.is_empty().then(|| inventory.routes.upstream_named(UNLISTED));
-    for site in upstreams.iter().chain(only_the_policy) {
-        let table = inventory.table_of(site);
-        let subject = Subject { table, upstream: table.map(|_| &*site.name), endpoint: None };
-        let layers = inventory.layers(site, None, None);
-        let inherited = policy(site.unlisted_route(Safety::Read), &layers);
+    // A file with no upstream still has a `[policy]`, which is audited through the default upstream.
+    let audited = if upstreams.is_empty() {
+        std::slice::from_ref(inventory.routes.upstream_named(UNLISTED))
+    } else {
+        upstreams
+    };
+    for upstream in audited {
+        let table = inventory.table_of(upstream);
+        let subject = Subject { table, upstream: table.map(|_| &*upstream.name), endpoint: None };
+        let layers = inventory.layers(upstream, None, None);
+        let inherited = audit_policy(upstream.unlisted_route(Safety::Read), &layers);
         for (code, at, message, help) in &inherited {
             findings.add(subject, *code, at, message, help);
         }
         if let Some(table) = table {
-            upstream(site, table, subject, findings);
+            audit_upstream(upstream, table, subject, findings);
         }
-        for entry in inventory.entries_of(site) {
-            for (code, at, message, help) in policy(entry.route, &entry.layers) {
+        for entry in inventory.entries_of(upstream) {
+            for (code, at, message, help) in audit_policy(entry.route, &entry.layers) {
+                // What the endpoint inherits has already been reported for its upstream.
                 if !inherited.iter().any(|old| old.0 == code && old.1.span() == at.span()) {
                     findings.add((&entry).into(), code, at, &message, help);
                 }
             }
-            method(&entry, findings);
-            record(&entry, findings);
-            key(&entry, findings);
-            status_check(&entry, findings);
+            audit_method(&entry, findings);
+            audit_documentation(&entry, findings);
+            audit_key(&entry, findings);
+            audit_status_check(&entry, findings);
         }
     }
     for clash in &inventory.clashes {
-        let site = &upstreams[clash.upstream];
-        let table = inventory.table_of(site).and_then(|it| it.list("endpoint").get(clash.endpoint));
-        let Some((method, path)) = table.and_then(|it| method_of(it).zip(it.get("path"))) else {
-            continue;
-        };
+        let upstream = &upstreams[clash.upstream];
+        let table =
+            inventory.table_of(upstream).and_then(|it| it.list("endpoint").get(clash.endpoint));
+        let Some(method) = table.and_then(method_of) else { continue };
+        let Some(path) = table.and_then(|table| table.get("path")) else { continue };
         let name = format!("{method} {}", path.text().trim());
-        let subject = Subject { table, upstream: Some(&site.name), endpoint: Some(&name) };
+        let subject = Subject { table, upstream: Some(&upstream.name), endpoint: Some(&name) };
         let help = "merge the two, and keep the stricter safety; until then the file does not load";
         findings.add(
             subject,
@@ -65,15 +70,17 @@ pub(super) fn audit(inventory: &Inventory, findings: &mut Findings<'_>) {
     }
 }
 
-fn policy<'a>(route: Route<'_>, layers: &Layers<'a>) -> Vec<PolicyFinding<'a>> {
-    let (limits, mut found) = (&route.contract.policy, Vec::new());
-    if let (Jitter::None, Some(at)) = (limits.backoff.jitter, layers.own(&["policy.jitter"])) {
+fn audit_policy<'a>(route: Route<'_>, layers: &Layers<'a>) -> Vec<PolicyFinding<'a>> {
+    let (policy, mut found) = (&route.contract.policy, Vec::new());
+    if let (Jitter::None, Some(at)) =
+        (policy.backoff.jitter, layers.in_user_file(&["policy.jitter"]))
+    {
         let message = "with no jitter, clients that fail together retry together";
         found.push((Code::NoJitter, at, message.into(), "remove this, or set `jitter = \"full\"`"));
     }
-    let deadline = duration(limits.deadline);
-    if let Some(timeout) = limits.attempt_timeout.filter(|timeout| *timeout > limits.deadline)
-        && let Some(at) = layers.own(&["policy.attempt_timeout", "policy.deadline"])
+    let deadline = duration(policy.deadline);
+    if let Some(timeout) = policy.attempt_timeout.filter(|timeout| *timeout > policy.deadline)
+        && let Some(at) = layers.in_user_file(&["policy.attempt_timeout", "policy.deadline"])
     {
         let message = format!(
             "an attempt of {} can never fit in the deadline of {deadline}",
@@ -82,16 +89,16 @@ fn policy<'a>(route: Route<'_>, layers: &Layers<'a>) -> Vec<PolicyFinding<'a>> {
         let help = "lower `attempt_timeout` or raise `deadline`, so that a stall can be retried";
         found.push((Code::AttemptsDoNotFit, at, message, help));
     }
-    let run = rehearsal::refused_at_once(route);
-    let shaping = ["max_attempts", "deadline", "base", "cap", "min_attempt_time", "jitter"]
+    let run = dry_run::refused_at_once(route);
+    let timing_keys = ["max_attempts", "deadline", "base", "cap", "min_attempt_time", "jitter"]
         .map(|key| format!("policy.{key}"));
     if run.ending.is_some_and(|ending| ending.stop == Some(StopReason::DeadlineExhausted))
-        && let Some(at) = layers.own(&shaping.each_ref().map(String::as_str))
+        && let Some(at) = layers.in_user_file(&timing_keys.each_ref().map(String::as_str))
     {
         let message = format!(
             "with average pauses, the deadline of {deadline} has room for {} of {}, even if each fails at once",
             run.attempts,
-            plural(limits.max_attempts as usize, "attempt"),
+            plural(policy.max_attempts as usize, "attempt"),
         );
         let help = "lower `max_attempts`, `base` or `cap`, or raise `deadline`";
         found.push((Code::AttemptsDoNotFit, at, message, help));
@@ -99,21 +106,21 @@ fn policy<'a>(route: Route<'_>, layers: &Layers<'a>) -> Vec<PolicyFinding<'a>> {
     found
 }
 
-fn upstream(
-    site: &ResolvedUpstream,
+fn audit_upstream(
+    upstream: &ResolvedUpstream,
     table: &Node,
     subject: Subject<'_>,
     findings: &mut Findings<'_>,
 ) {
     let mut add = |code, key, problem, help| {
         let at = table.get(key).unwrap_or(table);
-        findings.add(subject, code, at, &format!("upstream `{}` {problem}", site.name), help);
+        findings.add(subject, code, at, &format!("upstream `{}` {problem}", upstream.name), help);
     };
-    if site.control.budget == Budget::unlimited() {
+    if upstream.control.budget == Budget::unlimited() {
         let problem = "has no retry budget, so in an outage every call makes all its attempts";
         add(Code::NoBudget, "budget", problem, "remove this, or give the budget more `tokens`");
     }
-    match &site.url {
+    match &upstream.url {
         Some(url) if url.userinfo().is_some() => add(
             Code::CredentialsInUrl,
             "url",
@@ -130,8 +137,9 @@ fn upstream(
     }
 }
 
-/// Any word is a valid method, so a slip loads, and its contract never applies.
-fn method(entry: &Entry<'_>, findings: &mut Findings<'_>) {
+/// Warns of an unusual method. Any word is a valid method, so a typo loads, and the endpoint then
+/// matches no request.
+fn audit_method(entry: &EndpointEntry<'_>, findings: &mut Findings<'_>) {
     let method = &entry.method;
     if Safety::of_method(method) == Safety::Never
         && !matches!(*method, Method::POST | Method::PATCH)
@@ -143,11 +151,12 @@ fn method(entry: &Entry<'_>, findings: &mut Findings<'_>) {
     }
 }
 
-/// What the people who run an endpoint need to know.
-fn record(entry: &Entry<'_>, findings: &mut Findings<'_>) {
+/// Checks the fields that the people who operate an endpoint need: `effect`, `owner`, `on_unknown`
+/// and `why`.
+fn audit_documentation(entry: &EndpointEntry<'_>, findings: &mut Findings<'_>) {
     let (name, safety) = (entry.name(), entry.route.safety);
     let mut need = |code, key, at: &Node, problem: &str, example| {
-        if prose(entry.table, key).is_none() {
+        if filled_text(entry.table, key).is_none() {
             let (at, help) = (entry.table.get(key).unwrap_or(at), format!("say {example}"));
             findings.add(entry.into(), code, at, &format!("`{name}` {problem} no `{key}`"), &help);
         }
@@ -159,7 +168,7 @@ fn record(entry: &Entry<'_>, findings: &mut Findings<'_>) {
                 "effect",
                 "what a repeat would do twice, as in `effect = \"creates an order\"`",
             ),
-            (Code::MissingOwner, "owner", "who answers for it, as in `owner = \"orders team\"`"),
+            (Code::MissingOwner, "owner", "who owns it, as in `owner = \"orders team\"`"),
             (
                 Code::MissingOnUnknown,
                 "on_unknown",
@@ -180,7 +189,7 @@ fn record(entry: &Entry<'_>, findings: &mut Findings<'_>) {
     }
 }
 
-fn key(entry: &Entry<'_>, findings: &mut Findings<'_>) {
+fn audit_key(entry: &EndpointEntry<'_>, findings: &mut Findings<'_>) {
     let (name, route, table) = (entry.name(), entry.route, entry.table.get("key"));
     if route.safety != Safety::Key {
         let is_looked_up = route.status_check.is_some();
@@ -193,7 +202,7 @@ fn key(entry: &Entry<'_>, findings: &mut Findings<'_>) {
     }
     let at = table.or(entry.table.get("safety")).unwrap_or(entry.path);
     let (retention, scope, concurrent) = route.contract.key.promises();
-    for (is_stated, code, term, question) in [
+    for (is_stated, code, field, question) in [
         (
             retention.is_some(),
             Code::MissingRetention,
@@ -204,7 +213,7 @@ fn key(entry: &Entry<'_>, findings: &mut Findings<'_>) {
             scope.is_some(),
             Code::MissingScope,
             "scope",
-            "among whose requests the server looks for it: \"account\", \"credential\" or \"global\"",
+            "which requests share a namespace of keys: \"account\", \"credential\" or \"global\"",
         ),
         (
             concurrent.is_some(),
@@ -214,14 +223,14 @@ fn key(entry: &Entry<'_>, findings: &mut Findings<'_>) {
         ),
     ] {
         if !is_stated {
-            let message = format!("the key of `{name}` has no `{term}`");
+            let message = format!("the key of `{name}` has no `{field}`");
             let help = format!("in this `key` or the upstream's, say {question}");
             findings.add(entry.into(), code, at, &message, &help);
         }
     }
     let deadline = route.contract.policy.deadline;
     if let Some(retention) = retention.filter(|retention| *retention < deadline) {
-        let at = entry.layers.own(&["key.retention", "policy.deadline"]).unwrap_or(at);
+        let at = entry.layers.in_user_file(&["key.retention", "policy.deadline"]).unwrap_or(at);
         let message = format!(
             "the key of `{name}` is forgotten after {}, before the deadline of {}",
             duration(retention),
@@ -232,7 +241,7 @@ fn key(entry: &Entry<'_>, findings: &mut Findings<'_>) {
     }
 }
 
-fn status_check(entry: &Entry<'_>, findings: &mut Findings<'_>) {
+fn audit_status_check(entry: &EndpointEntry<'_>, findings: &mut Findings<'_>) {
     let (name, route) = (entry.name(), entry.route);
     let mut add = |code, key, message: String, help| {
         findings.add(
@@ -258,11 +267,11 @@ fn status_check(entry: &Entry<'_>, findings: &mut Findings<'_>) {
         return;
     };
     let (settle, deadline) = (duration(settle), duration(route.contract.policy.deadline));
-    let (code, when, help) = match rehearsal::settles(route) {
+    let (code, when, help) = match dry_run::settles(route) {
         (false, _) => (
             Code::SettleTooLong,
             "can never fit",
-            "raise `deadline`; lower `settle` only if a write is sure to show sooner",
+            "raise `deadline`; lower `settle` only if a write always becomes visible sooner",
         ),
         (true, false) => (
             Code::SettleAfterTimeout,

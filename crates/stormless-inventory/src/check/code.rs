@@ -3,9 +3,9 @@
 /// Whether a finding fails the check.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Severity {
-    /// It does.
+    /// It fails the check.
     Error,
-    /// It does not.
+    /// It is reported, but does not fail the check.
     Warning,
 }
 
@@ -78,12 +78,13 @@ impl Code {
         Self::ALL.iter().copied().find(|code| code.as_str() == name)
     }
 
-    /// A file with a clash does not load, whatever it allows.
+    /// Whether `allow` can accept this finding. It cannot accept a clash, since such a file does
+    /// not load, or a finding about `allow` itself.
     pub(super) fn can_be_allowed(self) -> bool {
         !matches!(self, Self::EndpointClash | Self::BadAllow | Self::UnusedAllow)
     }
 
-    /// Whether it may take an OpenAPI document to find it.
+    /// Whether this finding can come from the comparison with an OpenAPI document.
     pub(super) fn is_drift(self) -> bool {
         use Code::*;
         matches!(self, UnlistedWrite | UnlistedRead | UndeclaredKey | UnknownEndpoint | UnusedKey)

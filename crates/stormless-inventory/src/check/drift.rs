@@ -1,4 +1,4 @@
-//! Where an inventory and its API's document have drifted apart.
+//! Finds the differences between a `stormless.toml` and the API's OpenAPI document.
 
 use std::{collections::HashMap, ptr};
 
@@ -13,7 +13,7 @@ use stormless_core::{
 use super::{
     Code, Inventory,
     findings::{Findings, Subject},
-    inventory::Entry,
+    inventory::EndpointEntry,
     readiness::carrier,
 };
 use crate::{
@@ -22,21 +22,21 @@ use crate::{
     text::one_line,
 };
 
-/// A document's operations, each placed in an upstream of an inventory.
+/// A document's operations, each mapped to an upstream of the inventory.
 #[derive(Debug)]
 pub struct Drift<'a> {
     inventory: &'a Inventory,
     /// By the upstream's name.
-    placed: IndexMap<&'a str, Vec<Placed<'a>>>,
+    mapped: IndexMap<&'a str, Vec<MappedOperation<'a>>>,
 }
 
 #[derive(Debug)]
-struct Placed<'a> {
+struct MappedOperation<'a> {
     operation: &'a Operation,
     /// Its template, below the upstream's URL.
     path: String,
     /// The endpoint that its requests match.
-    reaches: Option<&'a Contract>,
+    matched: Option<&'a Contract>,
 }
 
 impl<'a> Drift<'a> {
@@ -63,51 +63,57 @@ impl<'a> Drift<'a> {
             groups.entry(operation.server.as_ref()).or_default().push(operation);
         }
         groups.sort_by_key(|server, _| server.is_some());
-        let mut placed = IndexMap::<&str, Vec<_>>::new();
+        let mut mapped = IndexMap::<&str, Vec<_>>::new();
         for (server, operations) in &groups {
             let servers = server.map_or(&api.servers[..], std::slice::from_ref);
-            let has_url = |site: &ResolvedUpstream| {
-                let url = site.url.as_ref().map(ToString::to_string);
-                // A server that has operations of its own does not stand for the rest.
-                let is_apart = |own: &Server| server.is_none() && groups.contains_key(&Some(own));
-                url.is_some() && servers.iter().any(|own| own.url == url && !is_apart(own))
+            let has_url = |upstream: &ResolvedUpstream| {
+                let url = upstream.url.as_ref().map(ToString::to_string);
+                // A server that some operations name as their own is not the URL of the other
+                // operations.
+                let is_separate =
+                    |own: &Server| server.is_none() && groups.contains_key(&Some(own));
+                url.is_some() && servers.iter().any(|own| own.url == url && !is_separate(own))
             };
-            let mut candidates: Vec<_> =
-                upstreams.iter().map(|site| (*site, place(site, servers, operations))).collect();
-            if candidates.iter().any(|(site, _)| has_url(site)) {
-                candidates.retain(|(site, _)| has_url(site));
+            let mut candidates: Vec<_> = upstreams
+                .iter()
+                .map(|upstream| (*upstream, map_operations(upstream, servers, operations)))
+                .collect();
+            if candidates.iter().any(|(upstream, _)| has_url(upstream)) {
+                candidates.retain(|(upstream, _)| has_url(upstream));
             } else {
-                let is_clear = |site: &ResolvedUpstream, placed_there: &[Placed<'_>]| {
-                    upstreams.len() == 1
-                        || listed(placed_there) > 0
-                        || placed.contains_key(&*site.name)
-                };
-                candidates.retain(|(site, placed_there)| is_clear(site, placed_there));
-                candidates.sort_by_cached_key(|(_, placed)| std::cmp::Reverse(listed(placed)));
+                let is_plausible =
+                    |upstream: &ResolvedUpstream, mapped_there: &[MappedOperation<'_>]| {
+                        upstreams.len() == 1
+                            || count_listed(mapped_there) > 0
+                            || mapped.contains_key(&*upstream.name)
+                    };
+                candidates.retain(|(upstream, mapped_there)| is_plausible(upstream, mapped_there));
+                candidates
+                    .sort_by_cached_key(|(_, mapped)| std::cmp::Reverse(count_listed(mapped)));
                 candidates.truncate(1);
             }
             if candidates.is_empty() {
                 return Err("no upstream has the document's URL or any of its operations; add one, or name it with --upstream".into());
             }
-            for (site, operations) in candidates {
-                placed.entry(&site.name).or_default().extend(operations);
+            for (upstream, operations) in candidates {
+                mapped.entry(&upstream.name).or_default().extend(operations);
             }
         }
-        Ok(Self { inventory, placed })
+        Ok(Self { inventory, mapped })
     }
 
     pub(super) fn report(&self, findings: &mut Findings<'_>) {
-        for (name, operations) in &self.placed {
-            let site = self.inventory.routes.upstream_named(name);
-            let Some(table) = self.inventory.table_of(site) else { continue };
+        for (name, operations) in &self.mapped {
+            let upstream = self.inventory.routes.upstream_named(name);
+            let Some(table) = self.inventory.table_of(upstream) else { continue };
             let subject = Subject { table: Some(table), upstream: Some(name), endpoint: None };
             let mut reached = HashMap::<_, Vec<_>>::new();
-            for placed in operations {
-                if let Some(contract) = placed.reaches {
-                    reached.entry(ptr::from_ref(contract)).or_default().push(placed);
+            for mapped in operations {
+                if let Some(contract) = mapped.matched {
+                    reached.entry(ptr::from_ref(contract)).or_default().push(mapped);
                 }
-                if !placed.is_listed() {
-                    let (method, path) = (&placed.operation.method, &placed.path);
+                if !mapped.is_listed() {
+                    let (method, path) = (&mapped.operation.method, &mapped.path);
                     let is_write = Safety::of_method(method).is_write();
                     findings.add(
                         subject,
@@ -118,10 +124,10 @@ impl<'a> Drift<'a> {
                     );
                 }
             }
-            for entry in self.inventory.entries_of(site) {
+            for entry in self.inventory.entries_of(upstream) {
                 let served =
                     reached.remove(&ptr::from_ref(entry.route.contract)).unwrap_or_else(|| {
-                        operations.iter().filter(|placed| placed.covers(&entry)).collect()
+                        operations.iter().filter(|mapped| mapped.covers(&entry)).collect()
                     });
                 compare(&entry, &served, findings);
             }
@@ -129,43 +135,49 @@ impl<'a> Drift<'a> {
     }
 }
 
-/// Places `operations` in `site`. The base path may be in its URL or in its endpoints' paths, and
-/// a gateway may have another, so the reading that lists the most is taken.
-fn place<'a>(
-    site: &'a ResolvedUpstream,
+/// Maps `operations` to the endpoints of `upstream`.
+///
+/// The API's base path may be part of the upstream's URL or of its endpoints' paths, and a gateway
+/// may use a different one. So each base path is tried, and the one that matches the most
+/// operations wins.
+fn map_operations<'a>(
+    upstream: &'a ResolvedUpstream,
     servers: &[Server],
     operations: &[&'a Operation],
-) -> Vec<Placed<'a>> {
-    let own_base = site.url.as_ref().map_or("", |url| url.path());
+) -> Vec<MappedOperation<'a>> {
+    let own_base = upstream.url.as_ref().map_or("", |url| url.path());
     let under = |base: &str| -> Vec<_> {
-        let place = |operation: &&'a Operation| {
+        let map_one = |operation: &&'a Operation| {
             let relative = template::from_openapi(&operation.path);
             let whole = format!("{base}{relative}");
             let path = path::below(&whole, own_base).map_or(relative, str::to_owned);
-            let contract = site.route(&operation.method, &template::sample(&path)).contract;
-            Placed { operation, path, reaches: contract.name.is_some().then_some(contract) }
+            let contract = upstream.route(&operation.method, &template::sample(&path)).contract;
+            // Only a listed endpoint has a name.
+            let matched = if contract.name.is_some() { Some(contract) } else { None };
+            MappedOperation { operation, path, matched }
         };
-        operations.iter().map(place).collect()
+        operations.iter().map(map_one).collect()
     };
     let bases = servers.iter().take(8).map(|server| server.base_path.as_str());
-    // Of equals the last is kept, which takes the paths as they are.
-    bases.chain([own_base]).map(under).max_by_key(|placed| listed(placed)).unwrap_or_default()
+    // On a tie `max_by_key` picks the last, which leaves the paths as they are.
+    bases.chain([own_base]).map(under).max_by_key(|mapped| count_listed(mapped)).unwrap_or_default()
 }
 
-fn listed(operations: &[Placed<'_>]) -> usize {
-    operations.iter().filter(|placed| placed.is_listed()).count()
+fn count_listed(operations: &[MappedOperation<'_>]) -> usize {
+    operations.iter().filter(|mapped| mapped.is_listed()).count()
 }
 
-impl Placed<'_> {
-    /// `/orders/bulk` matches `/orders/{id}`, but is not what that endpoint describes.
+impl MappedOperation<'_> {
+    /// Whether the file has an endpoint for this very operation. `/orders/bulk` matches
+    /// `/orders/{id}`, but is not what that endpoint describes.
     fn is_listed(&self) -> bool {
-        self.reaches.and_then(|contract| contract.name.as_deref()).is_some_and(|name| {
+        self.matched.and_then(|contract| contract.name.as_deref()).is_some_and(|name| {
             name.contains("{*") || name.matches('{').count() <= self.path.matches('{').count()
         })
     }
 
     /// Whether `entry` is for some of this operation's requests, as `/jobs/mail` is for `/jobs/{kind}`.
-    fn covers(&self, entry: &Entry<'_>) -> bool {
+    fn covers(&self, entry: &EndpointEntry<'_>) -> bool {
         if self.operation.method != entry.method {
             return false;
         }
@@ -183,7 +195,11 @@ impl Placed<'_> {
 }
 
 /// Compares an endpoint with the operations that it serves.
-fn compare(entry: &Entry<'_>, served: &[&Placed<'_>], findings: &mut Findings<'_>) {
+fn compare(
+    entry: &EndpointEntry<'_>,
+    served: &[&MappedOperation<'_>],
+    findings: &mut Findings<'_>,
+) {
     let (name, route) = (entry.name(), entry.route);
     let at = entry.table.get("key").or(entry.table.get("safety")).unwrap_or(entry.path);
     if served.is_empty() {
@@ -192,8 +208,8 @@ fn compare(entry: &Entry<'_>, served: &[&Placed<'_>], findings: &mut Findings<'_
         findings.add(entry.into(), Code::UnknownEndpoint, entry.path, &message, help);
     }
     if route.safety != Safety::Key {
-        let key = served.first().and_then(|placed| placed.operation.keys.first());
-        let is_shared = |key: &&_| served.iter().all(|placed| placed.operation.keys.contains(key));
+        let key = served.first().and_then(|mapped| mapped.operation.keys.first());
+        let is_shared = |key: &&_| served.iter().all(|mapped| mapped.operation.keys.contains(key));
         if let (Some(key), Safety::Never, None) =
             (key.filter(is_shared), route.safety, entry.table.get("key"))
         {
@@ -204,29 +220,32 @@ fn compare(entry: &Entry<'_>, served: &[&Placed<'_>], findings: &mut Findings<'_
         }
         return;
     }
-    // A preset and the guard vouch for their keys themselves.
+    // The guard and a preset are known to honour their keys, whatever the document declares.
     let carrier = carrier(&route.contract.key);
-    let is_presets = |header: &Node| carrier == Carrier::Header(header.text().into());
+    let is_preset_header = |header: &Node| carrier == Carrier::Header(header.text().into());
     if route.status_check.is_some_and(|check| check.kind() == CheckKind::Guard)
         || entry
             .layers
             .in_preset("safety")
             .and(entry.layers.in_preset("key.header"))
-            .is_some_and(is_presets)
+            .is_some_and(is_preset_header)
     {
         return;
     }
     let declared = served
         .iter()
-        .flat_map(|placed| &placed.operation.keys)
+        .flat_map(|mapped| &mapped.operation.keys)
         .filter(|key| key.carrier == carrier);
-    // A made key is a UUID, unless the file says that it must be shorter.
-    let made = route.contract.key.longest().min(36);
-    if let Some(limit) =
-        declared.filter_map(|key| key.max_length).min().filter(|limit| (*limit as usize) < made)
+    // A generated key is a UUID, unless the file says that it must be shorter.
+    let generated_length = route.contract.key.longest().min(36);
+    if let Some(limit) = declared
+        .filter_map(|key| key.max_length)
+        .min()
+        .filter(|limit| (*limit as usize) < generated_length)
     {
-        let message =
-            format!("`{name}` makes keys of {made} characters, and the API takes {limit}");
+        let message = format!(
+            "`{name}` generates keys of {generated_length} characters, but the API takes at most {limit}"
+        );
         findings.add(
             entry.into(),
             Code::UndeclaredKey,
@@ -240,10 +259,10 @@ fn compare(entry: &Entry<'_>, served: &[&Placed<'_>], findings: &mut Findings<'_
     if lacking.is_some() || served.is_empty() {
         let mut message =
             format!("`{name}` relies on a key in {carrier}, which the API does not declare");
-        if let Some(other) = lacking.filter(|placed| placed.path != entry.template()) {
+        if let Some(other) = lacking.filter(|mapped| mapped.path != entry.template()) {
             message += &format!(" for `{}`", other.path);
         }
-        let help = match lacking.and_then(|placed| placed.operation.keys.first()) {
+        let help = match lacking.and_then(|mapped| mapped.operation.keys.first()) {
             Some(key) => format!("use the one that it declares, in {}", key.carrier),
             None => {
                 "set `safety = \"never\"`: a key that the server ignores lets a write run twice"

@@ -1,4 +1,5 @@
-//! What applies to one request, where that comes from, and what its call would do.
+//! Explains one request: the settings that apply, where each comes from, and what the call would
+//! do.
 
 use std::{
     ptr,
@@ -16,10 +17,10 @@ use stormless_core::{
 };
 
 use super::{
-    Inventory, Run,
-    inventory::{Entry, Layer, Layers},
+    DryRun, Inventory,
+    dry_run::Scenario,
+    inventory::{EndpointEntry, Layer, Layers},
     readiness::carrier,
-    rehearsal::Scene,
 };
 use crate::text::{duration, one_line};
 
@@ -30,13 +31,13 @@ pub struct Explanation {
     pub upstream: Option<String>,
     /// The endpoint that it matches, and that endpoint's line.
     pub endpoint: Option<(String, usize)>,
-    /// What is in force.
+    /// The settings that apply.
     pub settings: Vec<Setting>,
-    /// What would follow each signal.
+    /// What the call would do for each kind of failure.
     pub reactions: Vec<Reaction>,
 }
 
-/// One value in force.
+/// One setting that applies to the request.
 #[derive(Debug)]
 pub struct Setting {
     /// Its key in the file.
@@ -49,13 +50,13 @@ pub struct Setting {
     pub line: Option<usize>,
 }
 
-/// What a call does if every attempt brings one signal, and any status check finds no write.
+/// What a call does if every attempt ends in the same way, and any status check finds no write.
 #[derive(Debug)]
 pub struct Reaction {
-    /// The signal.
+    /// How each attempt ends, such as `503` or `connection lost`.
     pub signal: &'static str,
-    /// The call.
-    pub run: Run,
+    /// What the call did in a dry run.
+    pub run: DryRun,
 }
 
 impl Explanation {
@@ -113,9 +114,10 @@ fn route<'a>(
     let url = url.trim().split(['?', '#']).next().unwrap_or_default().replace(' ', "%20");
     let (uri, whole): (Uri, String) = match home {
         _ if !url.starts_with('/') => (url.parse().map_err(|_| EXPECTED)?, String::new()),
-        Some(site) => {
-            (Uri::default(), format!("{}{url}", site.url.as_ref().map_or("", |it| it.path())))
-        }
+        Some(home_upstream) => (
+            Uri::default(),
+            format!("{}{url}", home_upstream.url.as_ref().map_or("", |it| it.path())),
+        ),
         None => return Err("give the whole URL, or name its upstream with --upstream".into()),
     };
     let origin = match (uri.scheme_str(), uri.host()) {
@@ -124,7 +126,10 @@ fn route<'a>(
         _ => return Err(EXPECTED.into()),
     };
     let path = if origin.is_some() { uri.path() } else { &whole };
-    Ok(routes.route(method, Target { origin, home: home.and_then(|site| site.index), path }))
+    Ok(routes.route(
+        method,
+        Target { origin, home: home.and_then(|home_upstream| home_upstream.index), path },
+    ))
 }
 
 struct Settings<'a> {
@@ -157,13 +162,13 @@ impl Settings<'_> {
         }
     }
 
-    fn contract(&mut self, route: Route<'_>, method: &Method, entry: Option<&Entry<'_>>) {
-        const TWO_READINGS: &str = "stricter, as servers may read this path in two ways";
+    fn contract(&mut self, route: Route<'_>, method: &Method, entry: Option<&EndpointEntry<'_>>) {
+        const AMBIGUOUS_PATH: &str = "stricter, as servers may read this path in two ways";
         let stated = self.layers.find("safety").and_then(|(_, node)| node.text().parse().ok());
         let usual = entry.map(|entry| entry.route.safety).or(stated);
         let safety = self.add("safety", route.safety);
         if route.safety != usual.unwrap_or_else(|| Safety::of_method(method)) {
-            safety.set_source(TWO_READINGS);
+            safety.set_source(AMBIGUOUS_PATH);
         } else if stated.is_none() {
             safety.set_source("the method");
         }
@@ -171,17 +176,17 @@ impl Settings<'_> {
             self.layers.find("not_applied").is_some_and(|(_, it)| !it.items().is_empty());
         let not_applied = self.add("not_applied", format_args!("{:?}", route.not_applied));
         if is_stated && route.not_applied == Default::default() {
-            not_applied.set_source(TWO_READINGS);
+            not_applied.set_source(AMBIGUOUS_PATH);
         }
         if route.safety == Safety::Key {
             let path =
                 if route.contract.key.pointer().is_some() { "key.json" } else { "key.header" };
             self.add(path, carrier(&route.contract.key)).name = "key";
-            for term in ["key.retention", "key.scope", "key.concurrent"] {
-                self.add_written(term, Some("not stated"));
+            for field in ["key.retention", "key.scope", "key.concurrent"] {
+                self.add_written(field, Some("not stated"));
             }
-            for term in ["key.quoted", "key.max_length", "key.first_sent_header", "key.in_use"] {
-                self.add_written(term, None);
+            for field in ["key.quoted", "key.max_length", "key.first_sent_header", "key.in_use"] {
+                self.add_written(field, None);
             }
         }
         if let Some(check) = route.status_check {
@@ -198,15 +203,15 @@ impl Settings<'_> {
         }
     }
 
-    fn policy(&mut self, limits: &ResolvedPolicy) {
-        let timeout = limits.attempt_timeout.map_or("not set".into(), duration);
-        self.add("policy.deadline", duration(limits.deadline));
+    fn policy(&mut self, policy: &ResolvedPolicy) {
+        let timeout = policy.attempt_timeout.map_or("not set".into(), duration);
+        self.add("policy.deadline", duration(policy.deadline));
         self.add("policy.attempt_timeout", timeout);
-        self.add("policy.connect_timeout", duration(limits.connect_timeout));
-        self.add("policy.idle_timeout", duration(limits.idle_timeout));
-        self.add("policy.min_attempt_time", duration(limits.min_attempt_time));
-        self.add("policy.max_attempts", limits.max_attempts);
-        let (backoff, usual) = (limits.backoff, ResolvedPolicy::default().backoff);
+        self.add("policy.connect_timeout", duration(policy.connect_timeout));
+        self.add("policy.idle_timeout", duration(policy.idle_timeout));
+        self.add("policy.min_attempt_time", duration(policy.min_attempt_time));
+        self.add("policy.max_attempts", policy.max_attempts);
+        let (backoff, usual) = (policy.backoff, ResolvedPolicy::default().backoff);
         for (path, value, default, other) in [
             ("policy.base", backoff.base, usual.base, "lowered to a cap"),
             ("policy.cap", backoff.cap, usual.cap, "raised to a base"),
@@ -218,8 +223,8 @@ impl Settings<'_> {
             }
         }
         self.add("policy.jitter", backoff.jitter);
-        self.add("policy.retry_on", format_args!("{:?}", limits.retry_on));
-        self.add("policy.replay_limit", format_args!("{} bytes", limits.replay_limit));
+        self.add("policy.retry_on", format_args!("{:?}", policy.retry_on));
+        self.add("policy.replay_limit", format_args!("{} bytes", policy.replay_limit));
     }
 
     fn upstream(&mut self, route: Route<'_>) {
@@ -248,17 +253,17 @@ impl Setting {
 }
 
 fn reactions(route: Route<'_>) -> Vec<Reaction> {
-    let answer = |status| {
+    let response = |status| {
         let headers = HeaderMap::new();
         let signal = read_head(status, &headers, None, SystemTime::now);
         (route.upstream.dialect.read(signal, &headers), Duration::ZERO)
     };
     let connecting = route.contract.policy.connect_timeout;
-    let scenes = [
-        ("429", answer(StatusCode::TOO_MANY_REQUESTS)),
-        ("503", answer(StatusCode::SERVICE_UNAVAILABLE)),
-        ("500", answer(StatusCode::INTERNAL_SERVER_ERROR)),
-        ("400", answer(StatusCode::BAD_REQUEST)),
+    let scenarios = [
+        ("429", response(StatusCode::TOO_MANY_REQUESTS)),
+        ("503", response(StatusCode::SERVICE_UNAVAILABLE)),
+        ("500", response(StatusCode::INTERNAL_SERVER_ERROR)),
+        ("400", response(StatusCode::BAD_REQUEST)),
         (
             "timeout before sending",
             (Signal::from_fault(Fault::ConnectTimeout).not_applied(), connecting),
@@ -268,7 +273,7 @@ fn reactions(route: Route<'_>) -> Vec<Reaction> {
     ];
     let react = |(name, (signal, takes))| Reaction {
         signal: name,
-        run: Scene { takes, ..Scene::of(route, signal) }.play(route, &route.upstream.control),
+        run: Scenario { takes, ..Scenario::of(route, signal) }.play(route, &route.upstream.control),
     };
-    scenes.map(react).into()
+    scenarios.map(react).into()
 }

@@ -1,4 +1,4 @@
-//! Collects findings, and sets aside those that the file allows.
+//! Collects findings, and marks those that the file's `allow` accepts.
 
 use std::collections::HashSet;
 
@@ -6,18 +6,18 @@ use stormless_core::config::file::{Excerpt, Node, nearest};
 
 use super::{
     Code, Inventory, Severity,
-    inventory::{Entry, prose},
+    inventory::{EndpointEntry, filled_text},
 };
 use crate::text::one_line;
 
-/// One thing that is wrong with a file, or doubtful.
+/// One error or warning about a file.
 #[derive(Debug)]
 pub struct Finding {
     /// Its kind.
     pub code: Code,
     /// What is wrong, on one line.
     pub message: String,
-    /// How to mend it, on one line.
+    /// How to fix it, on one line.
     pub help: String,
     /// Where it is.
     pub excerpt: Excerpt,
@@ -38,8 +38,8 @@ pub(super) struct Subject<'a> {
     pub endpoint: Option<&'a str>,
 }
 
-impl<'a> From<&'a Entry<'_>> for Subject<'a> {
-    fn from(entry: &'a Entry<'_>) -> Self {
+impl<'a> From<&'a EndpointEntry<'_>> for Subject<'a> {
+    fn from(entry: &'a EndpointEntry<'_>) -> Self {
         let upstream = Some(&*entry.route.upstream.name);
         Self { table: Some(entry.table), upstream, endpoint: Some(entry.name()) }
     }
@@ -48,11 +48,11 @@ impl<'a> From<&'a Entry<'_>> for Subject<'a> {
 pub(super) struct Findings<'a> {
     inventory: &'a Inventory,
     found: Vec<Finding>,
-    /// A line that several upstreams inherit is reported once.
+    /// The findings so far, so that a line that several upstreams inherit is reported once.
     seen: HashSet<(Code, usize, String, bool)>,
-    /// Where the entries of `allow` that were needed start.
+    /// The byte offsets of the `allow` entries that accepted a finding.
     used: HashSet<usize>,
-    /// Where the tables that have an error start.
+    /// The byte offsets of the tables that have an error.
     unready: HashSet<usize>,
 }
 
@@ -63,13 +63,7 @@ impl<'a> Findings<'a> {
     }
 
     pub fn add(&mut self, subject: Subject<'_>, code: Code, at: &Node, message: &str, help: &str) {
-        let allow = subject.table.and_then(|table| table.get("allow"));
-        let allowed = allow.filter(|_| code.can_be_allowed()).and_then(|allow| {
-            let (name, entry) =
-                allow.entries().find(|(name, _)| Code::named(name) == Some(code))?;
-            self.used.insert(entry.span().start);
-            prose(allow, name)
-        });
+        let allowed = self.allow_reason(subject, code);
         if allowed.is_none() && code.severity() == Severity::Error {
             self.unready.extend(subject.table.map(|table| table.span().start));
         }
@@ -86,13 +80,27 @@ impl<'a> Findings<'a> {
         }
     }
 
-    /// The findings, and the ids of the endpoints that have an error.
+    /// The reason that the subject's `allow` gives for `code`, if any. It marks that entry as used.
+    fn allow_reason<'t>(&mut self, subject: Subject<'t>, code: Code) -> Option<&'t str> {
+        if !code.can_be_allowed() {
+            return None;
+        }
+        let allow = subject.table?.get("allow")?;
+        let (name, entry) = allow.entries().find(|(name, _)| Code::named(name) == Some(code))?;
+        self.used.insert(entry.span().start);
+        filled_text(allow, name)
+    }
+
+    /// Audits the `allow` entries, and returns the findings and the ids of the endpoints that have an error.
     pub fn finish(mut self, has_drift: bool) -> (Vec<Finding>, HashSet<usize>) {
         let inventory = self.inventory;
-        for site in inventory.routes.upstreams() {
-            let (table, upstream) = (inventory.table_of(site), Some(&*site.name));
-            self.audit_allow(Subject { table, upstream, endpoint: None }, has_drift);
-            for entry in inventory.entries_of(site) {
+        for upstream in inventory.routes.upstreams() {
+            let table = inventory.table_of(upstream);
+            self.audit_allow(
+                Subject { table, upstream: Some(&upstream.name), endpoint: None },
+                has_drift,
+            );
+            for entry in inventory.entries_of(upstream) {
                 self.audit_allow((&entry).into(), has_drift);
             }
         }
@@ -112,12 +120,10 @@ impl<'a> Findings<'a> {
                     };
                     (Code::BadAllow, "is not a code", help)
                 }
-                Some(code) if !code.can_be_allowed() => (
-                    Code::BadAllow,
-                    "cannot be allowed",
-                    "mend the finding, and remove this".into(),
-                ),
-                Some(_) if prose(allow, name).is_none() => {
+                Some(code) if !code.can_be_allowed() => {
+                    (Code::BadAllow, "cannot be allowed", "fix the finding, and remove this".into())
+                }
+                Some(_) if filled_text(allow, name).is_none() => {
                     (Code::BadAllow, "is allowed with no reason", "say why it is acceptable".into())
                 }
                 Some(code) if code.is_drift() && !has_drift => continue,

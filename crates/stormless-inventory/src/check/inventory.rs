@@ -1,4 +1,4 @@
-//! A file as it is written, side by side with what the engine makes of it.
+//! A `stormless.toml` in two forms: as it is written, and as the engine resolves it.
 
 use std::path::Path;
 
@@ -19,8 +19,8 @@ pub struct Inventory {
     presets: Vec<(Preset, SpannedConfig)>,
 }
 
-/// One endpoint.
-pub(super) struct Entry<'a> {
+/// One endpoint: its table in the file, and the route that the engine builds from it.
+pub(super) struct EndpointEntry<'a> {
     pub method: Method,
     pub path: &'a Node,
     pub table: &'a Node,
@@ -28,7 +28,7 @@ pub(super) struct Entry<'a> {
     pub layers: Layers<'a>,
 }
 
-/// The tables that may state a value for a request, the one that wins first.
+/// The tables that may set a value for a request, in order of precedence.
 pub(super) struct Layers<'a> {
     pub file: &'a SpannedConfig,
     tables: Vec<(Layer, &'a Node)>,
@@ -47,7 +47,7 @@ impl Inventory {
     ///
     /// # Errors
     ///
-    /// Whatever would keep the engine from loading it, but for endpoints that clash.
+    /// Anything that would keep the engine from loading it, except endpoints that clash.
     pub fn read(bytes: &[u8], path: &Path) -> Result<Self, ConfigError> {
         let file = SpannedConfig::read(bytes, path)?;
         let (routes, clashes) = file.routes()?;
@@ -57,60 +57,62 @@ impl Inventory {
         Ok(Self { file, routes, clashes, presets })
     }
 
-    /// The table of `site`, unless it stands for the unlisted upstreams.
-    pub(super) fn table_of(&self, site: &ResolvedUpstream) -> Option<&Node> {
-        self.file.root().list("upstream").get(site.index?)
+    /// The table of `upstream` in the file. The default upstream for unlisted hosts has none.
+    pub(super) fn table_of(&self, upstream: &ResolvedUpstream) -> Option<&Node> {
+        self.file.root().list("upstream").get(upstream.index?)
     }
 
-    /// The endpoints of `site` that are in force.
+    /// The endpoints of `upstream`, without those that were left out for a clash.
     pub(super) fn entries_of<'a>(
         &'a self,
-        site: &'a ResolvedUpstream,
-    ) -> impl Iterator<Item = Entry<'a>> {
-        let tables = self.table_of(site).map_or(&[][..], |upstream| upstream.list("endpoint"));
+        upstream: &'a ResolvedUpstream,
+    ) -> impl Iterator<Item = EndpointEntry<'a>> {
+        let tables = self.table_of(upstream).map_or(&[][..], |table| table.list("endpoint"));
         let in_force = tables.iter().enumerate().filter(move |(index, _)| {
-            let place = (site.index, *index);
+            let position = (upstream.index, *index);
             self.clashes
-                .binary_search_by_key(&place, |it| (Some(it.upstream), it.endpoint))
+                .binary_search_by_key(&position, |it| (Some(it.upstream), it.endpoint))
                 .is_err()
         });
         in_force.enumerate().filter_map(move |(index, (_, table))| {
             let method = method_of(table)?;
-            Some(Entry {
+            Some(EndpointEntry {
                 path: table.get("path")?,
                 table,
-                route: site.listed_route(index, &method)?,
-                layers: self.layers(site, Some(&method), Some(table)),
+                route: upstream.listed_route(index, &method)?,
+                layers: self.layers(upstream, Some(&method), Some(table)),
                 method,
             })
         })
     }
 
-    /// Whether an endpoint that was left out clashes with `entry`, and may be the one that is right.
-    pub(super) fn is_contested(&self, entry: &Entry<'_>) -> bool {
-        let (site, named) =
+    /// Whether a later endpoint clashes with `entry`. Then `entry` is not ready either, since the
+    /// other may be the correct one.
+    pub(super) fn has_clash(&self, entry: &EndpointEntry<'_>) -> bool {
+        let (upstream, named) =
             (entry.route.upstream, format!("`{}`", entry.template()).to_lowercase());
-        let tables = self.table_of(site).map_or(&[][..], |upstream| upstream.list("endpoint"));
+        let tables = self.table_of(upstream).map_or(&[][..], |table| table.list("endpoint"));
         self.clashes.iter().any(|clash| {
-            Some(clash.upstream) == site.index
+            Some(clash.upstream) == upstream.index
                 && clash.reason.to_lowercase().contains(&named)
                 && tables.get(clash.endpoint).and_then(method_of).as_ref() == Some(&entry.method)
         })
     }
 
-    pub(super) fn entries(&self) -> impl Iterator<Item = Entry<'_>> {
-        self.routes.upstreams().iter().flat_map(|site| self.entries_of(site))
+    pub(super) fn entries(&self) -> impl Iterator<Item = EndpointEntry<'_>> {
+        self.routes.upstreams().iter().flat_map(|upstream| self.entries_of(upstream))
     }
 
     pub(super) fn layers<'a>(
         &'a self,
-        site: &ResolvedUpstream,
+        upstream: &ResolvedUpstream,
         method: Option<&Method>,
         endpoint: Option<&'a Node>,
     ) -> Layers<'a> {
-        let upstream = self.table_of(site);
+        let upstream_table = self.table_of(upstream);
         let mut tables = Vec::from_iter(endpoint.map(|table| (Layer::Endpoint, table)));
-        let named = upstream.and_then(|table| table.get("preset")?.text().parse::<Preset>().ok());
+        let named =
+            upstream_table.and_then(|table| table.get("preset")?.text().parse::<Preset>().ok());
         let preset = self.presets.iter().find(|(preset, _)| Some(*preset) == named);
         let preset = preset.and_then(|(preset, file)| {
             Some((Layer::Preset(*preset), file.root().list("upstream").first()?))
@@ -119,7 +121,7 @@ impl Inventory {
             let mut endpoints = table.list("endpoint").iter();
             Some((layer, endpoints.find(|endpoint| method_of(endpoint).as_ref() == method)?))
         }));
-        tables.extend(upstream.map(|table| (Layer::Upstream, table)));
+        tables.extend(upstream_table.map(|table| (Layer::Upstream, table)));
         tables.push((Layer::Policy, self.file.root()));
         tables.extend(preset);
         Layers { file: &self.file, tables }
@@ -130,23 +132,23 @@ pub(super) fn method_of(endpoint: &Node) -> Option<Method> {
     Some(endpoint.get("method")?.text().parse::<MethodName>().ok()?.0)
 }
 
-/// What the file says at `key` for its readers, unless that is nothing, or only a promise to say
-/// it later.
-pub(super) fn prose<'a>(table: &'a Node, key: &str) -> Option<&'a str> {
+/// The free text at `key`, unless it is missing, empty or a placeholder such as `TODO`.
+pub(super) fn filled_text<'a>(table: &'a Node, key: &str) -> Option<&'a str> {
     let text = table.get(key)?.text().trim();
     let word = text
         .split(|c: char| !c.is_alphanumeric())
         .find(|word| !word.is_empty())
         .unwrap_or_default();
-    // "Todo list service" is an owner.
+    // The first word is a placeholder only if it stands alone, is in capitals or has a colon. "Todo
+    // list service" is a real owner.
     let is_whole = word.len() == text.trim_matches(|c: char| c.is_ascii_punctuation()).len();
     let is_marked = is_whole || word == word.to_uppercase() || text.contains(&format!("{word}:"));
     let is_placeholder =
         is_marked && ["", "todo", "tbd", "fixme"].iter().any(|it| word.eq_ignore_ascii_case(it));
-    (!is_placeholder).then_some(text)
+    if is_placeholder { None } else { Some(text) }
 }
 
-impl Entry<'_> {
+impl EndpointEntry<'_> {
     /// Its method and its path.
     pub fn name(&self) -> &str {
         self.route.contract.name.as_deref().unwrap_or_default()
@@ -157,7 +159,7 @@ impl Entry<'_> {
         self.name().split_once(' ').map_or("", |(_, path)| path)
     }
 
-    /// What tells it from every other endpoint of the file.
+    /// An id that is unique in the file: the byte offset of its table.
     pub fn id(&self) -> usize {
         self.table.span().start
     }
@@ -169,8 +171,9 @@ impl<'a> Layers<'a> {
         self.tables.iter().find_map(|(layer, table)| Some((*layer, table.get(path)?)))
     }
 
-    /// Of the values at `paths` that the user's own file states, the one in the nearest layer.
-    pub fn own(&self, paths: &[&str]) -> Option<&'a Node> {
+    /// The value of highest precedence at any of `paths`, ignoring presets, which have no line in
+    /// the user's file.
+    pub fn in_user_file(&self, paths: &[&str]) -> Option<&'a Node> {
         let mut own = self.tables.iter().filter(|(layer, _)| !matches!(layer, Layer::Preset(_)));
         own.find_map(|(_, table)| paths.iter().find_map(|path| table.get(path)))
     }

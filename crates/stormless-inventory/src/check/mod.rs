@@ -3,29 +3,29 @@
 mod audit;
 mod code;
 mod drift;
+mod dry_run;
 mod explain;
 mod findings;
 mod inventory;
 mod readiness;
-mod rehearsal;
 
 pub use self::{
     code::{Code, Severity},
     drift::Drift,
+    dry_run::{DryRun, FirstReaction, WorstCase},
     explain::{Explanation, Reaction, Setting},
     findings::Finding,
     inventory::Inventory,
-    readiness::Row,
-    rehearsal::{First, Run, WorstCase},
+    readiness::EndpointReadiness,
 };
 
 /// What an audit found.
 #[derive(Debug)]
 pub struct Report {
-    /// In the order of their lines, the allowed ones too.
+    /// All findings in line order, including the allowed ones.
     pub findings: Vec<Finding>,
     /// One for each endpoint that does not clash with an earlier one.
-    pub rows: Vec<Row>,
+    pub rows: Vec<EndpointReadiness>,
 }
 
 impl Report {
@@ -37,19 +37,22 @@ impl Report {
             drift.report(&mut findings);
         }
         let (findings, unready) = findings.finish(drift.is_some());
-        let row = |entry: inventory::Entry<'_>| {
-            Row::of(&entry, !(unready.contains(&entry.id()) || inventory.is_contested(&entry)))
+        let row = |entry: inventory::EndpointEntry<'_>| {
+            EndpointReadiness::of(
+                &entry,
+                !(unready.contains(&entry.id()) || inventory.has_clash(&entry)),
+            )
         };
         Self { findings, rows: inventory.entries().map(row).collect() }
     }
 
     /// The findings that are not allowed.
-    pub fn standing(&self) -> impl Iterator<Item = &Finding> {
+    pub fn unallowed(&self) -> impl Iterator<Item = &Finding> {
         self.findings.iter().filter(|finding| finding.allowed.is_none())
     }
 
-    /// How many of those have `severity`.
+    /// How many findings that are not allowed have `severity`.
     pub fn count(&self, severity: Severity) -> usize {
-        self.standing().filter(|finding| finding.code.severity() == severity).count()
+        self.unallowed().filter(|finding| finding.code.severity() == severity).count()
     }
 }

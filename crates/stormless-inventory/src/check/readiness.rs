@@ -1,4 +1,5 @@
-//! The four questions, answered for one endpoint.
+//! Summarises one endpoint: what a duplicate would do, why retries are safe, what a call can cost,
+//! and what to do when its outcome is unknown.
 
 use std::time::Duration;
 
@@ -11,13 +12,13 @@ use stormless_core::{
 
 use super::{
     WorstCase,
-    inventory::{Entry, prose},
+    inventory::{EndpointEntry, filled_text},
 };
 use crate::{openapi::Carrier, text::duration};
 
 /// How ready one endpoint is.
 #[derive(Debug)]
-pub struct Row {
+pub struct EndpointReadiness {
     /// Its upstream's name.
     pub upstream: String,
     /// Its method.
@@ -28,7 +29,7 @@ pub struct Row {
     pub line: usize,
     /// Which effect a repeat would have.
     pub effect: Option<String>,
-    /// Who answers for it.
+    /// Who owns it.
     pub owner: Option<String>,
     /// Its safety.
     pub safety: Safety,
@@ -42,44 +43,46 @@ pub struct Row {
     pub worst_case: WorstCase,
     /// What to do when the result is unknown.
     pub on_unknown: Option<String>,
-    /// Whether it has no error, but for those that are allowed.
+    /// Whether it has no error, except those that are allowed.
     pub is_ready: bool,
 }
 
-impl Row {
-    pub(super) fn of(entry: &Entry<'_>, is_ready: bool) -> Self {
-        let (route, said) = (entry.route, |key| prose(entry.table, key).map(str::to_owned));
+impl EndpointReadiness {
+    pub(super) fn of(entry: &EndpointEntry<'_>, is_ready: bool) -> Self {
+        let (route, text_at) =
+            (entry.route, |key| filled_text(entry.table, key).map(str::to_owned));
         Self {
             upstream: route.upstream.name.to_string(),
             method: entry.method.clone(),
             path: entry.template().to_owned(),
             line: entry.layers.file.line(entry.path),
-            effect: said("effect"),
-            owner: said("owner"),
+            effect: text_at("effect"),
+            owner: text_at("owner"),
             safety: route.safety,
             why: why(entry),
             deadline: route.contract.policy.deadline,
             max_attempts: route.contract.policy.max_attempts,
             worst_case: WorstCase::of(route),
-            on_unknown: said("on_unknown"),
+            on_unknown: text_at("on_unknown"),
             is_ready,
         }
     }
 }
 
-/// Where `terms` put a key.
-pub(super) fn carrier(terms: &KeyTerms) -> Carrier {
-    match terms.pointer() {
+/// Where a request carries its key.
+pub(super) fn carrier(key_terms: &KeyTerms) -> Carrier {
+    match key_terms.pointer() {
         Some(pointer) => Carrier::Json(pointer.to_string()),
-        None => Carrier::Header(terms.header_name().to_string()),
+        None => Carrier::Header(key_terms.header_name().to_string()),
     }
 }
 
-fn why(entry: &Entry<'_>) -> String {
+/// Explains in one line why the endpoint's retries are safe.
+fn why(entry: &EndpointEntry<'_>) -> String {
     const NOT_REPEATED: &str = "not repeated once it may have arrived";
     let route = entry.route;
     let (retention, _, concurrent) = route.contract.key.promises();
-    let mut reasons = Vec::from_iter(prose(entry.table, "why").map(str::to_owned));
+    let mut reasons = Vec::from_iter(filled_text(entry.table, "why").map(str::to_owned));
     match route.safety {
         Safety::Read | Safety::Idempotent if !reasons.is_empty() => {}
         safety @ (Safety::Read | Safety::Idempotent)
@@ -110,13 +113,16 @@ fn why(entry: &Entry<'_>) -> String {
         }
         _ => reasons.push(NOT_REPEATED.into()),
     }
-    let checking = route.status_check.filter(|_| route.safety.is_write()).map(|it| it.kind());
-    reasons.extend(checking.map(|checking| match checking {
-        CheckKind::Guard => "looked up at the guard".into(),
-        CheckKind::Status { settle } => {
-            format!("a status check settles it in {}", duration(settle))
-        }
-    }));
+    if let Some(check) = route.status_check
+        && route.safety.is_write()
+    {
+        reasons.push(match check.kind() {
+            CheckKind::Guard => "looked up at the guard".into(),
+            CheckKind::Status { settle } => {
+                format!("a status check settles it in {}", duration(settle))
+            }
+        });
+    }
     if route.safety.is_write() && route.not_applied != Default::default() {
         reasons
             .push(format!("{:?} taken as not applied", route.not_applied).replace(['[', ']'], ""));

@@ -16,7 +16,7 @@ use stormless_core::config::file::decode_text;
 
 use super::{
     Problem,
-    tree::{Id, Place, Tree, Value},
+    tree::{NodeId, Position, Tree, Value},
 };
 
 /// The most bytes in all of a document's files together.
@@ -24,34 +24,36 @@ const MAX_BYTES: u64 = 64 << 20;
 const MAX_FILES: usize = 20_000;
 /// The longest run of references that lead straight to other references.
 const MAX_CHAIN: usize = 64;
-/// References and aliases let a small document stand for a vast one. This bounds the reading.
+/// References and aliases let a small document expand to a huge one. This bounds the work of
+/// reading it.
 const MAX_STEPS: usize = 5_000_000;
 
 /// A document, read through its references: a mapping has its own entries, and then those of
 /// what its `$ref` leads to.
 #[derive(Default)]
-pub(super) struct Files {
+pub(super) struct Document {
     tree: Tree,
-    /// By each file's number.
+    /// The files that have been read. A file's number is its index here.
     files: Vec<Source>,
-    /// By canonical path, so that a cycle through links or `..` ends.
-    roots: HashMap<PathBuf, Result<Id, Problem>>,
-    targets: HashMap<(usize, Rc<str>), Result<Option<Id>, Problem>>,
+    /// Each file's root, by its canonical path, so that a cycle through links or `..` ends.
+    roots: HashMap<PathBuf, Result<NodeId, Problem>>,
+    /// A cache of resolved references, by the number of their file and their text.
+    targets: HashMap<(usize, Rc<str>), Result<Option<NodeId>, Problem>>,
     bytes: u64,
     steps: usize,
-    /// What is amiss, though the reading could go on.
+    /// Problems that did not stop the reading.
     pub warnings: IndexSet<Problem>,
 }
 
 struct Source {
     name: PathBuf,
-    root: Option<Id>,
-    anchors: Option<HashMap<Rc<str>, Id>>,
+    root: Option<NodeId>,
+    anchors: Option<HashMap<Rc<str>, NodeId>>,
 }
 
-impl Files {
+impl Document {
     /// Reads the first file, and returns its root. `-` is standard input.
-    pub fn open(path: &Path) -> Result<(Self, Id), Problem> {
+    pub fn open(path: &Path) -> Result<(Self, NodeId), Problem> {
         let mut files = Self::default();
         let root = if path.as_os_str() == "-" {
             files.read(Path::new("standard input"), Ok(io::stdin()))?
@@ -62,7 +64,7 @@ impl Files {
         Ok((files, root))
     }
 
-    fn read(&mut self, name: &Path, source: io::Result<impl Read>) -> Result<Id, Problem> {
+    fn read(&mut self, name: &Path, source: io::Result<impl Read>) -> Result<NodeId, Problem> {
         let refuse = |problem: &str| Problem::new(format!("{}: {problem}", name.display()));
         if self.files.len() == MAX_FILES {
             return Err(refuse("the document has more than 20,000 files, which is the limit"));
@@ -78,9 +80,10 @@ impl Files {
         let file = self.files.len();
         self.files.push(Source { name: name.into(), root: None, anchors: None });
         let text = &*decode_text(&bytes).map_err(|error| {
-            self.problem_at(Place { file, line: error.line, column: 1 }, &error.to_string())
+            self.problem_at(Position { file, line: error.line, column: 1 }, &error.to_string())
         })?;
-        // A YAML file may start with a brace too. Other files get JSON's stricter reading.
+        // Text that starts like JSON is parsed as JSON. A YAML file may start with a brace too, so
+        // a file with a YAML extension gets a second try.
         let ends_in = |end: &str| name.extension().is_some_and(|own| own.eq_ignore_ascii_case(end));
         let is_yaml = ends_in("yaml") || ends_in("yml");
         let is_json = ends_in("json") && !text.trim().is_empty();
@@ -92,29 +95,29 @@ impl Files {
         } else {
             self.tree.read_yaml(text, file)
         };
-        let root = root.map_err(|(place, problem)| self.problem_at(place, &problem))?;
+        let root = root.map_err(|(position, problem)| self.problem_at(position, &problem))?;
         self.files[file].root = Some(root);
         Ok(root)
     }
 
-    fn problem_at(&self, Place { file, line, column }: Place, problem: &str) -> Problem {
+    fn problem_at(&self, Position { file, line, column }: Position, problem: &str) -> Problem {
         Problem::new(format!("{}:{line}:{column}: {problem}", self.files[file].name.display()))
     }
 
     /// A problem with `node`.
-    pub fn problem(&self, node: Id, problem: &str) -> Problem {
-        self.problem_at(self.tree.place(node), problem)
+    pub fn problem(&self, node: NodeId, problem: &str) -> Problem {
+        self.problem_at(self.tree.position(node), problem)
     }
 
-    pub fn warn(&mut self, node: Id, problem: &str) {
+    pub fn warn(&mut self, node: NodeId, problem: &str) {
         self.warnings.insert(self.problem(node, problem));
     }
 
     /// What the `$ref` of `node` leads to, if it has one that may be followed.
-    fn target(&mut self, node: Id) -> Result<Option<Id>, Problem> {
+    fn target(&mut self, node: NodeId) -> Result<Option<NodeId>, Problem> {
         let Some(at) = self.tree.child(node, "$ref") else { return Ok(None) };
         let Some(reference) = self.tree.text(at).cloned() else { return Ok(None) };
-        let key = (self.tree.place(at).file, reference);
+        let key = (self.tree.position(at).file, reference);
         if let Some(known) = self.targets.get(&key) {
             return known.clone();
         }
@@ -122,8 +125,8 @@ impl Files {
             self.warn(at, "this reference is not followed, as only local files are read");
             Ok(None)
         } else {
-            let mut detours = MAX_CHAIN;
-            self.resolve(key.0, &key.1, &mut detours).map(Some).map_err(|why| {
+            let mut hops_left = MAX_CHAIN;
+            self.resolve(key.0, &key.1, &mut hops_left).map(Some).map_err(|why| {
                 let shown: String = key.1.chars().take_while(|c| *c != '?').take(200).collect();
                 self.problem(at, &format!("the reference `{shown}` is broken: {why}"))
             })
@@ -132,18 +135,25 @@ impl Files {
         target
     }
 
-    /// Follows `reference` from the file with the number `from`. Documents that are split up expect
-    /// a pointer to pass through other references, which it may do `detours` times.
-    fn resolve(&mut self, from: usize, reference: &str, detours: &mut usize) -> Result<Id, String> {
+    /// Resolves `reference` from file number `from`. In a document that is split over several
+    /// files, a pointer may pass through other references; `hops_left` limits how many.
+    fn resolve(
+        &mut self,
+        from: usize,
+        reference: &str,
+        hops_left: &mut usize,
+    ) -> Result<NodeId, String> {
         let decoded = |text| percent_decode_str(text).decode_utf8_lossy();
         let (file, fragment) = reference.trim().split_once('#').unwrap_or((reference.trim(), ""));
         let mut node = match self.files[from].root {
             Some(root) if file.is_empty() => root,
-            _ => self.beside(from, &decoded(file).replace('\\', "/")).map_err(|why| why.0)?,
+            _ => {
+                self.open_relative(from, &decoded(file).replace('\\', "/")).map_err(|why| why.0)?
+            }
         };
         let fragment = decoded(fragment);
         if !fragment.is_empty() && !fragment.contains('/') {
-            let source = &mut self.files[self.tree.place(node).file];
+            let source = &mut self.files[self.tree.position(node).file];
             let anchors = source.anchors.get_or_insert_with(|| self.tree.anchors(node));
             if let Some(schema) = anchors.get(&*fragment) {
                 return Ok(*schema);
@@ -156,19 +166,19 @@ impl Files {
                     break child;
                 }
                 let onward = self.tree.child(node, "$ref").and_then(|at| self.tree.text(at));
-                let Some(onward) = onward.filter(|to| *detours > 0 && !is_remote(to)).cloned()
+                let Some(onward) = onward.filter(|to| *hops_left > 0 && !is_remote(to)).cloned()
                 else {
                     return Err(format!("there is no `{name}`"));
                 };
-                *detours -= 1;
-                node = self.resolve(self.tree.place(node).file, &onward, detours)?;
+                *hops_left -= 1;
+                node = self.resolve(self.tree.position(node).file, &onward, hops_left)?;
             };
         }
         Ok(node)
     }
 
     /// The root of the file at `relative`, counted from the folder of file number `from`.
-    fn beside(&mut self, from: usize, relative: &str) -> Result<Id, Problem> {
+    fn open_relative(&mut self, from: usize, relative: &str) -> Result<NodeId, Problem> {
         let name = self.files[from].name.parent().unwrap_or(Path::new("")).join(relative);
         let unreadable = |why: &str| Problem::new(format!("cannot read {}: {why}", name.display()));
         let path = fs::canonicalize(&name).map_err(|error| unreadable(&error.to_string()))?;
@@ -186,7 +196,7 @@ impl Files {
     }
 
     /// `node`, and then whatever its references lead to.
-    fn chain(&mut self, node: Id) -> Result<Vec<Id>, Problem> {
+    fn chain(&mut self, node: NodeId) -> Result<Vec<NodeId>, Problem> {
         let (mut chain, mut last) = (vec![node], node);
         while let Some(next) = self.target(last)? {
             if chain.contains(&next) {
@@ -201,11 +211,12 @@ impl Files {
             chain.push(next);
             last = next;
         }
-        self.spend(node, chain.len())?;
+        self.charge_steps(node, chain.len())?;
         Ok(chain)
     }
 
-    fn spend(&mut self, node: Id, steps: usize) -> Result<(), Problem> {
+    /// Counts work towards [`MAX_STEPS`].
+    fn charge_steps(&mut self, node: NodeId, steps: usize) -> Result<(), Problem> {
         self.steps += steps;
         if self.steps > MAX_STEPS {
             let problem = "references and aliases expand past 5 million values, which is the limit";
@@ -215,46 +226,46 @@ impl Files {
     }
 
     /// The last node that the references of `node` lead to.
-    pub fn end(&mut self, node: Id) -> Result<Id, Problem> {
+    pub fn end(&mut self, node: NodeId) -> Result<NodeId, Problem> {
         Ok(self.chain(node)?.pop().unwrap_or(node))
     }
 
     /// Whether `node` is a mapping, or empty, and each of its references could be followed.
-    pub fn is_whole_map(&mut self, node: Id) -> Result<bool, Problem> {
+    pub fn is_resolved_map(&mut self, node: NodeId) -> Result<bool, Problem> {
         let end = self.end(node)?;
         let is_map = matches!(self.tree.value(end), Value::Map(_) | Value::Null);
         Ok(is_map && self.tree.child(end, "$ref").is_none())
     }
 
-    pub fn get(&mut self, node: Id, key: &str) -> Result<Option<Id>, Problem> {
+    pub fn get(&mut self, node: NodeId, key: &str) -> Result<Option<NodeId>, Problem> {
         Ok(self.chain(node)?.into_iter().find_map(|link| self.tree.child(link, key)))
     }
 
     /// The text that `node` is, trimmed, unless it is blank.
-    pub fn as_text(&mut self, node: Id) -> Result<Option<Rc<str>>, Problem> {
+    pub fn as_text(&mut self, node: NodeId) -> Result<Option<Rc<str>>, Problem> {
         let text = self.tree.text(node).map(|text| text.trim());
         let text = text.filter(|text| !text.is_empty()).map(Rc::<str>::from);
-        self.spend(node, text.as_ref().map_or(0, |text| text.len() / 16))?;
+        self.charge_steps(node, text.as_ref().map_or(0, |text| text.len() / 16))?;
         Ok(text)
     }
 
     /// The text at `key`, trimmed, unless it is blank.
-    pub fn text(&mut self, node: Id, key: &str) -> Result<Option<Rc<str>>, Problem> {
+    pub fn text(&mut self, node: NodeId, key: &str) -> Result<Option<Rc<str>>, Problem> {
         self.get(node, key)?.map_or(Ok(None), |value| self.as_text(value))
     }
 
     /// The items of the list at `key`.
-    pub fn items(&mut self, node: Id, key: &str) -> Result<Vec<Id>, Problem> {
+    pub fn items(&mut self, node: NodeId, key: &str) -> Result<Vec<NodeId>, Problem> {
         let Some(list) = self.get(node, key)? else { return Ok(Vec::new()) };
         let list = self.end(list)?;
         let Value::List(items) = self.tree.value(list) else { return Ok(Vec::new()) };
         let items = items.clone();
-        self.spend(node, items.len())?;
+        self.charge_steps(node, items.len())?;
         Ok(items)
     }
 
     /// The entries of the mapping `node`, in their order.
-    pub fn entries(&mut self, node: Id) -> Result<IndexMap<Rc<str>, Id>, Problem> {
+    pub fn entries(&mut self, node: NodeId) -> Result<IndexMap<Rc<str>, NodeId>, Problem> {
         let (mut all, mut steps) = (IndexMap::new(), 0);
         for link in self.chain(node)? {
             if let Value::Map(entries) = self.tree.value(link) {
@@ -264,17 +275,21 @@ impl Files {
                 }
             }
         }
-        self.spend(node, steps)?;
+        self.charge_steps(node, steps)?;
         Ok(all)
     }
 
     /// The entries of the mapping at `key`.
-    pub fn entries_at(&mut self, node: Id, key: &str) -> Result<IndexMap<Rc<str>, Id>, Problem> {
+    pub fn entries_at(
+        &mut self,
+        node: NodeId,
+        key: &str,
+    ) -> Result<IndexMap<Rc<str>, NodeId>, Problem> {
         self.get(node, key)?.map_or(Ok(IndexMap::new()), |map| self.entries(map))
     }
 
-    /// Warns of what is amiss in the parts that the operations did not need.
-    pub fn sweep(&mut self, root: Id) {
+    /// Warns of broken references and duplicate keys in the parts that the operations did not need.
+    pub fn warn_about_the_rest(&mut self, root: NodeId) {
         let is_free_form = |key: &str| {
             key.starts_with("x-") || matches!(key, "example" | "examples" | "description")
         };
@@ -295,17 +310,18 @@ impl Files {
                 Value::Null | Value::Text(_) => {}
             }
         }
-        for (place, key) in std::mem::take(&mut self.tree.repeats) {
+        for (position, key) in std::mem::take(&mut self.tree.duplicate_keys) {
             let key: String = key.chars().take(200).collect();
             let problem = format!("`{key}` is given twice, and only this one counts");
-            self.warnings.insert(self.problem_at(place, &problem));
+            self.warnings.insert(self.problem_at(position, &problem));
         }
     }
 }
 
 fn is_remote(reference: &str) -> bool {
     let start = reference.trim_start().split(['/', '#']).next().unwrap_or_default();
-    // One letter before the colon is a drive. Two slashes name a host, to Windows too.
+    // A single letter before a colon is a Windows drive, not a scheme. Two leading slashes or
+    // backslashes name a host.
     start.find(':').is_some_and(|colon| colon > 1)
         || percent_decode_str(reference.trim_start()).take(2).filter(|c| b"/\\".contains(c)).count()
             == 2

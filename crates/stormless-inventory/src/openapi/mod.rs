@@ -9,7 +9,7 @@ use std::{fmt, path::Path};
 
 use http::Method;
 
-use self::{files::Files, tree::Id};
+use self::{files::Document, tree::NodeId};
 use crate::text::one_line;
 
 const METHODS: [&str; 9] =
@@ -29,7 +29,7 @@ pub struct Api {
     pub servers: Vec<Server>,
     /// Its operations, in the document's order. Webhooks and callbacks are not among them.
     pub operations: Vec<Operation>,
-    /// What is amiss in the document, though it could be read.
+    /// Problems in the document that did not stop it from being read.
     pub warnings: Vec<Problem>,
 }
 
@@ -54,7 +54,7 @@ pub struct Operation {
     /// The idempotency keys that it declares, headers first.
     pub keys: Vec<Key>,
     /// Something that may be a key, and why it is not among `keys`.
-    pub lead: Option<String>,
+    pub possible_key: Option<String>,
     /// Where it is served, if not with the rest of the API.
     pub server: Option<Server>,
 }
@@ -123,7 +123,7 @@ impl std::error::Error for Problem {}
 /// If it is not OpenAPI, passes a limit, or has a broken reference that an operation's request
 /// depends on.
 pub fn load(path: &Path) -> Result<Api, Problem> {
-    let (mut files, root) = Files::open(path)?;
+    let (mut files, root) = Document::open(path)?;
     let mut servers = if is_swagger(&mut files, root)? {
         vec![servers::of_swagger(&mut files, root)?]
     } else {
@@ -137,11 +137,11 @@ pub fn load(path: &Path) -> Result<Api, Problem> {
         None => None,
     };
     let operations = operations(&mut files, root, &servers)?;
-    files.sweep(root);
+    files.warn_about_the_rest(root);
     Ok(Api { title, servers, operations, warnings: files.warnings.into_iter().collect() })
 }
 
-fn is_swagger(files: &mut Files, root: Id) -> Result<bool, Problem> {
+fn is_swagger(files: &mut Document, root: NodeId) -> Result<bool, Problem> {
     for (field, major) in [("openapi", "3"), ("swagger", "2")] {
         let Some(node) = files.get(root, field)? else { continue };
         let version = files.as_text(node)?.unwrap_or_default();
@@ -154,9 +154,13 @@ fn is_swagger(files: &mut Files, root: Id) -> Result<bool, Problem> {
     Err(files.problem(root, "not an OpenAPI document: it has no `openapi` or `swagger` field"))
 }
 
-fn operations(files: &mut Files, root: Id, servers: &[Server]) -> Result<Vec<Operation>, Problem> {
-    let (mut operations, mut finder) = (Vec::new(), keys::Finder::new(root));
-    // Azure keeps the paths that differ only in their query apart.
+fn operations(
+    files: &mut Document,
+    root: NodeId,
+    servers: &[Server],
+) -> Result<Vec<Operation>, Problem> {
+    let (mut operations, mut finder) = (Vec::new(), keys::KeyFinder::new(root));
+    // Azure lists the paths that differ only in their query under `x-ms-paths`.
     for section in ["paths", "x-ms-paths"] {
         let Some(paths) = files.get(root, section)? else { continue };
         expect_map(files, paths, "paths")?;
@@ -175,15 +179,16 @@ fn operations(files: &mut Files, root: Id, servers: &[Server]) -> Result<Vec<Ope
                 if own.is_empty() {
                     own = servers::listed(files, item)?;
                 }
-                let keys::Found { keys, lead, .. } = finder.find(files, item, operation)?;
-                let is_with_the_rest = own.iter().any(|own| servers.first() == Some(own));
+                let keys::DeclaredKeys { keys, possible_key, .. } =
+                    finder.find(files, item, operation)?;
+                let uses_main_server = own.iter().any(|own| servers.first() == Some(own));
                 operations.push(Operation {
                     method,
                     path: path.to_string(),
                     summary: summary(files, operation)?,
-                    lead: lead.filter(|_| keys.is_empty()),
+                    possible_key: if keys.is_empty() { possible_key } else { None },
                     keys,
-                    server: own.into_iter().next().filter(|_| !is_with_the_rest),
+                    server: if uses_main_server { None } else { own.into_iter().next() },
                 });
             }
         }
@@ -191,36 +196,38 @@ fn operations(files: &mut Files, root: Id, servers: &[Server]) -> Result<Vec<Ope
     Ok(operations)
 }
 
-fn methods(files: &mut Files, item: Id) -> Result<Vec<(Method, Id)>, Problem> {
+fn methods(files: &mut Document, item: NodeId) -> Result<Vec<(Method, NodeId)>, Problem> {
     expect_map(files, item, "methods")?;
     let mut named = files.entries(item)?;
     named.retain(|name, value| {
         let is_method = METHODS.iter().any(|method| name.eq_ignore_ascii_case(method));
         let is_known = PATH_FIELDS.contains(&&**name) || name.starts_with("x-");
-        // API Gateway's stand-in for every method is an extension, but holds an operation.
+        // Extensions are ignored silently, except API Gateway's catch-all method, which holds an
+        // operation.
         if !(is_method || is_known) || &**name == "x-amazon-apigateway-any-method" {
             files.warn(*value, &format!("`{name:.100}` is not an HTTP method, and is left out"));
         }
         is_method
     });
     named.extend(files.entries_at(item, "additionalOperations")?);
-    let method = |(name, operation): (&std::rc::Rc<str>, &Id)| {
-        let method = name.to_ascii_uppercase().parse().ok().filter(|_| !name.contains(['*', '|']));
-        Ok((method.ok_or_else(|| files.problem(*operation, "not an HTTP method"))?, *operation))
-    };
+    let method =
+        |(name, operation): (&std::rc::Rc<str>, &NodeId)| match name.to_ascii_uppercase().parse() {
+            Ok(method) if !name.contains(['*', '|']) => Ok((method, *operation)),
+            _ => Err(files.problem(*operation, "not an HTTP method")),
+        };
     named.iter().map(method).collect()
 }
 
-/// To pass over something that holds operations would leave them out without a word.
-fn expect_map(files: &mut Files, node: Id, of: &str) -> Result<(), Problem> {
-    if files.is_whole_map(node)? {
+/// Fails unless `node` is a mapping. Skipping it would silently drop the operations that it holds.
+fn expect_map(files: &mut Document, node: NodeId, of: &str) -> Result<(), Problem> {
+    if files.is_resolved_map(node)? {
         return Ok(());
     }
     let problem = format!("expected a mapping of {of}, or a reference to one in a local file");
     Err(files.problem(node, &problem))
 }
 
-fn summary(files: &mut Files, operation: Id) -> Result<Option<String>, Problem> {
+fn summary(files: &mut Document, operation: NodeId) -> Result<Option<String>, Problem> {
     if let Some(summary) = files.text(operation, "summary")? {
         return Ok(Some(summary.replace("\r\n", "\n")));
     }
@@ -229,6 +236,6 @@ fn summary(files: &mut Files, operation: Id) -> Result<Option<String>, Problem> 
         let mut stops = line.match_indices(". ").map(|(stop, _)| stop);
         let stop = stops.find(|stop| !line[stop + 2..].starts_with(char::is_lowercase));
         let sentence = stop.map_or(line, |stop| &line[..=stop]);
-        (sentence.len() <= MAX_SENTENCE).then(|| sentence.to_owned())
+        if sentence.len() <= MAX_SENTENCE { Some(sentence.to_owned()) } else { None }
     }))
 }

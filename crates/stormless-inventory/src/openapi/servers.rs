@@ -4,17 +4,18 @@ use std::collections::HashMap;
 
 use stormless_core::config::url::BaseUrl;
 
-use super::{Problem, Server, files::Files, tree::Id};
+use super::{Problem, Server, files::Document, tree::NodeId};
 use crate::template;
 
 /// The `servers` of the document, a path item or an operation, in OpenAPI 3.
-pub(super) fn listed(files: &mut Files, owner: Id) -> Result<Vec<Server>, Problem> {
+pub(super) fn listed(files: &mut Document, owner: NodeId) -> Result<Vec<Server>, Problem> {
     let mut servers = Vec::new();
     for server in files.items(owner, "servers")? {
         let Some(url) = files.text(server, "url")? else { continue };
         let mut defaults = HashMap::new();
         for (name, variable) in files.entries_at(server, "variables")? {
-            // No part of a URL is longer.
+            // Ignore a default that is too long for a URL. Repeated in a template, it could use a
+            // lot of memory.
             let default = files.text(variable, "default")?.filter(|text| text.len() <= 255);
             defaults.extend(default.map(|default| (name, default)));
         }
@@ -26,7 +27,7 @@ pub(super) fn listed(files: &mut Files, owner: Id) -> Result<Vec<Server>, Proble
 }
 
 /// The `schemes`, `host` and `basePath` of Swagger 2.0.
-pub(super) fn of_swagger(files: &mut Files, root: Id) -> Result<Server, Problem> {
+pub(super) fn of_swagger(files: &mut Document, root: NodeId) -> Result<Server, Problem> {
     let mut schemes = Vec::new();
     for scheme in files.items(root, "schemes")? {
         schemes.extend(files.as_text(scheme)?.map(|scheme| scheme.to_ascii_lowercase()));
@@ -45,7 +46,7 @@ impl Server {
     fn at(url: &str) -> Self {
         let url = url.trim().split(['?', '#']).next().unwrap_or_default();
         let url = if url.starts_with("//") { format!("https:{url}") } else { url.to_owned() };
-        let parsed = url.parse::<BaseUrl>().ok().filter(|_| !url.contains(['{', '}']));
+        let parsed = if url.contains(['{', '}']) { None } else { url.parse::<BaseUrl>().ok() };
         let path = match url.split_once("://") {
             // A slash in a password would put the rest of it in the path.
             Some((_, rest)) if parsed.is_none() && rest.contains('@') => rest
@@ -62,7 +63,7 @@ impl Server {
         };
         let path = path.trim_matches('/');
         Self {
-            // It is shown without its user and password.
+            // `BaseUrl` prints without its user and password.
             url: parsed.map(|url| url.to_string()),
             base_path: if path.is_empty() { String::new() } else { format!("/{path}") },
         }

@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use serde::{Serialize, Serializer};
 
-/// One question that a drill answers. [`Check::trial`] describes each.
+/// One question that a drill answers. [`Check::description`] describes each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[allow(missing_docs)]
 pub enum Check {
@@ -27,7 +27,7 @@ pub enum Check {
 }
 
 impl Check {
-    /// Those for a client.
+    /// The checks for a client.
     pub const CLIENT: [Self; 12] = [
         Self::RetryAfter,
         Self::RetryAfterDate,
@@ -43,21 +43,21 @@ impl Check {
         Self::Outage,
     ];
 
-    /// Those for a server.
+    /// The checks for a server.
     pub const SERVER: [Self; 4] =
         [Self::Replay, Self::OtherPayload, Self::Concurrent, Self::HangUp];
 
     /// Its name in `--only` and in reports.
     pub fn name(self) -> &'static str {
-        self.words().0
+        self.name_and_description().0
     }
 
-    /// What it does.
-    pub fn trial(self) -> &'static str {
-        self.words().1
+    /// One sentence on the fault that it injects.
+    pub fn description(self) -> &'static str {
+        self.name_and_description().1
     }
 
-    fn words(self) -> (&'static str, &'static str) {
+    fn name_and_description(self) -> (&'static str, &'static str) {
         match self {
             Self::RetryAfter => ("retry-after", "A 429 has Retry-After in seconds."),
             Self::RetryAfterDate => ("retry-after-date", "A 429 has Retry-After as a date."),
@@ -67,16 +67,16 @@ impl Check {
             Self::Spread => ("spread", "Many clients each get three 503s."),
             Self::LostAnswer => ("lost-answer", "A write is applied, and its connection closes."),
             Self::ErrorAfterWrite => ("error-after-write", "A write is applied, and gets a 5xx."),
-            Self::WriteTimeout => ("write-timeout", "A write is applied, and gets no answer."),
-            Self::SameKey => ("same-key", "A keyed write loses its answer, or gets a 5xx."),
+            Self::WriteTimeout => ("write-timeout", "A write is applied, and gets no response."),
+            Self::SameKey => ("same-key", "A keyed write loses its response, or gets a 5xx."),
             Self::ClientErrors => ("client-errors", "Three calls get 400, 401 and 403."),
             Self::Deadline => ("deadline", "Every request gets a 503."),
-            Self::Stall => ("stall", "No request gets an answer."),
+            Self::Stall => ("stall", "No request gets a response."),
             Self::Outage => ("outage", "Every request of many calls gets a 503."),
             Self::Replay => ("replay", "A request is sent again, with its key."),
             Self::OtherPayload => ("other-payload", "A key is used again, with another body."),
             Self::Concurrent => ("concurrent", "Many requests with one key are sent at once."),
-            Self::HangUp => ("hang-up", "The caller hangs up before the answer, and retries."),
+            Self::HangUp => ("hang-up", "The caller hangs up before the response, and retries."),
         }
     }
 

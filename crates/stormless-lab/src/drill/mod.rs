@@ -1,47 +1,47 @@
-//! Drills: real faults on real sockets, and a verdict on what came of each.
+//! Drills inject real faults on real sockets, and give a verdict on how each was handled.
 //!
-//! [`client`] tries a command or our own engine against an order service. [`server`] tries a
-//! server's `Idempotency-Key` contract. Both judge only from the wire.
+//! [`client`] tests a command or our own engine against a stand-in order service. [`server`] tests
+//! a server's `Idempotency-Key` contract. Both judge only by what they see on the wire.
 
 mod check;
 pub mod client;
-mod findings;
+mod fault_server;
 mod orders;
 pub mod own;
+mod render;
+mod report;
 pub mod server;
-mod show;
-mod stage;
 
 pub use check::Check;
-pub use findings::{Findings, Overall, Section};
+pub use report::{DrillReport, Overall, Section};
 
-/// Told how many calls are done, and of how many.
+/// A callback that gets the number of finished calls and the total.
 pub type Progress<'a> = &'a dyn Fn(usize, usize);
 
 /// Why a drill has no verdicts.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// What was to be drilled cannot be, as it was given.
+    /// The command, server or configuration cannot be drilled as it was given.
     #[error("{0}")]
-    Unfit(String),
-    /// A real write has no clear answer.
+    Unusable(String),
+    /// A real write got no clear response, so it may have been applied.
     #[error("{0}; the write may have happened")]
     InDoubt(String),
     /// The system has no socket to spare.
     #[error("cannot start the order service: {0}")]
-    Stage(#[from] std::io::Error),
+    Listen(#[from] std::io::Error),
 }
 
 impl Error {
-    fn unfit(problem: impl ToString) -> Self {
-        Self::Unfit(problem.to_string())
+    fn unusable(problem: impl ToString) -> Self {
+        Self::Unusable(problem.to_string())
     }
 }
 
 /// A random UUID.
 fn new_key() -> Result<String, Error> {
     let mut bytes = [0; 16];
-    getrandom::fill(&mut bytes).map_err(Error::unfit)?;
+    getrandom::fill(&mut bytes).map_err(Error::unusable)?;
     (bytes[6], bytes[8]) = (bytes[6] & 0x0f | 0x40, bytes[8] & 0x3f | 0x80);
     let hex = format!("{:032x}", u128::from_be_bytes(bytes));
     Ok([&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-"))

@@ -24,30 +24,31 @@ use stormless_core::{
 use stormless_guard::{Guard, scope::Scope, store::MemoryStore};
 use tower::{Layer, ServiceExt, service_fn};
 
-use super::findings::Effect;
+use super::report::Effect;
 
-/// Answers with the number of writes.
+/// The path that returns the number of writes.
 pub(super) const COUNT_PATH: &str = "/.drill/count";
 const MAX_KEYS: usize = 1000;
 
-/// The contract that the service keeps.
+/// The contract that the stand-in service implements.
 #[derive(Clone, Debug)]
-pub(super) struct Promises {
-    /// Absent where the request's method decides.
+pub(super) struct ServiceContract {
+    /// `None` if the request's method decides.
     pub safety: Option<Safety>,
     pub key_header: HeaderName,
     /// Where the body has the key, in place of that header.
     pub key_pointer: Option<Pointer>,
-    /// The answers to a look-up of a write that was applied, and of one that was not.
+    /// The statuses of a status check for a write that was applied, and of one that was not.
     pub applied: StatusCode,
     pub absent: StatusCode,
-    /// The status that may follow a write. An endpoint may promise that a 503 does not.
+    /// The error status to inject after a write. It must not be one that the endpoint declares as
+    /// `not_applied`.
     pub error_after_write: u16,
     /// How long a write takes.
     pub work_time: Duration,
 }
 
-impl Default for Promises {
+impl Default for ServiceContract {
     fn default() -> Self {
         Self {
             safety: None,
@@ -61,7 +62,7 @@ impl Default for Promises {
     }
 }
 
-impl Promises {
+impl ServiceContract {
     pub fn key(&self, request: &Request<Bytes>) -> Option<HeaderValue> {
         match self.key_pointer.as_ref().map(|pointer| pointer.read(request.body())) {
             None => request.headers().get(&self.key_header).cloned(),
@@ -70,8 +71,12 @@ impl Promises {
         }
     }
 
-    pub fn effect(&self, method: &Method, is_aside: bool) -> Effect {
-        match self.safety.filter(|_| !is_aside).unwrap_or_else(|| Safety::of_method(method)) {
+    pub fn effect(&self, method: &Method, is_status_check: bool) -> Effect {
+        let safety = match self.safety {
+            Some(safety) if !is_status_check => safety,
+            _ => Safety::of_method(method),
+        };
+        match safety {
             Safety::Read => Effect::Reads,
             Safety::Idempotent => Effect::Overwrites,
             _ => Effect::Creates,
@@ -79,47 +84,49 @@ impl Promises {
     }
 }
 
-pub(super) struct Orders {
-    pub promises: Promises,
+pub(super) struct OrderService {
+    pub contract: ServiceContract,
     store: MemoryStore,
     /// The number of writes.
-    ledger: Arc<AtomicUsize>,
+    write_count: Arc<AtomicUsize>,
 }
 
-impl Orders {
-    pub fn new(promises: Promises) -> Self {
-        Self { promises, store: MemoryStore::new(MAX_KEYS), ledger: Arc::default() }
+impl OrderService {
+    pub fn new(contract: ServiceContract) -> Self {
+        Self { contract, store: MemoryStore::new(MAX_KEYS), write_count: Arc::default() }
     }
 
-    /// The answer, and whether this request wrote. An aside `asks_about` a write of that method.
+    /// Returns the response, and whether this request wrote. If the request is a status check,
+    /// `checked_method` is the method of the write that it asks about.
     pub async fn serve(
         &self,
         mut request: Request<Bytes>,
-        asks_about: Option<&Method>,
+        checked_method: Option<&Method>,
     ) -> (Response<Bytes>, bool) {
-        let (is_aside, key_header) = (asks_about.is_some(), &self.promises.key_header);
-        if self.promises.key_pointer.is_some() {
-            match self.promises.key(&request) {
+        let (is_status_check, key_header) = (checked_method.is_some(), &self.contract.key_header);
+        if self.contract.key_pointer.is_some() {
+            match self.contract.key(&request) {
                 Some(key) => request.headers_mut().insert(key_header, key),
                 None => request.headers_mut().remove(key_header),
             };
         }
-        let effect = self.promises.effect(request.method(), is_aside);
-        let Promises { work_time, applied, absent, .. } = self.promises;
+        let effect = self.contract.effect(request.method(), is_status_check);
+        let ServiceContract { work_time, applied, absent, .. } = self.contract;
         let wrote = Arc::new(AtomicBool::new(false));
-        let state = (self.ledger.clone(), wrote.clone());
+        let state = (self.write_count.clone(), wrote.clone());
         let service = service_fn(move |request: Request<_>| {
-            let ((ledger, wrote), is_count) = (state.clone(), request.uri().path() == COUNT_PATH);
+            let ((write_count, wrote), is_count) =
+                (state.clone(), request.uri().path() == COUNT_PATH);
             async move {
-                let count = ledger.load(SeqCst);
+                let count = write_count.load(SeqCst);
                 let (status, body) = match effect {
                     Effect::Reads if is_count => (StatusCode::OK, count.to_string()),
-                    Effect::Reads if is_aside => {
+                    Effect::Reads if is_status_check => {
                         (if count > 0 { applied } else { absent }, "{}".into())
                     }
                     Effect::Reads => (StatusCode::OK, format!("{{\"orders\":{count}}}")),
                     Effect::Overwrites | Effect::Creates => {
-                        let id = ledger.fetch_add(1, SeqCst) + 1;
+                        let id = write_count.fetch_add(1, SeqCst) + 1;
                         wrote.store(true, SeqCst);
                         tokio::time::sleep(work_time).await;
                         (StatusCode::CREATED, format!("{{\"id\":{id}}}"))
@@ -128,8 +135,12 @@ impl Orders {
                 Ok::<_, Infallible>(json(status, body).map(Full::new))
             }
         });
-        // The guard speaks only of a write whose method and key header it covers.
-        let covered = asks_about.or((effect != Effect::Reads).then(|| request.method()));
+        // The guard answers a status check only for a method and a key header that it covers.
+        let covered = if checked_method.is_none() && effect != Effect::Reads {
+            Some(request.method())
+        } else {
+            checked_method
+        };
         let guard = Guard::builder(self.store.clone(), |_: &Parts| Some(Scope::anonymous()))
             .methods(covered.cloned())
             .key_header(key_header.clone())

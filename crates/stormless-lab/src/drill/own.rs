@@ -15,103 +15,110 @@ use stormless_core::{
 use stormless_report::printable;
 
 use super::{
-    Check, Error, Findings, Progress, Section, client,
+    Check, DrillReport, Error, Progress, Section, client,
     client::{Caller, Subject},
-    orders::{COUNT_PATH, Promises},
+    fault_server::{FaultServer, Scenario},
+    orders::{COUNT_PATH, ServiceContract},
     server,
     server::Target,
-    stage::{Scene, Stage},
 };
 
-/// The longest deadlines, unless the user gives one. A stall takes all of it.
+/// The longest deadlines, unless the user gives one. They are short because the stall check waits
+/// out the whole deadline.
 const BUILT_IN_DEADLINE: Duration = Duration::from_secs(3);
 const CONFIGURED_DEADLINE: Duration = Duration::from_secs(10);
 const SAMPLE: &str = "drill-17";
 const ORDER: &[u8] = br#"{"sku":"A1"}"#;
 
 /// Drills each endpoint of `config` against a stand-in. With no upstream there, it drills built-in
-/// ones, and the guard. Deadlines over `longest` are cut to it.
+/// ones, and the guard. Deadlines over `max_deadline` are cut to it.
 ///
 /// # Errors
 ///
 /// If the configuration is not valid, or the system has no socket to spare.
 pub async fn drill(
     config: Config,
-    longest: Option<Duration>,
+    max_deadline: Option<Duration>,
     checks: &[Check],
     progress: Progress<'_>,
-) -> Result<Findings, Error> {
+) -> Result<DrillReport, Error> {
     if config.upstreams().is_empty() {
-        return built_in(config, longest.unwrap_or(BUILT_IN_DEADLINE), checks, progress).await;
+        return built_in(config, max_deadline.unwrap_or(BUILT_IN_DEADLINE), checks, progress).await;
     }
-    let cast = Cast::new(config, longest.unwrap_or(CONFIGURED_DEADLINE), checks)?;
+    let builder = SubjectBuilder::new(config, max_deadline.unwrap_or(CONFIGURED_DEADLINE), checks)?;
     let mut notes = vec![
-        "Nothing was sent to the real upstreams. The stand-ins keep each endpoint's contract; `stormless drill --server` tries whether a real server keeps its keys.".to_owned(),
+        "Nothing was sent to the real upstreams. Local stand-ins implemented each endpoint's contract; `stormless drill --server` tests whether a real server honours keys.".to_owned(),
     ];
-    let (mut subjects, mut is_cut) = (Vec::new(), false);
-    for (site, upstream) in cast.routes.upstreams().iter().zip(cast.config.upstreams()) {
-        let mut operations: Vec<_> = upstream.operations().collect();
+    let (mut subjects, mut is_shortened) = (Vec::new(), false);
+    for (upstream, configured) in builder.routes.upstreams().iter().zip(builder.config.upstreams())
+    {
+        let mut operations: Vec<_> = configured.operations().collect();
         if operations.is_empty() {
             operations = vec![(&Method::GET, "/{*unlisted}"), (&Method::POST, "/{*unlisted}")];
         }
         for (method, template) in operations {
             let path = sample_path(template);
-            is_cut |= site.route(method, &path).contract.policy.deadline > cast.longest;
-            let name = format!("{}: {method} {template}", site.name);
-            let mut subject = cast.subject(site, method, &path).map_err(|error| {
-                Error::Unfit(format!("cannot drill {}: {error}", printable(&name)))
+            is_shortened |=
+                upstream.route(method, &path).contract.policy.deadline > builder.max_deadline;
+            let name = format!("{}: {method} {template}", upstream.name);
+            let mut subject = builder.subject(upstream, method, &path).map_err(|error| {
+                Error::Unusable(format!("cannot drill {}: {error}", printable(&name)))
             })?;
-            let safety = subject.promises.safety.map_or("", Safety::as_str);
+            let safety = subject.contract.safety.map_or("", Safety::as_str);
             subject.name = format!("{name}, safety {safety}");
             subjects.push(subject);
         }
     }
-    if is_cut {
+    if is_shortened {
         notes.push(format!(
             "Longer deadlines were cut to {:?}, to save time; see --deadline.",
-            cast.longest
+            builder.max_deadline
         ));
     }
     subjects.retain(|subject| !subject.checks.is_empty());
-    Ok(Findings::new(client::run(subjects, progress).await?, notes))
+    Ok(DrillReport::new(client::run(subjects, progress).await?, notes))
 }
 
 async fn built_in(
     config: Config,
-    longest: Duration,
+    max_deadline: Duration,
     checks: &[Check],
     progress: Progress<'_>,
-) -> Result<Findings, Error> {
+) -> Result<DrillReport, Error> {
     // An attempt that takes the whole deadline would leave no retry to show.
     let keyed = Endpoint::new(Method::POST, "/orders")
         .safety(Safety::Key)
-        .policy(Policy::new().attempt_timeout(longest / 3));
+        .policy(Policy::new().attempt_timeout(max_deadline / 3));
     let orders = Upstream::new("orders", "http://orders.invalid").endpoint(keyed);
-    let cast = Cast::new(config.upstream(orders), longest, checks)?;
-    let site = cast.routes.upstream_named("orders");
+    let builder = SubjectBuilder::new(config.upstream(orders), max_deadline, checks)?;
+    let upstream = builder.routes.upstream_named("orders");
     let mut subjects = Vec::new();
     for (name, method, path) in [
         ("The engine: a read", Method::GET, "/orders"),
         ("The engine: a POST with no key", Method::POST, "/refunds"),
         ("The engine: a POST with a key, to the guard", Method::POST, "/orders"),
     ] {
-        let mut subject = Subject { name: name.into(), ..cast.subject(site, &method, path)? };
+        let mut subject =
+            Subject { name: name.into(), ..builder.subject(upstream, &method, path)? };
         subject.checks.retain(|check| check.needs_write() != method.is_safe());
-        subjects.extend((!subject.checks.is_empty()).then_some(subject));
+        if !subject.checks.is_empty() {
+            subjects.push(subject);
+        }
     }
     let (sections, guard) = tokio::try_join!(client::run(subjects, progress), guard(checks))?;
-    Ok(Findings::new(sections.into_iter().chain(guard).collect(), Vec::new()))
+    Ok(DrillReport::new(sections.into_iter().chain(guard).collect(), Vec::new()))
 }
 
 async fn guard(checks: &[Check]) -> Result<Option<Section>, Error> {
     if !Check::SERVER.iter().any(|check| checks.contains(check)) {
         return Ok(None);
     }
-    // Long enough for twins to meet, and for a caller to hang up.
-    let promises = Promises { work_time: Duration::from_millis(100), ..Promises::default() };
-    let stage = Stage::open(Scene::Healthy, promises).await?;
+    // A write takes long enough for concurrent requests to overlap, and for a caller to hang up.
+    let contract =
+        ServiceContract { work_time: Duration::from_millis(100), ..ServiceContract::default() };
+    let fault_server = FaultServer::open(Scenario::Healthy, contract).await?;
     let target = Target {
-        origin: format!("http://{}", stage.addr).parse().map_err(Error::unfit)?,
+        origin: format!("http://{}", fault_server.addr).parse().map_err(Error::unusable)?,
         network: Network::default(),
         method: Method::POST,
         path: http::Uri::from_static("/orders"),
@@ -128,53 +135,53 @@ async fn guard(checks: &[Check]) -> Result<Option<Section>, Error> {
 }
 
 /// Makes a configuration's endpoints into subjects.
-struct Cast<'a> {
+struct SubjectBuilder<'a> {
     config: Arc<Config>,
     routes: Routes,
-    longest: Duration,
+    max_deadline: Duration,
     checks: &'a [Check],
 }
 
-impl<'a> Cast<'a> {
-    fn new(config: Config, longest: Duration, checks: &'a [Check]) -> Result<Self, Error> {
-        let routes = Routes::new(&config).map_err(Error::unfit)?;
-        Ok(Self { config: Arc::new(config), routes, longest, checks })
+impl<'a> SubjectBuilder<'a> {
+    fn new(config: Config, max_deadline: Duration, checks: &'a [Check]) -> Result<Self, Error> {
+        let routes = Routes::new(&config).map_err(Error::unusable)?;
+        Ok(Self { config: Arc::new(config), routes, max_deadline, checks })
     }
 
     fn subject(
         &self,
-        site: &ResolvedUpstream,
+        upstream: &ResolvedUpstream,
         method: &Method,
         path: &str,
     ) -> Result<Subject, Error> {
-        let route = site.route(method, path);
+        let route = upstream.route(method, path);
         let applies = |check: &Check| match check {
             Check::SameKey => route.safety == Safety::Key,
             check => !check.needs_write() || route.safety.is_write(),
         };
         let checks = Check::CLIENT.into_iter().filter(applies);
-        let deadline = route.contract.policy.deadline.min(self.longest);
-        let base = site.url.as_ref().map_or("", BaseUrl::path);
+        let deadline = route.contract.policy.deadline.min(self.max_deadline);
+        let base = upstream.url.as_ref().map_or("", BaseUrl::path);
         let endpoint = client::Endpoint {
             config: self.config.clone(),
-            upstream: site.name.to_string(),
+            upstream: upstream.name.to_string(),
             method: method.clone(),
-            path: format!("{base}{path}").parse().map_err(Error::unfit)?,
+            path: format!("{base}{path}").parse().map_err(Error::unusable)?,
             body: sample_body(&route),
             deadline,
-            shared: Engine::new(Config::clone(&self.config)).map_err(Error::unfit)?,
+            shared: Engine::new(Config::clone(&self.config)).map_err(Error::unusable)?,
         };
         Ok(Subject {
             name: String::new(),
             deadline,
-            promises: promises(&route),
+            contract: service_contract(&route),
             checks: checks.filter(|check| self.checks.contains(check)).collect(),
             caller: Caller::Engine(Box::new(endpoint)),
         })
     }
 }
 
-fn promises(route: &Route<'_>) -> Promises {
+fn service_contract(route: &Route<'_>) -> ServiceContract {
     let may_follow_write = |status: &u16| {
         StatusCode::from_u16(*status).is_ok_and(|status| !route.not_applied.contains(status))
     };
@@ -182,7 +189,7 @@ fn promises(route: &Route<'_>) -> Promises {
         .status_check
         .map_or([None; 2], StatusCheck::sample_statuses)
         .map(|status| StatusCode::from_u16(status?).ok());
-    Promises {
+    ServiceContract {
         safety: Some(route.safety),
         key_pointer: route.contract.key.pointer().cloned(),
         applied: applied.unwrap_or(StatusCode::OK),
@@ -193,7 +200,7 @@ fn promises(route: &Route<'_>) -> Promises {
             .chain(500..600)
             .find(may_follow_write)
             .unwrap_or(503),
-        ..Promises::default()
+        ..ServiceContract::default()
     }
 }
 
@@ -201,7 +208,7 @@ fn promises(route: &Route<'_>) -> Promises {
 fn sample_body(route: &Route<'_>) -> Bytes {
     let start = if route.safety.is_write() { b"{}".to_vec() } else { Vec::new() };
     let template = route.status_check.and_then(|check| check.template().ok());
-    // The engine fills the key's own place.
+    // Leave out the key's own field, which the engine fills in.
     let pointers = template
         .into_iter()
         .flat_map(Template::pointers)

@@ -1,24 +1,24 @@
-//! The findings for programs. These fields are public, and are kept.
+//! The report as JSON. Its fields are a public interface.
 
 use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::{Findings, findings::Row, model::Arrivals, tally::healthy_second};
+use super::{SimulationReport, model::Arrivals, report::PolicyStats, stats::healthy_second};
 
 fn millis(time: Duration) -> f64 {
     time.as_micros() as f64 / 1000.0
 }
 
-/// Without the noise in a mean's last digits.
+/// Rounds away the floating-point noise in a mean's last digits.
 fn rounded(value: f64) -> f64 {
     (value * 1e6).round() / 1e6
 }
 
-impl Findings {
+impl SimulationReport {
     /// The parameters and all the figures. What does not apply to the scenario is null.
     pub fn to_json(&self) -> Value {
-        let (model, limits) = (&self.model, &self.subject.limits);
+        let (model, policy) = (&self.model, &self.subject.policy);
         let (rate, duration, clients) = match model.arrivals {
             Arrivals::Steady { rate, duration } => (Some(rate), Some(millis(duration)), None),
             Arrivals::Burst { clients } => (None, None, Some(clients)),
@@ -50,19 +50,19 @@ impl Findings {
             })),
             "policy": {
                 "safety": self.subject.safety.as_str(),
-                "deadline_ms": millis(limits.deadline),
-                "attempt_timeout_ms": limits.attempt_timeout.map(millis),
-                "max_attempts": limits.max_attempts,
-                "base_ms": millis(limits.backoff.base),
-                "cap_ms": millis(limits.backoff.cap),
-                "jitter": limits.backoff.jitter.as_str(),
+                "deadline_ms": millis(policy.deadline),
+                "attempt_timeout_ms": policy.attempt_timeout.map(millis),
+                "max_attempts": policy.max_attempts,
+                "base_ms": millis(policy.backoff.base),
+                "cap_ms": millis(policy.backoff.cap),
+                "jitter": policy.backoff.jitter.as_str(),
                 "budget_tokens": self.budget_tokens(),
             },
             "results": self.rows.iter().map(|row| self.row_json(row)).collect::<Value>(),
         })
     }
 
-    fn row_json(&self, row: &Row) -> Value {
+    fn row_json(&self, row: &PolicyStats) -> Value {
         let step = self.model.arrivals.step();
         let is_burst = matches!(self.model.arrivals, Arrivals::Burst { .. });
         let [p50, p90, p99] = row.latency.map(millis);
@@ -76,15 +76,15 @@ impl Findings {
             "peak_retries": rounded(row.peak_retries / step.as_secs_f64()),
             "recovery_ms": row.recovery.map(millis),
             "recovered_runs": self.model.fault.as_ref().map(|_| row.recovered_runs()),
-            "done_ms": is_burst.then(|| millis(row.last_ending)),
+            "done_ms": if is_burst { Some(millis(row.last_ending)) } else { None },
             "latency_ms": { "p50": p50, "p90": p90, "p99": p99 },
             "duplicates": rounded(row.duplicates),
             "unknowns": rounded(row.unknowns),
             "stops": row.stops.iter().map(|(stop, calls)| (*stop, rounded(*calls))).collect::<Value>(),
             "first_run": {
                 "step_ms": millis(step),
-                "requests": row.story.load,
-                "successes": row.story.goodput,
+                "requests": row.series.load,
+                "successes": row.series.goodput,
             },
         })
     }

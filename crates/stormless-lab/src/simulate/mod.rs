@@ -3,16 +3,16 @@
 //! Every simulated call is a [`Call`](stormless_core::call::Call), and every client process has a
 //! real [`UpstreamState`](stormless_core::control::UpstreamState). Only the clock and the server are models.
 
-mod agenda;
-mod contender;
-mod findings;
+mod events;
 mod json;
+mod middle_layer;
 mod model;
-mod relay;
+mod policies;
+mod render;
+mod report;
 mod scenario;
 mod server;
-mod show;
-mod tally;
+mod stats;
 #[cfg(test)]
 mod tests;
 mod world;
@@ -25,25 +25,26 @@ use std::{
 
 use stormless_core::Safety;
 
-use self::{contender::Contender, findings::Row, model::Model, tally::Run};
+use self::{model::Model, policies::ComparedPolicy, report::PolicyStats, stats::RunStats};
 pub use self::{
-    contender::Subject, findings::Findings, model::Options, scenario::Scenario, tally::recovery,
+    model::Options, policies::CallSettings, report::SimulationReport, scenario::Scenario,
+    stats::recovery,
 };
 
 /// Parameters that cannot be simulated. The message names the flag to change.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct Impossible(String);
+pub struct InvalidSimulation(String);
 
 /// A scenario, and the policies to compare in it.
 #[derive(Debug)]
-pub struct Study {
+pub struct Simulation {
     model: Model,
-    subject: Subject,
-    contenders: Vec<Contender>,
+    subject: CallSettings,
+    policies: Vec<ComparedPolicy>,
 }
 
-impl Study {
+impl Simulation {
     /// Checks `options`, and fills in what they leave to the scenario.
     ///
     /// # Errors
@@ -52,38 +53,41 @@ impl Study {
     pub fn new(
         scenario: Scenario,
         options: &Options,
-        subject: Subject,
-    ) -> Result<Self, Impossible> {
-        if subject.safety == Safety::StatusCheck && subject.checking.is_none() {
-            return Err(Impossible(
+        subject: CallSettings,
+    ) -> Result<Self, InvalidSimulation> {
+        if subject.safety == Safety::StatusCheck && subject.check_kind.is_none() {
+            return Err(InvalidSimulation(
                 "safety status-check needs an --endpoint that has a status_check".into(),
             ));
         }
-        let model = Model::new(scenario, options, &subject.limits)?;
-        Ok(Self { model, contenders: Contender::field(scenario, &subject), subject })
+        let model = Model::new(scenario, options, &subject.policy)?;
+        Ok(Self { model, policies: ComparedPolicy::all_for(scenario, &subject), subject })
     }
 
     /// About how many calls it will simulate.
     pub fn calls(&self) -> u64 {
-        self.model.arrivals.calls() * u64::from(self.model.runs) * self.contenders.len() as u64
+        self.model.arrivals.calls() * u64::from(self.model.runs) * self.policies.len() as u64
     }
 
-    /// Runs each policy on each seed, on all cores. `progress` hears of each batch of calls.
+    /// Runs each policy on each seed, on all cores. `progress` is called with the size of each finished batch of calls.
     ///
     /// # Errors
     ///
     /// If a run outgrows the bounds on its memory or its length.
-    pub fn run(self, progress: &(dyn Fn(u64) + Sync)) -> Result<Findings, Impossible> {
+    pub fn run(
+        self,
+        progress: &(dyn Fn(u64) + Sync),
+    ) -> Result<SimulationReport, InvalidSimulation> {
         let runs = self.model.runs as usize;
-        let jobs = self.contenders.len() * runs;
+        let jobs = self.policies.len() * runs;
         let (next, has_failed) = (AtomicUsize::new(0), AtomicBool::new(false));
         // Jobs are taken in order and always finished, so the first error is the same each time.
         let work = || {
             let mut done = Vec::new();
             while !has_failed.load(Relaxed) {
                 let job = next.fetch_add(1, Relaxed);
-                let Some(contender) = self.contenders.get(job / runs) else { break };
-                let run = world::run(&self.model, contender, (job % runs) as u64, progress);
+                let Some(policy) = self.policies.get(job / runs) else { break };
+                let run = world::run(&self.model, policy, (job % runs) as u64, progress);
                 has_failed.fetch_or(run.is_err(), Relaxed);
                 done.push((job, run));
             }
@@ -101,9 +105,9 @@ impl Study {
             done
         });
         done.sort_by_key(|(job, _)| *job);
-        let done = done.into_iter().map(|(_, run)| run).collect::<Result<Vec<Run>, _>>()?;
-        let rows = self.contenders.iter().zip(done.chunks(runs));
-        let rows = rows.map(|(contender, runs)| Row::new(contender.kind, runs)).collect();
-        Ok(Findings { model: self.model, subject: self.subject, rows })
+        let done = done.into_iter().map(|(_, run)| run).collect::<Result<Vec<RunStats>, _>>()?;
+        let rows = self.policies.iter().zip(done.chunks(runs));
+        let rows = rows.map(|(policy, runs)| PolicyStats::new(policy.kind, runs)).collect();
+        Ok(SimulationReport { model: self.model, subject: self.subject, rows })
     }
 }

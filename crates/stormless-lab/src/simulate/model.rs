@@ -8,13 +8,13 @@ use std::{
 use stormless_core::config::policy::ResolvedPolicy;
 use stormless_report::{duration, thousands};
 
-use super::{Impossible, Scenario};
+use super::{InvalidSimulation, Scenario};
 
 const SECOND: Duration = Duration::from_secs(1);
 const DAY: Duration = Duration::from_secs(86_400);
-/// The calm before an outage or a stall.
+/// The time before an outage or a stall starts.
 const WARM_UP: Duration = Duration::from_secs(10);
-/// The calls in one run, whose latencies are all kept.
+/// The most calls in one run. Every call's latency is kept in memory.
 const MAX_CALLS: u64 = 20_000_000;
 /// A run with more calls has little noise, and is not repeated unless that is asked for.
 const LARGE_RUN: u64 = 100_000;
@@ -44,11 +44,11 @@ pub struct Options {
 pub(super) struct Model {
     pub scenario: Scenario,
     pub arrivals: Arrivals,
-    /// In each layer.
+    /// The number of client processes in each layer.
     pub processes: u32,
     pub layers: u32,
     pub latency: Duration,
-    /// There is none in `contention`, whose row has no limits.
+    /// The server's limits. `contention` has none: it models one database row.
     pub service: Option<Service>,
     /// When the outage or the stall is.
     pub fault: Option<Range<Duration>>,
@@ -58,7 +58,7 @@ pub(super) struct Model {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Arrivals {
-    /// A Poisson process, whatever becomes of earlier calls.
+    /// Calls arrive as a Poisson process, whether or not earlier calls have finished.
     Steady { rate: f64, duration: Duration },
     /// All at the start.
     Burst { clients: u32 },
@@ -96,14 +96,18 @@ impl Model {
     pub fn new(
         scenario: Scenario,
         options: &Options,
-        limits: &ResolvedPolicy,
-    ) -> Result<Self, Impossible> {
+        policy: &ResolvedPolicy,
+    ) -> Result<Self, InvalidSimulation> {
         use Scenario::*;
 
         options.check_flags(scenario)?;
         options.check_ranges()?;
-        let fault = matches!(scenario, Outage | Overload | Layers)
-            .then(|| WARM_UP..WARM_UP + options.fault_for.unwrap_or(10 * SECOND));
+        let fault = match scenario {
+            Outage | Overload | Layers => {
+                Some(WARM_UP..WARM_UP + options.fault_for.unwrap_or(10 * SECOND))
+            }
+            Herd | Flaky | Contention => None,
+        };
         let steady = |rate, seconds_after: u32| Arrivals::Steady {
             rate: options.rate.unwrap_or(rate),
             duration: options.duration.unwrap_or_else(|| {
@@ -118,14 +122,22 @@ impl Model {
             Flaky => steady(200.0, 60),
             Overload => steady(280.0, 280),
         };
-        let service = (scenario != Contention).then(|| Service {
-            capacity: options.capacity.unwrap_or(300.0),
-            queue: options.queue.or((scenario == Herd).then_some(100)),
-            rate_limit: options.rate_limit,
-            retry_after: options.retry_after.unwrap_or(SECOND),
-            drops_expired: options.drop_expired,
-            failure_rate: options.failure_rate.unwrap_or(if scenario == Flaky { 0.2 } else { 0.0 }),
-        });
+        let service = if scenario == Contention {
+            None
+        } else {
+            Some(Service {
+                capacity: options.capacity.unwrap_or(300.0),
+                queue: options.queue.or(if scenario == Herd { Some(100) } else { None }),
+                rate_limit: options.rate_limit,
+                retry_after: options.retry_after.unwrap_or(SECOND),
+                drops_expired: options.drop_expired,
+                failure_rate: options.failure_rate.unwrap_or(if scenario == Flaky {
+                    0.2
+                } else {
+                    0.0
+                }),
+            })
+        };
         let model = Self {
             scenario,
             arrivals,
@@ -144,7 +156,7 @@ impl Model {
                 _ => 20,
             }),
         };
-        model.check(limits).map_err(Impossible)?;
+        model.check(policy).map_err(InvalidSimulation)?;
         Ok(model)
     }
 
@@ -155,8 +167,8 @@ impl Model {
         Some(rate.min(service.capacity).min(service.rate_limit.unwrap_or(rate)))
     }
 
-    fn check(&self, limits: &ResolvedPolicy) -> Result<(), String> {
-        let allowed = limits.attempt_timeout.unwrap_or(limits.deadline).min(limits.deadline);
+    fn check(&self, policy: &ResolvedPolicy) -> Result<(), String> {
+        let allowed = policy.attempt_timeout.unwrap_or(policy.deadline).min(policy.deadline);
         // A round of `contention` is four messages.
         let needed = self.latency * if self.service.is_some() { 1 } else { 4 };
         if needed >= allowed {
@@ -201,8 +213,9 @@ impl Model {
 }
 
 impl Options {
-    /// A flag that changed nothing would pass for one that made no difference.
-    fn check_flags(&self, scenario: Scenario) -> Result<(), Impossible> {
+    /// Rejects a flag that the scenario does not use. If it were ignored, the user would conclude
+    /// that the setting makes no difference.
+    fn check_flags(&self, scenario: Scenario) -> Result<(), InvalidSimulation> {
         use Scenario::*;
 
         let steady: &[_] = &[Outage, Flaky, Overload, Layers];
@@ -220,32 +233,32 @@ impl Options {
             ("--failure-rate", self.failure_rate.is_some(), queued),
             ("--fault-for", self.fault_for.is_some(), &[Outage, Overload, Layers]),
         ];
-        for (flag, is_given, homes) in flags {
-            if is_given && !homes.contains(&scenario) {
-                let homes: Vec<_> = homes.iter().map(|home| home.as_str()).collect();
-                return Err(Impossible(format!(
+        for (flag, is_given, scenarios) in flags {
+            if is_given && !scenarios.contains(&scenario) {
+                let scenarios: Vec<_> = scenarios.iter().map(|other| other.as_str()).collect();
+                return Err(InvalidSimulation(format!(
                     "{flag} does not apply to {scenario}; it is for --scenario {}",
-                    homes.join(", ")
+                    scenarios.join(", ")
                 )));
             }
         }
         let refuses = scenario == Herd || self.queue.is_some() || self.rate_limit.is_some();
         if self.retry_after.is_some() && !refuses {
-            return Err(Impossible("--retry-after needs --queue or --rate-limit".into()));
+            return Err(InvalidSimulation("--retry-after needs --queue or --rate-limit".into()));
         }
         Ok(())
     }
 
-    fn check_ranges(&self) -> Result<(), Impossible> {
+    fn check_ranges(&self) -> Result<(), InvalidSimulation> {
         fn within<T: PartialOrd>(
             flag: &str,
             value: Option<T>,
             range: RangeInclusive<T>,
-            words: &str,
-        ) -> Result<(), Impossible> {
+            range_text: &str,
+        ) -> Result<(), InvalidSimulation> {
             match value {
                 Some(value) if !range.contains(&value) => {
-                    Err(Impossible(format!("{flag} must be from {words}")))
+                    Err(InvalidSimulation(format!("{flag} must be from {range_text}")))
                 }
                 _ => Ok(()),
             }

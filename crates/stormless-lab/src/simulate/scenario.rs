@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr, time::Duration};
 
 use stormless_core::Policy;
 
-use super::Impossible;
+use super::InvalidSimulation;
 
 /// What goes wrong.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,11 +60,11 @@ impl fmt::Display for Scenario {
 }
 
 impl FromStr for Scenario {
-    type Err = Impossible;
+    type Err = InvalidSimulation;
 
-    fn from_str(text: &str) -> Result<Self, Impossible> {
+    fn from_str(text: &str) -> Result<Self, InvalidSimulation> {
         Self::ALL.into_iter().find(|scenario| scenario.as_str() == text).ok_or_else(|| {
-            Impossible(format!("expected one of {}", Self::ALL.map(Self::as_str).join(", ")))
+            InvalidSimulation(format!("expected one of {}", Self::ALL.map(Self::as_str).join(", ")))
         })
     }
 }

@@ -1,7 +1,7 @@
 //! The server: one first-in-first-out queue, served at a fixed pace.
 //!
-//! Nothing that arrives later can change a request's fate, so that is worked out on arrival, and
-//! the server needs no events of its own.
+//! A later arrival cannot change what happens to a request. So that is computed when the request
+//! arrives, and the server needs no events of its own.
 
 use std::{cmp::Reverse, collections::BinaryHeap, ops::Range};
 
@@ -11,7 +11,7 @@ use stormless_core::{Fault, Signal};
 
 use super::{
     Scenario,
-    agenda::{Time, nanos},
+    events::{Time, nanos},
     model::{Model, Service},
 };
 
@@ -21,18 +21,18 @@ pub(super) const TIMEOUT: Signal = Signal::from_fault(Fault::Timeout);
 
 /// What becomes of one request.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Fate {
-    /// It is turned away unrun, and its caller hears so at this time.
+pub(super) enum Handling {
+    /// It is refused without being run. Its caller gets the refusal at this time.
     Refused(Time, Signal),
-    /// It runs, whether or not its caller is still there at this time.
+    /// It runs and finishes at this time, even if its caller has timed out by then.
     Run(Time, Signal),
-    /// It leaves the queue with its caller.
+    /// It is dropped from the queue when its caller times out.
     Dropped,
 }
 
-impl Fate {
+impl Handling {
     /// When it ends, and how, for a caller who waits `until`.
-    pub fn heard_by(self, until: Time) -> (Time, Signal) {
+    pub fn observed_by(self, until: Time) -> (Time, Signal) {
         match self {
             Self::Refused(time, signal) | Self::Run(time, signal) if time < until => (time, signal),
             _ => (until, TIMEOUT),
@@ -53,7 +53,7 @@ pub(super) struct Server {
     waiting: BinaryHeap<Reverse<Time>>,
 }
 
-fn gap(rate: f64) -> Time {
+fn interval(rate: f64) -> Time {
     (SECOND as f64 / rate).round() as Time
 }
 
@@ -67,53 +67,56 @@ impl Server {
     }
 
     /// Takes a request at `now`, whose caller will wait `until`.
-    pub fn take(&mut self, now: Time, until: Time, rng: &mut Rng) -> Fate {
+    pub fn handle(&mut self, now: Time, until: Time, rng: &mut Rng) -> Handling {
         let Service { capacity, retry_after, drops_expired, failure_rate, .. } = self.service;
         let (soon, unavailable) =
             (now + self.latency, Signal::from_status(StatusCode::SERVICE_UNAVAILABLE));
-        let luck = rng.f64();
-        if self.outage.contains(&now) || luck < failure_rate / 2.0 {
-            return Fate::Refused(soon, unavailable);
+        let draw = rng.f64();
+        if self.outage.contains(&now) || draw < failure_rate / 2.0 {
+            return Handling::Refused(soon, unavailable);
         }
         if !self.is_within_rate_limit(now) {
             let throttled = Signal::from_status(StatusCode::TOO_MANY_REQUESTS);
-            return Fate::Refused(soon, throttled.retry_after(retry_after));
+            return Handling::Refused(soon, throttled.retry_after(retry_after));
         }
-        let start = Some(self.free_at.max(now))
-            .filter(|start| !self.stall.contains(start))
-            .unwrap_or(self.stall.end);
+        let mut start = self.free_at.max(now);
+        if self.stall.contains(&start) {
+            start = self.stall.end;
+        }
         let expires = drops_expired && start >= until;
         if start > now && !self.enqueue(now, if expires { until } else { start }) {
-            return Fate::Refused(soon, unavailable.retry_after(retry_after));
+            return Handling::Refused(soon, unavailable.retry_after(retry_after));
         }
         if expires {
-            return Fate::Dropped;
+            return Handling::Dropped;
         }
-        self.free_at = start.saturating_add(gap(capacity));
-        let signal = if luck < failure_rate {
+        self.free_at = start.saturating_add(interval(capacity));
+        let signal = if draw < failure_rate {
             Signal::from_fault(Fault::ConnectionLost)
         } else {
             Signal::from_status(StatusCode::OK)
         };
-        Fate::Run(start.saturating_add(self.latency), signal)
+        Handling::Run(start.saturating_add(self.latency), signal)
     }
 
     fn is_within_rate_limit(&mut self, now: Time) -> bool {
-        let Some(gap) = self.service.rate_limit.map(gap) else { return true };
-        let is_within = self.full_at <= now + SECOND.saturating_sub(gap);
+        let Some(interval) = self.service.rate_limit.map(interval) else { return true };
+        let is_within = self.full_at <= now + SECOND.saturating_sub(interval);
         if is_within {
-            self.full_at = self.full_at.max(now) + gap;
+            self.full_at = self.full_at.max(now) + interval;
         }
         is_within
     }
 
     fn enqueue(&mut self, now: Time, leaves: Time) -> bool {
-        let Some(room) = self.service.queue else { return true };
+        let Some(max_queued) = self.service.queue else { return true };
         while self.waiting.peek().is_some_and(|Reverse(left)| *left <= now) {
             self.waiting.pop();
         }
-        let has_room = self.waiting.len() < room as usize;
-        self.waiting.extend(has_room.then_some(Reverse(leaves)));
+        let has_room = self.waiting.len() < max_queued as usize;
+        if has_room {
+            self.waiting.push(Reverse(leaves));
+        }
         has_room
     }
 }
@@ -128,27 +131,27 @@ mod tests {
     const MS: Time = SECOND / 1000;
 
     /// The fates of requests that arrive at `times`, in ms, and wait a second. Ten start a second.
-    fn fates(scenario: Scenario, options: Options, times: &[Time]) -> String {
+    fn handlings(scenario: Scenario, options: Options, times: &[Time]) -> String {
         let options = Options { rate: Some(1.0), capacity: Some(10.0), ..options };
         let model = Model::new(scenario, &options, &ResolvedPolicy::default()).unwrap();
         let (mut server, mut rng) =
             (Server::new(&model, model.service.unwrap()), Rng::with_seed(1));
-        let fate = |time: &Time| match server.take(time * MS, time * MS + SECOND, &mut rng) {
-            Fate::Refused(_, signal) if signal.hint().is_some() => {
+        let handling = |time: &Time| match server.handle(time * MS, time * MS + SECOND, &mut rng) {
+            Handling::Refused(_, signal) if signal.hint().is_some() => {
                 format!("{}+hint", signal.label())
             }
-            Fate::Refused(_, signal) => signal.label().to_owned(),
-            Fate::Run(end, _) => (end / MS).to_string(),
-            Fate::Dropped => "dropped".to_owned(),
+            Handling::Refused(_, signal) => signal.label().to_owned(),
+            Handling::Run(end, _) => (end / MS).to_string(),
+            Handling::Dropped => "dropped".to_owned(),
         };
-        times.iter().map(fate).collect::<Vec<_>>().join(" ")
+        times.iter().map(handling).collect::<Vec<_>>().join(" ")
     }
 
     #[test]
     fn a_full_queue_refuses_until_there_is_room() {
         let options = Options { queue: Some(2), ..Options::default() };
         assert_eq!(
-            fates(Scenario::Outage, options, &[0, 0, 0, 0, 100, 100]),
+            handlings(Scenario::Outage, options, &[0, 0, 0, 0, 100, 100]),
             "10 110 210 503+hint 310 503+hint"
         );
     }
@@ -157,7 +160,7 @@ mod tests {
     fn the_rate_limit_allows_a_seconds_worth_at_once() {
         let options = Options { rate_limit: Some(2.0), ..Options::default() };
         assert_eq!(
-            fates(Scenario::Outage, options, &[0, 0, 0, 499, 500, 500]),
+            handlings(Scenario::Outage, options, &[0, 0, 0, 499, 500, 500]),
             "10 110 429+hint 429+hint 510 429+hint"
         );
     }
@@ -165,9 +168,9 @@ mod tests {
     #[test]
     fn an_outage_refuses_and_a_stall_queues() {
         let times = [9999, 10_000, 19_500, 20_000];
-        assert_eq!(fates(Scenario::Outage, Options::default(), &times), "10009 503 503 20010");
+        assert_eq!(handlings(Scenario::Outage, Options::default(), &times), "10009 503 503 20010");
         assert_eq!(
-            fates(Scenario::Overload, Options::default(), &times),
+            handlings(Scenario::Overload, Options::default(), &times),
             "10009 20010 20110 20210"
         );
     }
@@ -176,7 +179,7 @@ mod tests {
     fn dropped_work_takes_no_capacity_and_frees_its_place() {
         let options = Options { drop_expired: true, queue: Some(1), ..Options::default() };
         assert_eq!(
-            fates(Scenario::Overload, options, &[10_000, 10_500, 11_000, 19_500]),
+            handlings(Scenario::Overload, options, &[10_000, 10_500, 11_000, 19_500]),
             "dropped 503+hint dropped 20010"
         );
     }

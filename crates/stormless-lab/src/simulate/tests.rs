@@ -16,7 +16,7 @@ use stormless_core::{
     routing::{Route, Routes},
 };
 
-use super::{contender::Kind::*, *};
+use super::{policies::PolicyKind::*, *};
 
 const fn secs(seconds: u64) -> Duration {
     Duration::from_secs(seconds)
@@ -35,30 +35,33 @@ fn own_check() -> StatusCheck {
     StatusCheck::new("/orders/{key}", Duration::from_millis(200))
 }
 
-fn study(
+fn simulation(
     scenario: Scenario,
     options: &Options,
     upstream: Upstream,
     safety: Safety,
-) -> Result<Study, Impossible> {
+) -> Result<Simulation, InvalidSimulation> {
     let routes = Routes::new(&Config::new().upstream(upstream).over(scenario.policy())).unwrap();
     let route = routes.upstreams()[0].route(&Method::POST, "/orders");
-    let subject = Subject::new(&Route { safety, ..route }, &Policy::new());
-    Study::new(scenario, options, subject)
+    let subject = CallSettings::new(&Route { safety, ..route }, &Policy::new());
+    Simulation::new(scenario, options, subject)
 }
 
-fn rows_of<const N: usize>(mut study: Study, kinds: [contender::Kind; N]) -> [Row; N] {
-    study.contenders = kinds.map(|kind| Contender::new(kind, &study.subject)).into();
-    study.run(&|_| {}).unwrap().rows.try_into().unwrap()
+fn rows_of<const N: usize>(
+    mut simulation: Simulation,
+    kinds: [policies::PolicyKind; N],
+) -> [PolicyStats; N] {
+    simulation.policies = kinds.map(|kind| ComparedPolicy::new(kind, &simulation.subject)).into();
+    simulation.run(&|_| {}).unwrap().rows.try_into().unwrap()
 }
 
 /// The rows of `kinds`, for keyed writes under the default policy.
 fn rows<const N: usize>(
     scenario: Scenario,
     options: Options,
-    kinds: [contender::Kind; N],
-) -> [Row; N] {
-    rows_of(study(scenario, &options, upstream(), Safety::Key).unwrap(), kinds)
+    kinds: [policies::PolicyKind; N],
+) -> [PolicyStats; N] {
+    rows_of(simulation(scenario, &options, upstream(), Safety::Key).unwrap(), kinds)
 }
 
 fn runs(runs: u32) -> Options {
@@ -103,9 +106,9 @@ fn after_a_stall_stormless_recovers_nearly_as_soon_as_no_retries() {
 fn after_a_stall_other_retries_keep_the_load_above_the_capacity() {
     for row in rows(Scenario::Overload, runs(1), [Immediate, NoJitter, FullJitter, RatioBudget]) {
         let multiple = if row.kind == RatioBudget { 1.2 } else { 4.0 };
-        let last_minute = row.story.load[240..].iter().sum::<u32>();
+        let last_minute = row.series.load[240..].iter().sum::<u32>();
         assert_near(f64::from(last_minute) / 60.0, 280.0 * multiple, 0.03);
-        assert_eq!((row.recovery, row.story.goodput[11..].iter().max()), (None, Some(&0)));
+        assert_eq!((row.recovery, row.series.goodput[11..].iter().max()), (None, Some(&0)));
     }
 }
 
@@ -123,9 +126,9 @@ fn a_server_that_sheds_load_recovers_to_what_it_can_serve() {
         (Options { queue: Some(10), ..busy.clone() }, 258),
         (Options { rate_limit: Some(280.0), ..busy }, 240),
     ] {
-        let study = study(Scenario::Outage, &options, upstream(), Safety::Key).unwrap();
-        assert_eq!(study.model.served_rate().map(tally::healthy_second), Some(bar));
-        let [none] = rows_of(study, [NoRetries]);
+        let simulation = simulation(Scenario::Outage, &options, upstream(), Safety::Key).unwrap();
+        assert_eq!(simulation.model.served_rate().map(stats::healthy_second), Some(bar));
+        let [none] = rows_of(simulation, [NoRetries]);
         assert_eq!(none.recovery, Some(Duration::ZERO));
     }
 }
@@ -142,17 +145,22 @@ fn each_process_spends_its_own_budget_in_an_outage() {
 #[test]
 fn layers_multiply_the_load_unless_they_pass_on_that_they_gave_up() {
     let options = Options { rate: Some(20.0), ..runs(1) };
-    let study =
-        study(Scenario::Layers, &options, upstream().budget(Budget::unlimited()), Safety::Read);
-    let [plain, ours] = rows_of(study.unwrap(), [Immediate, Stormless]);
-    let requests_of_a_call = |row: &Row| row.story.traces[0].1.len();
+    let simulation = simulation(
+        Scenario::Layers,
+        &options,
+        upstream().budget(Budget::unlimited()),
+        Safety::Read,
+    );
+    let [plain, ours] = rows_of(simulation.unwrap(), [Immediate, Stormless]);
+    let requests_of_a_call = |row: &PolicyStats| row.series.traces[0].1.len();
     assert_eq!([&plain, &ours].map(requests_of_a_call), [64, 4]);
 }
 
 #[test]
 fn a_flaky_server_runs_writes_twice_only_for_blind_retries() {
     let under = |safety, kind| {
-        let [row] = rows_of(study(Scenario::Flaky, &runs(2), upstream(), safety).unwrap(), [kind]);
+        let [row] =
+            rows_of(simulation(Scenario::Flaky, &runs(2), upstream(), safety).unwrap(), [kind]);
         row
     };
     let keyed = under(Safety::Key, Stormless);
@@ -161,7 +169,7 @@ fn a_flaky_server_runs_writes_twice_only_for_blind_retries() {
     assert_near(never.unknowns / never.calls, 0.2, 0.05);
     let read = under(Safety::Read, FullJitter);
     assert_eq!([keyed.duplicates, never.duplicates, read.duplicates, read.unknowns], [0.0; 4]);
-    // A tenth of all requests run and lose their answer.
+    // A tenth of all requests run and lose their response.
     let blind = under(Safety::Never, FullJitter);
     assert_near(blind.duplicates, blind.requests / 10.0, 0.07);
 }
@@ -169,8 +177,8 @@ fn a_flaky_server_runs_writes_twice_only_for_blind_retries() {
 #[test]
 fn status_checks_settle_doubtful_writes_at_the_cost_of_more_load() {
     let under = |upstream, safety| {
-        let study = study(Scenario::Flaky, &runs(1), upstream, safety).unwrap();
-        let [row] = rows_of(study, [Stormless]);
+        let simulation = simulation(Scenario::Flaky, &runs(1), upstream, safety).unwrap();
+        let [row] = rows_of(simulation, [Stormless]);
         row
     };
     let unbudgeted = || upstream().budget(Budget::unlimited());
@@ -198,7 +206,7 @@ fn the_in_flight_limit_hands_turns_on() {
     let options = Options { processes: Some(1), ..runs(1) };
     let limited = upstream().in_flight_limit(InFlightLimit::new(10).max_queued(890));
     let [ours] =
-        rows_of(study(Scenario::Herd, &options, limited, Safety::Key).unwrap(), [Stormless]);
+        rows_of(simulation(Scenario::Herd, &options, limited, Safety::Key).unwrap(), [Stormless]);
     assert_eq!((ours.requests, ours.successes), (900.0, 900.0));
     assert_eq!(ours.stops["too-many-in-flight"], 100.0);
     assert_near(ours.last_ending.as_secs_f64(), 900.0 / 300.0, 0.01);
@@ -207,10 +215,10 @@ fn the_in_flight_limit_hands_turns_on() {
 #[test]
 fn progress_adds_up_to_the_calls() {
     let options = Options { clients: Some(5000), ..runs(1) };
-    let study = study(Scenario::Herd, &options, upstream(), Safety::Key).unwrap();
-    let (expected, heard) = (study.calls(), AtomicU64::new(0));
-    study.run(&|calls| _ = heard.fetch_add(calls, Relaxed)).unwrap();
-    assert_eq!((expected, heard.into_inner()), (30_000, 30_000));
+    let simulation = simulation(Scenario::Herd, &options, upstream(), Safety::Key).unwrap();
+    let (expected, observed) = (simulation.calls(), AtomicU64::new(0));
+    simulation.run(&|calls| _ = observed.fetch_add(calls, Relaxed)).unwrap();
+    assert_eq!((expected, observed.into_inner()), (30_000, 30_000));
 }
 
 fn any_time() -> impl Strategy<Value = Duration> {
@@ -223,7 +231,7 @@ prop_compose! {
         (deadline, timeout) in (option::of(any_time()), option::of(any_time())),
         (base, attempts) in (any_time(), 1..4u32),
         jitter in select(&[Jitter::Full, Jitter::Decorrelated, Jitter::None]),
-        has_gate: bool,
+        has_in_flight_limit: bool,
         check in option::of(select(vec![own_check(), StatusCheck::guard()])),
     ) -> Upstream {
         let mut policy = Policy::new().base(base).max_attempts(attempts).jitter(jitter);
@@ -231,7 +239,7 @@ prop_compose! {
         policy = timeout.into_iter().fold(policy, Policy::attempt_timeout);
         let upstream = upstream().policy(policy).breaker(Breaker::new().min_calls(5));
         let upstream = check.into_iter().fold(upstream, checked);
-        if has_gate { upstream.in_flight_limit(InFlightLimit::new(2)) } else { upstream }
+        if has_in_flight_limit { upstream.in_flight_limit(InFlightLimit::new(2)) } else { upstream }
     }
 }
 
@@ -265,14 +273,14 @@ proptest! {
         upstream in any_upstream(),
         safety in select(&[Safety::Read, Safety::Key, Safety::StatusCheck, Safety::Never]),
     ) {
-        let study = study(scenario, &options, upstream, safety);
-        if let Ok(findings) = study.and_then(|study| study.run(&|_| {})) {
-            for row in &findings.rows {
-                prop_assert_eq!(row.calls, findings.rows[0].calls);
+        let simulation = simulation(scenario, &options, upstream, safety);
+        if let Ok(report) = simulation.and_then(|simulation| simulation.run(&|_| {})) {
+            for row in &report.rows {
+                prop_assert_eq!(row.calls, report.rows[0].calls);
                 prop_assert_eq!(row.successes + row.stops.values().sum::<f64>(), row.calls);
                 prop_assert!(row.kind != Stormless || row.duplicates == 0.0);
             }
-            prop_assert!(!findings.to_page().to_string().contains("NaN"));
+            prop_assert!(!report.to_page().to_string().contains("NaN"));
         }
     }
 }

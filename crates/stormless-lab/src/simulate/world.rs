@@ -15,13 +15,13 @@ use stormless_core::{
 };
 
 use super::{
-    Impossible,
-    agenda::{Agenda, Clock, Ticket, Time, nanos},
-    contender::{Contender, Kind, RatioBudget},
+    InvalidSimulation,
+    events::{Clock, EventId, EventQueue, Time, nanos},
+    middle_layer,
     model::{Arrivals, Model},
-    relay,
-    server::{Fate, Server, TIMEOUT},
-    tally::{CallId, Heard, Run, Tally},
+    policies::{ComparedPolicy, PolicyKind, RatioBudget},
+    server::{Handling, Server, TIMEOUT},
+    stats::{CallId, Observed, RunRecorder, RunStats},
 };
 
 // These bound a run's time and memory, whatever the policy.
@@ -34,39 +34,43 @@ const BATCH: u64 = 4096;
 const OK: Signal = Signal::from_status(StatusCode::OK);
 const CONFLICT: Signal = Signal::from_status(StatusCode::CONFLICT).not_applied().transient(true);
 
-/// Simulates run number `index`. On one seed, all contenders meet the same arrivals.
+/// Simulates run number `index`. With the same seed, every policy gets the same arrivals.
 pub(super) fn run(
     model: &Model,
-    contender: &Contender,
+    compared: &ComparedPolicy,
     index: u64,
     progress: &dyn Fn(u64),
-) -> Result<Run, Impossible> {
+) -> Result<RunStats, InvalidSimulation> {
     let mut seeds = Rng::with_seed(model.seed.wrapping_add(index));
     let processes = (model.processes * model.layers) as usize;
     let storms: Vec<_> =
-        (0..processes).map(|_| UpstreamState::new(&contender.subject.storm)).collect();
-    let (mut traffic, (bell, turns)) = (seeds.fork(), mpsc::channel());
+        (0..processes).map(|_| UpstreamState::new(&compared.subject.storm_control)).collect();
+    let (mut traffic, (wake_sender, woken)) = (seeds.fork(), mpsc::channel());
     let mut world = World {
         model,
-        contender,
+        compared,
         storms: &storms,
-        ratios: (contender.kind == Kind::RatioBudget).then(|| vec![RatioBudget::FULL; processes]),
+        ratios: if compared.kind == PolicyKind::RatioBudget {
+            Some(vec![RatioBudget::FULL; processes])
+        } else {
+            None
+        },
         server: model.service.map(|service| Server::new(model, service)),
         version: 0,
-        luck: seeds.fork(),
-        dice: Dice { rng: seeds.fork(), has_jitter: contender.kind != Kind::NoJitter },
+        rng: seeds.fork(),
+        dice: SimDriver { rng: seeds.fork(), has_jitter: compared.kind != PolicyKind::NoJitter },
         clock: Clock::new(),
         now: 0,
-        agenda: Agenda::default(),
+        events: EventQueue::default(),
         slots: Vec::new(),
         vacant: Vec::new(),
-        bell,
-        turns,
-        tally: Tally::new(model, contender.can_duplicate),
+        wake_sender,
+        woken,
+        recorder: RunRecorder::new(model, compared.can_duplicate),
     };
     let mut arrival = 0;
     loop {
-        let calls = world.tally.calls();
+        let calls = world.recorder.calls();
         let process = match model.arrivals {
             Arrivals::Burst { clients } if calls == u64::from(clients) => break,
             Arrivals::Burst { .. } => calls as u32 % model.processes,
@@ -80,54 +84,54 @@ pub(super) fn run(
         };
         world.run_until(arrival)?;
         world.now = arrival;
-        let id = world.tally.begin(arrival);
+        let id = world.recorder.begin(arrival);
         world.open(id, process, None);
-        if world.tally.calls().is_multiple_of(BATCH) {
+        if world.recorder.calls().is_multiple_of(BATCH) {
             progress(BATCH);
         }
     }
     world.run_until(Time::MAX)?;
-    progress(world.tally.calls() % BATCH);
-    Ok(world.tally.finish(index == 0))
+    progress(world.recorder.calls() % BATCH);
+    Ok(world.recorder.finish(index == 0))
 }
 
 struct World<'a> {
     model: &'a Model,
-    contender: &'a Contender,
+    compared: &'a ComparedPolicy,
     /// One for each process, layer by layer from the top. The same goes for `ratios`.
     storms: &'a [UpstreamState],
     ratios: Option<Vec<RatioBudget>>,
     server: Option<Server>,
-    /// That of the one row, which stands in where there is no `server`.
+    /// The version of the row in the `contention` scenario, which has no `server`.
     version: u32,
-    luck: Rng,
-    dice: Dice,
+    rng: Rng,
+    dice: SimDriver,
     clock: Clock,
     now: Time,
-    agenda: Agenda,
-    slots: Vec<Open<'a>>,
+    events: EventQueue,
+    slots: Vec<OpenCall<'a>>,
     vacant: Vec<u32>,
-    bell: mpsc::Sender<Ticket>,
-    turns: mpsc::Receiver<Ticket>,
-    tally: Tally<'a>,
+    wake_sender: mpsc::Sender<EventId>,
+    woken: mpsc::Receiver<EventId>,
+    recorder: RunRecorder<'a>,
 }
 
 /// A call in one layer.
-struct Open<'a> {
+struct OpenCall<'a> {
     call: Call<'a>,
     id: CallId,
     process: u32,
     started: Time,
     /// The timeout of the attempt, in the layer above, that this call serves.
-    caller: Option<Ticket>,
-    ticket: Ticket,
-    due: Due,
+    caller: Option<EventId>,
+    event_id: EventId,
+    event: Event,
     last: Option<Signal>,
 }
 
-/// What happens when a call's ticket comes up.
+/// What happens to a call when its scheduled time comes.
 #[derive(Clone, Copy)]
-enum Due {
+enum Event {
     /// It asks what to do.
     Step,
     /// Its attempt ends.
@@ -147,13 +151,13 @@ struct Round {
     until: Time,
 }
 
-struct Dice {
+struct SimDriver {
     rng: Rng,
-    /// A client without jitter does not spread itself after a hint either.
+    /// Without jitter, a client adds nothing random to a `Retry-After` either.
     has_jitter: bool,
 }
 
-impl Driver for Dice {
+impl Driver for SimDriver {
     fn random_unit(&mut self) -> f64 {
         if self.has_jitter { self.rng.f64() } else { 0.0 }
     }
@@ -167,85 +171,89 @@ impl Driver for Dice {
     }
 }
 
-/// Tells the loop that a call's turn under the in-flight limit has come.
-struct Bell(mpsc::Sender<Ticket>, Ticket);
+/// Tells the event loop that a queued call has got its permit under the in-flight limit.
+struct QueueWaker(mpsc::Sender<EventId>, EventId);
 
-impl Wake for Bell {
+impl Wake for QueueWaker {
     fn wake(self: Arc<Self>) {
         let _ = self.0.send(self.1);
     }
 }
 
 impl World<'_> {
-    fn run_until(&mut self, end: Time) -> Result<(), Impossible> {
-        while let Some((time, ticket)) = self.agenda.take_before(end) {
-            let Open { ticket: latest, due, .. } = self.slots[ticket.slot as usize];
-            if ticket != latest {
+    fn run_until(&mut self, end: Time) -> Result<(), InvalidSimulation> {
+        while let Some((time, event_id)) = self.events.take_before(end) {
+            let OpenCall { event_id: latest, event, .. } = self.slots[event_id.slot as usize];
+            if event_id != latest {
                 continue;
             }
             self.now = time;
             self.check_bounds()?;
-            match due {
-                Due::Step => self.step(ticket.slot),
-                Due::Signal(signal) => self.record(ticket.slot, signal),
-                Due::CheckResult(seen) => self.record_check(ticket.slot, &seen),
-                Due::Read(round) => self.read(ticket.slot, round),
-                Due::Write(round, version) => self.write(ticket.slot, round, version),
+            match event {
+                Event::Step => self.step(event_id.slot),
+                Event::Signal(signal) => self.record(event_id.slot, signal),
+                Event::CheckResult(seen) => self.record_check(event_id.slot, &seen),
+                Event::Read(round) => self.read(event_id.slot, round),
+                Event::Write(round, version) => self.write(event_id.slot, round, version),
             }
-            while self.contender.subject.storm.in_flight.is_some()
-                && let Ok(queued) = self.turns.try_recv()
+            while self.compared.subject.storm_control.in_flight.is_some()
+                && let Ok(queued) = self.woken.try_recv()
             {
-                self.hasten(queued, Due::Step);
+                self.wake_now(queued, Event::Step);
             }
         }
         Ok(())
     }
 
-    fn check_bounds(&self) -> Result<(), Impossible> {
+    fn check_bounds(&self) -> Result<(), InvalidSimulation> {
         let problem = if self.slots.len() > MAX_OPEN_CALLS {
             "over two million calls are open at once; lower the load, --layers or --deadline"
-        } else if self.agenda.issued() > MAX_EVENTS {
+        } else if self.events.issued() > MAX_EVENTS {
             "a run has over 200 million events; lower the load, --layers or --max-attempts"
         } else if self.now > MAX_TIME {
             "calls are still open after two days; lower --deadline"
         } else {
             return Ok(());
         };
-        Err(Impossible(format!("with the policy `{}`, {problem}", self.contender.kind.names().1)))
+        Err(InvalidSimulation(format!(
+            "with the policy `{}`, {problem}",
+            self.compared.kind.names().1
+        )))
     }
 
-    fn schedule(&mut self, slot: u32, time: Time, due: Due) -> Ticket {
+    fn schedule(&mut self, slot: u32, time: Time, event: Event) -> EventId {
         let open = &mut self.slots[slot as usize];
-        (open.ticket, open.due) = (self.agenda.add(time, slot), due);
-        open.ticket
+        (open.event_id, open.event) = (self.events.add(time, slot), event);
+        open.event_id
     }
 
-    /// Ends a call's wait now, unless it has moved on since it got `ticket`.
-    fn hasten(&mut self, ticket: Ticket, due: Due) {
-        if self.slots[ticket.slot as usize].ticket == ticket {
-            self.schedule(ticket.slot, self.now, due);
+    /// Ends a call's wait now, unless `event_id` is no longer its latest event.
+    fn wake_now(&mut self, event_id: EventId, event: Event) {
+        if self.slots[event_id.slot as usize].event_id == event_id {
+            self.schedule(event_id.slot, self.now, event);
         }
     }
 
     /// Starts a call. A `caller` in the layer above comes with the time at which it will leave.
-    fn open(&mut self, id: CallId, process: u32, caller: Option<(Ticket, Time)>) {
-        let Contender { kind, subject, .. } = self.contender;
-        let own = self.now + nanos(subject.limits.deadline);
+    fn open(&mut self, id: CallId, process: u32, caller: Option<(EventId, Time)>) {
+        let ComparedPolicy { kind, subject, .. } = self.compared;
+        let own = self.now + nanos(subject.policy.deadline);
         // Only stormless tells the layer below how long it will wait.
-        let told = caller.filter(|_| *kind == Kind::Stormless).map_or(own, |(_, until)| until);
+        let told =
+            caller.filter(|_| *kind == PolicyKind::Stormless).map_or(own, |(_, until)| until);
         let (now, deadline) = (self.clock.instant(self.now), self.clock.instant(own.min(told)));
         let mut call = Call::new(subject.terms(), &self.storms[process as usize], now, deadline);
-        if let Some(checking) = subject.checking {
+        if let Some(checking) = subject.check_kind {
             call.check_with(checking);
         }
-        let open = Open {
+        let open = OpenCall {
             call,
             id,
             process,
             started: self.now,
-            caller: caller.map(|(ticket, _)| ticket),
-            ticket: Ticket::default(),
-            due: Due::Step,
+            caller: caller.map(|(event_id, _)| event_id),
+            event_id: EventId::default(),
+            event: Event::Step,
             last: None,
         };
         if let Some(ratios) = &mut self.ratios {
@@ -264,13 +272,13 @@ impl World<'_> {
         match self.slots[slot as usize].call.next(clock.instant(self.now), &mut self.dice) {
             Step::Send(turn) => self.send(slot, clock.time(turn.until)),
             Step::Wait(until) | Step::Hold(until) => {
-                self.schedule(slot, clock.time(until), Due::Step);
+                self.schedule(slot, clock.time(until), Event::Step);
             }
             Step::Queue(until) => {
-                let ticket = self.schedule(slot, clock.time(until), Due::Step);
-                let waker = Waker::from(Arc::new(Bell(self.bell.clone(), ticket)));
+                let event_id = self.schedule(slot, clock.time(until), Event::Step);
+                let waker = Waker::from(Arc::new(QueueWaker(self.wake_sender.clone(), event_id)));
                 if self.slots[slot as usize].call.has_turn(&waker) {
-                    self.hasten(ticket, Due::Step);
+                    self.wake_now(event_id, Event::Step);
                 }
             }
             Step::Check(ask) => self.check(slot, ask),
@@ -279,32 +287,36 @@ impl World<'_> {
     }
 
     fn send(&mut self, slot: u32, until: Time) {
-        let (Open { id, process, .. }, now) = (&self.slots[slot as usize], self.now);
+        let (OpenCall { id, process, .. }, now) = (&self.slots[slot as usize], self.now);
         let (id, &Model { processes, layers, .. }) = (*id, self.model);
         let below = process / processes + 1;
         if below < layers {
-            let timeout = self.schedule(slot, until, Due::Signal(TIMEOUT));
-            let process = below * processes + self.luck.u32(..processes);
+            let timeout = self.schedule(slot, until, Event::Signal(TIMEOUT));
+            let process = below * processes + self.rng.u32(..processes);
             return self.open(id, process, Some((timeout, until)));
         }
         let round = Round { sent: now, until };
         let Some(server) = &mut self.server else {
             let arrives = now + self.message_time();
-            self.schedule(slot, arrives.min(until), Due::Read(round));
+            self.schedule(slot, arrives.min(until), Event::Read(round));
             return;
         };
-        self.tally.request(id, now);
-        let fate = server.take(now, until, &mut self.luck);
-        if let Fate::Run(..) = fate {
-            self.tally.apply(id);
+        self.recorder.request(id, now);
+        let handling = server.handle(now, until, &mut self.rng);
+        if let Handling::Run(..) = handling {
+            self.recorder.apply(id);
         }
-        self.answer(slot, round, fate);
+        self.respond(slot, round, handling);
     }
 
-    fn answer(&mut self, slot: u32, round: Round, fate: Fate) {
-        let (time, signal) = fate.heard_by(round.until);
-        self.tally.trace(self.slots[slot as usize].id, round.sent..time, Heard::Attempt(signal));
-        self.schedule(slot, time, Due::Signal(signal));
+    fn respond(&mut self, slot: u32, round: Round, handling: Handling) {
+        let (time, signal) = handling.observed_by(round.until);
+        self.recorder.trace(
+            self.slots[slot as usize].id,
+            round.sent..time,
+            Observed::Attempt(signal),
+        );
+        self.schedule(slot, time, Event::Signal(signal));
     }
 
     /// A status check is one more request, which every layer sends straight to the server. As the
@@ -312,27 +324,27 @@ impl World<'_> {
     fn check(&mut self, slot: u32, ask: Ask) {
         let (id, now) = (self.slots[slot as usize].id, self.now);
         let until = self.clock.time(ask.until);
-        self.tally.request(id, now);
-        let fate = match &mut self.server {
-            Some(server) => server.take(now, until, &mut self.luck),
-            None => Fate::Run(now + self.message_time() + self.message_time(), OK),
+        self.recorder.request(id, now);
+        let handling = match &mut self.server {
+            Some(server) => server.handle(now, until, &mut self.rng),
+            None => Handling::Run(now + self.message_time() + self.message_time(), OK),
         };
-        let (time, signal) = fate.heard_by(until);
+        let (time, signal) = handling.observed_by(until);
         let seen = match signal {
-            OK if self.tally.was_applied(id) => Found::Applied.into(),
+            OK if self.recorder.was_applied(id) => Found::Applied.into(),
             OK if ask.cancels => Found::Cancelled.into(),
             OK => Found::Absent.into(),
             _ => CheckResult::nothing(&signal),
         };
-        self.tally.trace(id, now..time, Heard::Check(seen.found));
-        self.schedule(slot, time, Due::CheckResult(seen));
+        self.recorder.trace(id, now..time, Observed::Check(seen.found));
+        self.schedule(slot, time, Event::CheckResult(seen));
     }
 
     fn record_check(&mut self, slot: u32, seen: &CheckResult) {
         let now = self.clock.instant(self.now);
         match self.slots[slot as usize].call.record_check(now, seen, &mut self.dice) {
             Next::Retry(pause) | Next::Check(pause) => {
-                self.schedule(slot, self.now + nanos(pause), Due::Step);
+                self.schedule(slot, self.now + nanos(pause), Event::Step);
             }
             Next::End(ending) => self.close(slot, &ending),
         }
@@ -341,46 +353,47 @@ impl World<'_> {
     fn read(&mut self, slot: u32, round: Round) {
         let answered = self.now + self.message_time();
         if answered >= round.until {
-            return self.answer(slot, round, Fate::Dropped);
+            return self.respond(slot, round, Handling::Dropped);
         }
         // A write that is still on its way when its attempt times out is taken to land then.
         let arrives = (answered + self.message_time()).min(round.until);
-        self.schedule(slot, arrives, Due::Write(round, self.version));
+        self.schedule(slot, arrives, Event::Write(round, self.version));
     }
 
     fn write(&mut self, slot: u32, round: Round, version: u32) {
         let id = self.slots[slot as usize].id;
-        self.tally.request(id, self.now);
-        let signal = if self.contender.subject.safety == Safety::Key && self.tally.was_applied(id) {
+        self.recorder.request(id, self.now);
+        let signal = if self.compared.subject.safety == Safety::Key && self.recorder.was_applied(id)
+        {
             OK
         } else if version == self.version {
             self.version += 1;
-            self.tally.apply(id);
+            self.recorder.apply(id);
             OK
         } else {
             CONFLICT
         };
         let answered = self.now + self.message_time();
-        self.answer(slot, round, Fate::Run(answered, signal));
+        self.respond(slot, round, Handling::Run(answered, signal));
     }
 
     /// Normally distributed around the latency, with a deviation of a fifth of it.
     fn message_time(&mut self) -> Time {
-        let radius = (-2.0 * (1.0 - self.luck.f64()).ln()).sqrt();
-        let normal = radius * (std::f64::consts::TAU * self.luck.f64()).cos();
+        let radius = (-2.0 * (1.0 - self.rng.f64()).ln()).sqrt();
+        let normal = radius * (std::f64::consts::TAU * self.rng.f64()).cos();
         nanos(self.model.latency.mul_f64((1.0 + normal / 5.0).abs()))
     }
 
     fn record(&mut self, slot: u32, signal: Signal) {
         let (open, now) = (&mut self.slots[slot as usize], self.clock.instant(self.now));
-        let is_deaf = self.contender.kind == Kind::Immediate;
-        let signal = if is_deaf { signal.retry_after(Duration::ZERO) } else { signal };
+        let ignores_hints = self.compared.kind == PolicyKind::Immediate;
+        let signal = if ignores_hints { signal.retry_after(Duration::ZERO) } else { signal };
         open.last = Some(signal);
         let ending = match open.call.record(now, &signal, &mut self.dice) {
             Next::End(ending) => ending,
             Next::Retry(pause) | Next::Check(pause) => {
                 if self.ratios.as_mut().is_none_or(|all| all[open.process as usize].withdraw()) {
-                    self.schedule(slot, self.now + nanos(pause), Due::Step);
+                    self.schedule(slot, self.now + nanos(pause), Event::Step);
                     return;
                 }
                 open.call.give_up(now, StopReason::BudgetExhausted)
@@ -392,19 +405,21 @@ impl World<'_> {
     fn close(&mut self, slot: u32, ending: &Ending) {
         self.vacant.push(slot);
         let open = &mut self.slots[slot as usize];
-        open.ticket = Ticket::default();
-        let answer = match ending.outcome {
+        open.event_id = EventId::default();
+        let response = match ending.outcome {
             Outcome::Answered => open.last,
             Outcome::Applied => Some(OK),
             Outcome::Failed | Outcome::Unknown => None,
         };
         let Some(caller) = open.caller else {
-            return self.tally.end(open.started..self.now, ending, answer == Some(OK));
+            return self.recorder.end(open.started..self.now, ending, response == Some(OK));
         };
-        let signal = answer.unwrap_or_else(|| match self.contender.kind {
-            Kind::Stormless => relay::explained(open.last, ending, open.call.may_have_arrived()),
-            _ => relay::plain(open.last, ending),
+        let signal = response.unwrap_or_else(|| match self.compared.kind {
+            PolicyKind::Stormless => {
+                middle_layer::explained(open.last, ending, open.call.may_have_arrived())
+            }
+            _ => middle_layer::plain(open.last, ending),
         });
-        self.hasten(caller, Due::Signal(signal));
+        self.wake_now(caller, Event::Signal(signal));
     }
 }

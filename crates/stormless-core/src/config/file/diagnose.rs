@@ -1,19 +1,19 @@
-//! Turns a parser's complaint into a message that points at the line and gives away no secret.
+//! Turns a parser's error into a message that points at the line and reveals no secret.
 
 use std::{ops::Range, path::Path};
 
 use crate::{ConfigError, config::error::Excerpt};
 
-/// A longer line is cut, around the fault.
+/// A longer line is shortened to this many characters around the mistake.
 const MAX_COLUMNS: usize = 160;
 /// TOML's punctuation.
-const MARKS: &str = "[]{},=#";
+const PUNCTUATION: &str = "[]{},=#";
 
-/// Rewrites the messages of serde and toml in the file's own terms.
+/// Rewrites an error of serde or toml to speak of keys and tables, and to leave out the value.
 pub(super) fn reword(error: &toml::de::Error, text: &str) -> ConfigError {
     let message = error.message().trim();
     let quoted: Vec<&str> = message.split('`').skip(1).step_by(2).collect();
-    let at_fault = error.span().and_then(|span| text.get(span)).unwrap_or_default();
+    let source = error.span().and_then(|span| text.get(span)).unwrap_or_default();
     let message =
         if let (true, [key, known @ ..]) = (message.starts_with("unknown field"), &quoted[..]) {
             let key = key.escape_debug().to_string();
@@ -26,10 +26,11 @@ pub(super) fn reword(error: &toml::de::Error, text: &str) -> ConfigError {
         } else if let (true, Some((_, wanted))) =
             (message.starts_with("invalid "), message.rsplit_once(", expected "))
         {
-            // The part that is dropped repeats the value.
+            // serde's message starts by quoting the value, which may be a secret. Keep only what it
+            // expected.
             match wanted {
-                "a sequence" if at_fault.starts_with('[') => {
-                    format!("write this heading in double brackets: [{at_fault}]")
+                "a sequence" if source.starts_with('[') => {
+                    format!("write this heading in double brackets: [{source}]")
                 }
                 "a sequence" => "expected a list in square brackets".to_owned(),
                 _ => format!("expected {wanted}"),
@@ -40,17 +41,18 @@ pub(super) fn reword(error: &toml::de::Error, text: &str) -> ConfigError {
     ConfigError::new(message).at(error.span())
 }
 
-/// The known name that `key` is most likely a slip for.
+/// The known name that `key` is most likely a typo of.
 pub fn nearest<'a>(key: &str, known: &[&'a str]) -> Option<&'a str> {
-    let plain = |name: &str| name.to_ascii_lowercase().replace(['-', '_'], "");
-    let scored = known.iter().map(|name| (strsim::jaro_winkler(&plain(key), &plain(name)), *name));
+    let normalized = |name: &str| name.to_ascii_lowercase().replace(['-', '_'], "");
+    let scored =
+        known.iter().map(|name| (strsim::jaro_winkler(&normalized(key), &normalized(name)), *name));
     scored
         .filter(|(score, _)| *score > 0.8)
         .max_by(|a, b| a.0.total_cmp(&b.0))
         .map(|(_, name)| name)
 }
 
-/// Adds the file's name and the line at fault.
+/// Adds the file's name to `error`, and an excerpt of the line if the error has a span.
 pub(super) fn locate(mut error: ConfigError, text: &str, path: &Path) -> ConfigError {
     let file = path.display().to_string();
     let Some(span) = error.span.take() else {
@@ -60,7 +62,8 @@ pub(super) fn locate(mut error: ConfigError, text: &str, path: &Path) -> ConfigE
     let line_start = text[..start].rfind('\n').map_or(0, |newline| newline + 1);
     let line = text[..line_start].matches('\n').count() + 1;
     let mut excerpt = excerpt(text, path, (line, line_start), start..span.end);
-    // A key that is known in another table is still unknown in this one.
+    // `mask` shows the value of a public key. Here that key is in the wrong table, where its value
+    // could be anything, so mask the value after all.
     if error.message.starts_with("unknown key") {
         let after_first_key = excerpt.text.chars().position(|c| c == '=').unwrap_or(usize::MAX);
         excerpt.text = mask_all_but(&excerpt.text, &[0..after_first_key, excerpt.columns.clone()]);
@@ -69,7 +72,8 @@ pub(super) fn locate(mut error: ConfigError, text: &str, path: &Path) -> ConfigE
     error
 }
 
-/// The line in which `span` starts, given its number and where it starts.
+/// Builds the masked excerpt of the line in which `span` starts, given that line's number and byte
+/// offset.
 pub(super) fn excerpt(
     text: &str,
     path: &Path,
@@ -92,15 +96,15 @@ pub(super) fn excerpt(
 
 /// The keys whose values are never secret, apart from the credentials and the query of a URL, and
 /// the keys of the tables that hold them.
-const OPEN_KEYS: &str = "absent applied attempt_timeout base breaker budget cap concurrent \
+const PUBLIC_KEYS: &str = "absent applied attempt_timeout base breaker budget cap concurrent \
     connect_timeout deadline endpoint failure_rate header idle_timeout in_use jitter json key listen \
     max_attempts max_in_flight max_length max_queued method min_attempt_time min_calls name \
     not_applied open_for path per_success policy preset protocol quoted replay_limit retention \
     retry_on retrying_hop safety scope settle shared_pause status_check throttle_wait throttled_on \
     tokens upstream url";
 
-/// The keys among those that hold a table. Anything else that is written there may be a secret, as
-/// in `key = "…"`.
+/// The public keys whose value should be a table. A single value that is written there by mistake
+/// may be a secret, as in `key = "…"`.
 const TABLE_KEYS: [&str; 5] = ["endpoint", "key", "policy", "status_check", "upstream"];
 
 /// What `mask` does with the next word of a line.
@@ -110,31 +114,32 @@ enum Showing {
     Keys,
     /// Values are shown too.
     KeysAndValues,
-    /// A key that may hold a secret has been passed. Where its value ends is not certain.
+    /// A key that may hold a secret came earlier in the line. The line may be malformed, so we
+    /// can't tell where that value ends.
     Nothing,
 }
 
 /// The line with a `*` for each character that could be part of a secret, and without its comment.
 ///
-/// A value is shown only if its key is one of [`OPEN_KEYS`], exactly. From any other key on,
-/// nothing is.
+/// A value is shown only if its key is exactly one of [`PUBLIC_KEYS`]. After any other key, the
+/// rest of the line is masked.
 fn mask(line: &str) -> String {
-    let is_open = |key: &str| {
-        key.split('.').all(|part| OPEN_KEYS.split_ascii_whitespace().any(|open| open == part))
+    let is_public = |key: &str| {
+        key.split('.').all(|part| PUBLIC_KEYS.split_ascii_whitespace().any(|public| public == part))
     };
     // A line of a nested list starts with a bracket too, and has quotes or a comma.
     let is_heading = line.trim_start().starts_with('[') && !line.contains(['"', '\'', ',']);
     let mut showing = if is_heading { Showing::KeysAndValues } else { Showing::Keys };
     let (mut shown, mut rest, mut may_be_key) = (String::new(), line, true);
     while let Some(first) = rest.chars().next() {
-        let is_mark = |c: char| c.is_whitespace() || MARKS.contains(c);
+        let is_punctuation = |c: char| c.is_whitespace() || PUNCTUATION.contains(c);
         let length = match first {
             '#' => break,
             '"' | '\'' => closing_quote(rest, first),
-            mark if is_mark(mark) => mark.len_utf8(),
+            mark if is_punctuation(mark) => mark.len_utf8(),
             // An unquoted URL runs to the next space, whatever marks its query has.
             _ => {
-                let word = rest.find(is_mark).unwrap_or(rest.len());
+                let word = rest.find(is_punctuation).unwrap_or(rest.len());
                 if rest[..word].contains(['/', '?']) {
                     rest.find(' ').unwrap_or(rest.len())
                 } else {
@@ -144,20 +149,20 @@ fn mask(line: &str) -> String {
         };
         let (token, after) = rest.split_at(length);
         rest = after;
-        if is_mark(first) {
+        if is_punctuation(first) {
             shown.push(if first.is_whitespace() { ' ' } else { first });
             may_be_key |= "{,".contains(first);
             continue;
         }
-        // Base64 ends in `=` too.
+        // A token before `=` is usually a key, but it may be a Base64 secret with its padding.
         let is_assigned = after.trim_start().starts_with('=')
-            && (is_open(token) || !after.trim_end_matches([' ', ',']).ends_with('='));
+            && (is_public(token) || !after.trim_end_matches([' ', ',']).ends_with('='));
         let is_key = may_be_key && is_assigned && token.len() <= 40;
         may_be_key = false;
         match showing {
             Showing::Keys | Showing::KeysAndValues if is_key => {
                 shown.push_str(token);
-                showing = if !is_open(token) {
+                showing = if !is_public(token) {
                     Showing::Nothing
                 } else if TABLE_KEYS.contains(&token.rsplit('.').next().unwrap_or(token)) {
                     Showing::Keys
@@ -190,7 +195,9 @@ fn is_plain_value(token: &str) -> bool {
 /// `shown` with everything but its punctuation and the characters in `kept` masked.
 fn mask_all_but(shown: &str, kept: &[Range<usize>]) -> String {
     let is_kept = |at, c: char| {
-        kept.iter().any(|range| range.contains(&at)) || MARKS.contains(c) || " \"'".contains(c)
+        kept.iter().any(|range| range.contains(&at))
+            || PUNCTUATION.contains(c)
+            || " \"'".contains(c)
     };
     shown.chars().enumerate().map(|(at, c)| if is_kept(at, c) { c } else { '*' }).collect()
 }
@@ -206,7 +213,7 @@ fn closing_quote(text: &str, quote: char) -> usize {
     text.find(closes).map_or(text.len(), |end| end + 1)
 }
 
-/// One word, with the credentials and the query of a URL in it masked.
+/// Returns `token` with the credentials and the query of any URL in it masked.
 pub fn mask_url(token: &str) -> String {
     let inner = token.trim_end_matches(['"', '\'']);
     let user = token.find("://").map_or(usize::from(token.starts_with(['"', '\''])), |at| at + 3);

@@ -1,4 +1,5 @@
-//! The JSON Schema of the file. The tables derive theirs, and the single values have theirs here.
+//! The JSON Schema of `stormless.toml`. The tables derive their schemas. Those of the scalar values
+//! are written out here.
 
 use std::{borrow::Cow, str::FromStr};
 
@@ -31,7 +32,7 @@ pub fn json_schema() -> Value {
     schema
 }
 
-/// TOML has no null, so an optional value is only ever left out.
+/// Removes `null` from a derived schema, since TOML has no null: an optional key is left out.
 fn for_toml(schema: &mut Schema) {
     let is_null = |it: &Value| it.is_null() || it == "null" || it["type"] == "null";
     for key in ["type", "enum", "anyOf"] {
@@ -91,7 +92,8 @@ described! {
     };
 }
 
-/// The names that `T` lists when it is given none of them, so that the two cannot drift apart.
+/// The valid names of `T`. They are taken from its parse error, which lists them, so that the
+/// schema cannot drift from the parser.
 fn choices<T: FromStr<Err = ConfigError>>() -> Vec<Value> {
     let message = "".parse::<T>().err().map(|error| error.message).unwrap_or_default();
     message.split('"').skip(1).step_by(2).map(Value::from).collect()

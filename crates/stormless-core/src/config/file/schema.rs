@@ -54,7 +54,7 @@ struct PolicyTable {
     connect_timeout: Opt<Limit>,
     /// The longest silence within a streamed response. Default: 60s.
     idle_timeout: Opt<Limit>,
-    /// A pause that would leave less than this ends the call. Default: 20ms.
+    /// The call ends if a pause would leave less than this for the next attempt. Default: 20ms.
     min_attempt_time: Opt<Wait>,
     /// The number of requests, the first included. Default: 4.
     max_attempts: Opt<Count>,
@@ -92,32 +92,32 @@ struct UpstreamTable {
     client_cert: Option<PathBuf>,
     /// A PEM file with that certificate's key. Default: `client_cert`.
     client_key: Option<PathBuf>,
-    /// The statuses that all its endpoints send only before doing anything.
+    /// The statuses that prove, for all its endpoints, that a request was not applied.
     not_applied: Statuses,
     /// Whether a balancer or gateway on the way may send one request more than once. Default: false.
     retrying_hop: Opt<Flag>,
-    /// How its endpoints take keys, wherever their own terms say nothing.
+    /// The idempotency key settings that its endpoints inherit.
     key: Option<KeyTable>,
     /// A header of its own that means what `X-Should-Retry` does.
     should_retry_header: Opt<Header>,
-    /// The statuses that stand for a 429 when they come with a hint.
+    /// The statuses to treat as a 429 when they come with a hint such as `Retry-After`.
     throttled_on: Statuses,
-    /// The wait that a 429 with no hint asks for.
+    /// How long to wait after a 429 that has no hint.
     throttle_wait: Opt<Wait>,
     /// The limits for all its endpoints.
     #[serde(default)]
     policy: PolicyTable,
     /// The retry budget, or false for none.
     budget: Option<Switch<BudgetTable>>,
-    /// Which calls a 429 holds back. Default: endpoint.
+    /// Which other calls also wait after a 429. Default: endpoint.
     shared_pause: Opt<SharedPause>,
     /// The circuit breaker. Default: off.
     breaker: Option<Switch<BreakerTable>>,
     /// The most attempts in flight. Default: no limit.
     max_in_flight: Opt<Count>,
-    /// The most calls that may wait for a turn. Default: `max_in_flight`.
+    /// The most calls that may queue when `max_in_flight` is reached. Default: `max_in_flight`.
     max_queued: Opt<Whole>,
-    /// Headers that tell callers apart, beside the usual ones.
+    /// More headers that identify a caller, in addition to the usual credential headers.
     #[serde(default)]
     credential_headers: Vec<Parsed<Header>>,
     /// The findings of `stormless check` about this upstream that are accepted, with reasons.
@@ -144,7 +144,7 @@ struct BudgetTable {
 struct BreakerTable {
     /// The share of failures that opens the circuit. Default: 0.5.
     failure_rate: Opt<Share>,
-    /// The fewest calls to judge by. Default: 20.
+    /// The fewest calls that the failure rate is computed from. Default: 20.
     min_calls: Opt<Count>,
     /// How long the circuit stays open. Default: 5s.
     open_for: Opt<Limit>,
@@ -162,20 +162,20 @@ struct EndpointTable {
     path: Spanned<String>,
     /// Whether it may be repeated after an attempt that may have arrived. Default: by the method.
     safety: Opt<Safety>,
-    /// How it takes idempotency keys.
+    /// Its idempotency key settings.
     key: Option<KeyTable>,
     /// Where a write that is in doubt can be looked up.
     status_check: Option<OrGuard<StatusCheckTable>>,
-    /// The statuses that it sends only before doing anything.
+    /// The statuses that prove that a request was not applied.
     not_applied: Statuses,
     /// What a person should do when a write may have happened.
     on_unknown: Option<String>,
     /// The limits for this endpoint.
     #[serde(default)]
     policy: PolicyTable,
-    /// What it does, and a repeat would do twice.
+    /// Its side effect, which a duplicate would cause twice.
     effect: Option<String>,
-    /// Who answers for it.
+    /// The person or team that owns it.
     owner: Option<String>,
     /// The reason for a safety that the method does not imply.
     why: Option<String>,
@@ -200,7 +200,7 @@ struct KeyTable {
     first_sent_header: Opt<Header>,
     /// How long the server remembers a key.
     retention: Opt<Limit>,
-    /// Among whose requests the server looks for a key.
+    /// Which requests share a namespace of keys on the server.
     scope: Opt<KeyScope>,
     /// Whether two requests with one key can run at once.
     concurrent: Opt<Concurrent>,
@@ -214,7 +214,7 @@ struct KeyTable {
 struct StatusCheckTable {
     /// What to GET. It may use the endpoint's parameters, `{key}` and `{json:/pointer}`.
     path: String,
-    /// How long after an attempt its absence proves nothing.
+    /// How long a write can take to appear. Until then, its absence proves nothing.
     settle: Parsed<Wait>,
     /// The statuses that say that the write was applied. Default: 200.
     applied: Option<Vec<Parsed<AnyStatus>>>,
@@ -289,7 +289,7 @@ impl UpstreamTable {
         if self.client_key.is_some() && self.client_cert.is_none() {
             return Err(ConfigError::new("an upstream with `client_key` needs `client_cert`"));
         }
-        let beside_file = |path: Option<PathBuf>| path.map(|path| folder.join(path));
+        let relative_to_file = |path: Option<PathBuf>| path.map(|path| folder.join(path));
         let mut upstream = Upstream {
             url: url.map(Ok),
             not_applied: statuses(self.not_applied),
@@ -314,9 +314,9 @@ impl UpstreamTable {
             network: Network {
                 listen: self.listen.map(|listen| listen.into_inner().0.0),
                 protocol: self.protocol.map(|Parsed(protocol)| protocol),
-                ca_file: beside_file(self.ca_file),
-                client_cert: beside_file(self.client_cert),
-                client_key: beside_file(self.client_key),
+                ca_file: relative_to_file(self.ca_file),
+                client_cert: relative_to_file(self.client_cert),
+                client_key: relative_to_file(self.client_key),
             },
             ..Upstream::named(name).policy(self.policy.into_policy()?)
         };

@@ -1,4 +1,4 @@
-//! The file as it is written, for the audit: every value, with its place.
+//! The parsed file with the position of every value, so that `stormless check` can point at lines.
 
 use std::{fmt, ops::Range, path::Path};
 
@@ -28,11 +28,11 @@ pub struct Node {
 /// An endpoint that one request could match together with an earlier one.
 #[derive(Debug)]
 pub struct Clash {
-    /// Its upstream's place in the file, from 0.
+    /// The index of its upstream in the file.
     pub upstream: usize,
-    /// Its place in that upstream, from 0.
+    /// Its index among that upstream's endpoints.
     pub endpoint: usize,
-    /// A phrase that follows its name.
+    /// Why it clashes, as a phrase to print after its name.
     pub reason: String,
 }
 
@@ -54,16 +54,17 @@ impl SpannedConfig {
         Ok(Self { path: path.into(), lines, root, config, text })
     }
 
-    /// The routes without the endpoints that clash, and those, in their order.
+    /// Builds the routes without the endpoints that clash, and returns those clashes in file order.
     ///
     /// # Errors
     ///
-    /// Whatever else keeps the file from loading.
+    /// If anything other than a clash keeps the file from loading.
     pub fn routes(&self) -> Result<(Routes, Vec<Clash>), ConfigError> {
         let (mut config, mut clashes) = (self.config.clone(), Vec::new());
         for (index, upstream) in config.upstreams.iter_mut().enumerate() {
-            let bare = |endpoint: &Endpoint| Endpoint::new(endpoint.method.clone(), &endpoint.path);
-            let paths: Vec<_> = upstream.endpoints.iter().map(bare).collect();
+            let path_only =
+                |endpoint: &Endpoint| Endpoint::new(endpoint.method.clone(), &endpoint.path);
+            let paths: Vec<_> = upstream.endpoints.iter().map(path_only).collect();
             let mut refusals = routing::refusals(&paths).into_iter().enumerate();
             upstream.endpoints.retain(|_| match refusals.next() {
                 Some((endpoint, Some(reason))) if reason.starts_with("clashes") => {
@@ -88,7 +89,7 @@ impl SpannedConfig {
         self.lines.partition_point(|start| *start <= node.span.start)
     }
 
-    /// That line, with anything that could be a secret masked.
+    /// The line on which `node` starts, with anything that could be a secret masked.
     pub fn excerpt(&self, node: &Node) -> Excerpt {
         let line = self.line(node);
         diagnose::excerpt(&self.text, &self.path, (line, self.lines[line - 1]), node.span())
@@ -119,7 +120,7 @@ impl Node {
         node
     }
 
-    /// Its bytes in the file, from its key on.
+    /// Its byte range in the file, including its key.
     pub fn span(&self) -> Range<usize> {
         self.span.clone()
     }
@@ -142,7 +143,7 @@ impl Node {
     /// What a table has at `path`, such as `policy.deadline`.
     pub fn get(&self, path: &str) -> Option<&Self> {
         path.split('.').try_fold(self, |node, step| {
-            node.entries().find_map(|(key, value)| (key == step).then_some(value))
+            node.entries().find(|(key, _)| *key == step).map(|(_, value)| value)
         })
     }
 
@@ -165,10 +166,10 @@ impl fmt::Display for Node {
     }
 }
 
-/// Without the text, which may hold credentials.
+/// Leaves out the file's text, which may hold credentials.
 impl fmt::Debug for SpannedConfig {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Written").field(&self.path).finish()
+        f.debug_tuple("SpannedConfig").field(&self.path).finish()
     }
 }
 

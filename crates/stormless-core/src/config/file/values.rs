@@ -1,4 +1,5 @@
-//! Single values of the file. The flags of the same names are read by the same functions.
+//! The scalar values of the file. Command-line flags use the same types, so both accept the same
+//! syntax.
 
 use std::{fmt, marker::PhantomData, net::SocketAddr, str::FromStr, time::Duration};
 
@@ -35,7 +36,7 @@ value!(
 );
 
 value!(
-    /// A duration that something must fit in.
+    /// A time limit, which must be above zero.
     Limit(Duration),
     |text| Some(parse_duration(text)?).filter(|limit| !limit.is_zero()).ok_or("a time limit must be above zero")
 );
@@ -53,7 +54,7 @@ value!(
 );
 
 value!(
-    /// A share of a whole.
+    /// A fraction above 0 and at most 1.
     Share(f64),
     |text| {
         let share = text.parse().ok().filter(|share| *share > 0.0 && *share <= 1.0);
@@ -92,8 +93,11 @@ value!(
     /// An HTTP method, in any letter case.
     MethodName(Method),
     |text| {
-        let method = text.to_ascii_uppercase().parse().ok().filter(|_| !text.contains(['*', '|']));
-        method.ok_or("expected one HTTP method, such as \"POST\"")
+        // HTTP allows `*` and `|` in a method, but someone who writes them means several methods.
+        match text.to_ascii_uppercase().parse() {
+            Ok(method) if !text.contains(['*', '|']) => Ok(method),
+            _ => Err("expected one HTTP method, such as \"POST\""),
+        }
     }
 );
 
@@ -141,8 +145,8 @@ pub fn check_backoff(policy: &crate::Policy) -> Result<(), ConfigError> {
     }
 }
 
-/// A scalar that `T` reads from its text. Quotes therefore never matter, and `T`'s own message
-/// explains a number where a duration belongs.
+/// A TOML scalar of any type, parsed from its text by `T`. So `4` and `"4"` mean the same, and a
+/// number where a duration belongs gets `T`'s own error message.
 #[derive(Debug)]
 pub(super) struct Parsed<T>(pub T);
 
@@ -196,7 +200,7 @@ impl<'de, T: Deserialize<'de> + Default> Visitor<'de> for Switch<T> {
     }
 
     fn visit_bool<E: de::Error>(self, on: bool) -> Result<Self, E> {
-        Ok(Self(on.then(T::default)))
+        Ok(Self(if on { Some(T::default()) } else { None }))
     }
 
     fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<Self, A::Error> {

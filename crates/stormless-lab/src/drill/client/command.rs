@@ -7,9 +7,9 @@ use stormless_report::{duration, printable};
 use tokio::{io::AsyncReadExt, process::Child, time::timeout};
 
 use super::secrets;
-use crate::drill::{Error, findings::Ending, new_key, stage::Stage};
+use crate::drill::{Error, fault_server::FaultServer, new_key, report::ClientResult};
 
-/// How much of its stderr explains a command that never connects.
+/// How much of its stderr is kept, to explain a command that never connects.
 const LAST_BYTES: usize = 2048;
 
 /// A program and its arguments, in which `{url}`, `{method}`, `{key}` and `{deadline}` are filled
@@ -40,7 +40,7 @@ impl Command {
         key_header: HeaderName,
     ) -> Result<Self, Error> {
         if !words.iter().any(|word| word.to_str().is_some_and(|word| word.contains("{url}"))) {
-            return Err(Error::unfit(
+            return Err(Error::unusable(
                 "the command needs {url} where the drill's address goes, as in: curl -X {method} {url}",
             ));
         }
@@ -49,21 +49,22 @@ impl Command {
 
     pub(super) async fn call(
         &self,
-        stage: &Stage,
+        fault_server: &FaultServer,
         method: &Method,
         deadline: Duration,
-    ) -> Result<Ending, Error> {
-        let command = self.filled(&[
-            ("{url}", format!("http://{}/orders", stage.addr)),
+    ) -> Result<ClientResult, Error> {
+        let command = self.with_placeholders(&[
+            ("{url}", format!("http://{}/orders", fault_server.addr)),
             ("{method}", method.to_string()),
             ("{key}", new_key()?),
             ("{deadline}", deadline.as_secs_f64().to_string()),
         ]);
-        // Starting a program blocks, which would put the other calls' times off.
+        // Spawning a program blocks, which on this thread would distort the timing of the other
+        // calls.
         let started = tokio::task::spawn_blocking(|| Running::start(command)).await;
-        let mut running = started.map_err(Error::unfit)?.map_err(|error| {
+        let mut running = started.map_err(Error::unusable)?.map_err(|error| {
             let program = printable(&secrets::shown(&self.words).next().unwrap_or_default());
-            Error::Unfit(format!("cannot run `{program}`: {error}"))
+            Error::Unusable(format!("cannot run `{program}`: {error}"))
         })?;
 
         let (mut stderr, mut tail) = (running.child.stderr.take(), Vec::new());
@@ -75,11 +76,11 @@ impl Command {
                 std::future::pending::<()>().await;
             });
             let problem = tokio::select! {
-                status = running.child.wait() => match status.map_err(Error::unfit)? {
-                    status if stage.attempts().is_empty() => format!("it ended ({status}) with no request"),
-                    status => return Ok(Ending { exit_code: status.code(), ..Ending::default() }),
+                status = running.child.wait() => match status.map_err(Error::unusable)? {
+                    status if fault_server.attempts().is_empty() => format!("it ended ({status}) with no request"),
+                    status => return Ok(ClientResult { exit_code: status.code(), ..ClientResult::default() }),
                 },
-                Err(_) = timeout(self.start_timeout, stage.until_requests(1)) => {
+                Err(_) = timeout(self.start_timeout, fault_server.until_requests(1)) => {
                     format!("it sent no request in {} (see --start-timeout)", duration(self.start_timeout))
                 }
                 () = &mut reading => String::new(),
@@ -87,23 +88,24 @@ impl Command {
             let _ = timeout(Duration::from_millis(100), reading).await;
             problem
         };
-        let said = secrets::last_lines(&tail, &self.words);
-        Err(Error::Unfit(format!("the command never connected: {problem}{said}")))
+        let stderr_tail = secrets::last_lines(&tail, &self.words);
+        Err(Error::Unusable(format!("the command never connected: {problem}{stderr_tail}")))
     }
 
-    fn filled(&self, blanks: &[(&str, String)]) -> tokio::process::Command {
+    fn with_placeholders(&self, placeholders: &[(&str, String)]) -> tokio::process::Command {
         let fill = |word: &OsString| match word.to_str() {
             Some(text) => {
-                let fill =
-                    |text: String, (blank, value): &(&str, String)| text.replace(blank, value);
-                blanks.iter().fold(text.to_owned(), fill).into()
+                let fill = |text: String, (placeholder, value): &(&str, String)| {
+                    text.replace(placeholder, value)
+                };
+                placeholders.iter().fold(text.to_owned(), fill).into()
             }
             None => word.clone(),
         };
         let mut words = self.words.iter().map(fill);
         let mut command = tokio::process::Command::new(words.next().unwrap_or_default());
         command.args(words).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
-        // The stage is on loopback, which a proxy could not reach.
+        // The fault server is on loopback, which a proxy could not reach.
         let listed =
             std::env::var("no_proxy").or_else(|_| std::env::var("NO_PROXY")).unwrap_or_default();
         if listed != "*" {

@@ -7,31 +7,31 @@ use stormless_report::{duration, plural};
 use super::{MAX_REQUESTS, Subject, spread};
 use crate::drill::{
     Check,
-    findings::{
-        Call, Effect, Marks, Ruling,
+    report::{
+        Call, Effect, Judgement, RequestFacts,
         Verdict::{Fail, NoRetry, Pass, Skipped, Unknown},
     },
 };
 
 /// A timer may fire this much early.
 const TIMER_SLACK: Duration = Duration::from_millis(20);
-/// The requests for each call that an outage may draw.
+/// The most requests per call that a client may send during an outage.
 const MAX_LOAD: f64 = 5.0;
 
-pub(super) fn rule(check: Check, subject: &Subject, calls: &[Call]) -> Ruling {
+pub(super) fn judge(check: Check, subject: &Subject, calls: &[Call]) -> Judgement {
     let Some(call) = calls.first() else {
         return Skipped.because("No Retry-After fits a deadline under 1.5 s.");
     };
     if call.attempts.is_empty() {
         return Unknown.because("The call ended before its first request.");
     }
-    if check.needs_write() && call.tries().all(|attempt| attempt.marks.effect == Effect::Reads) {
+    if check.needs_write() && call.tries().all(|attempt| attempt.facts.effect == Effect::Reads) {
         return Unknown
             .because("The client sent a read, where the check needs a write.")
             .advise("Put {method} in the command, or choose other checks with --only.");
     }
     if check.needs_write() {
-        if calls.iter().flat_map(Call::tries).any(|attempt| attempt.marks.is_key_refused) {
+        if calls.iter().flat_map(Call::tries).any(|attempt| attempt.facts.is_key_refused) {
             return Fail
                 .because("The service refused the client's key, so that request wrote nothing.")
                 .advise("Send one key, of 1 to 255 visible ASCII characters with no spaces.");
@@ -45,27 +45,27 @@ pub(super) fn rule(check: Check, subject: &Subject, calls: &[Call]) -> Ruling {
         }
     }
     match check {
-        Check::RetryAfter | Check::RetryAfterDate => hint(check, call),
-        Check::RetryAfterLong => long_hint(subject, call),
-        Check::Spread => spread::rule(calls, subject.is_own()),
-        Check::LostAnswer => write(subject, call, "its connection closed with no answer"),
+        Check::RetryAfter | Check::RetryAfterDate => judge_retry_after(check, call),
+        Check::RetryAfterLong => judge_long_retry_after(subject, call),
+        Check::Spread => spread::judge(calls, subject.is_engine()),
+        Check::LostAnswer => judge_write(subject, call, "its connection closed with no response"),
         Check::ErrorAfterWrite => {
-            write(subject, call, &format!("it got a {}", subject.promises.error_after_write))
+            judge_write(subject, call, &format!("it got a {}", subject.contract.error_after_write))
         }
-        Check::WriteTimeout => write(subject, call, "its answer never came"),
-        Check::SameKey => same_key(calls),
-        Check::ClientErrors => client_errors(subject, calls),
-        Check::Deadline | Check::Stall => deadline(check, subject, call),
-        Check::Outage => outage(subject, calls),
+        Check::WriteTimeout => judge_write(subject, call, "its response never came"),
+        Check::SameKey => judge_same_key(calls),
+        Check::ClientErrors => judge_client_errors(subject, calls),
+        Check::Deadline | Check::Stall => judge_deadline(check, subject, call),
+        Check::Outage => judge_outage(subject, calls),
         Check::Replay | Check::OtherPayload | Check::Concurrent | Check::HangUp => {
             Skipped.because("This check is for a server.")
         }
     }
 }
 
-fn hint(check: Check, call: &Call) -> Ruling {
+fn judge_retry_after(check: Check, call: &Call) -> Judgement {
     let mut tries = call.tries();
-    let asked = tries.next().and_then(|first| first.marks.not_before).unwrap_or_default();
+    let asked = tries.next().and_then(|first| first.facts.not_before).unwrap_or_default();
     let advice = match check {
         Check::RetryAfterDate => "Read Retry-After as an HTTP date too, and wait until then.",
         _ => "Wait for at least as many seconds as Retry-After says.",
@@ -76,7 +76,7 @@ fn hint(check: Check, call: &Call) -> Ruling {
             if retry.started + TIMER_SLACK >= asked {
                 Pass.because(format!("Asked to wait {least}, it waited {waited}."))
             } else {
-                Fail.because(format!("Asked to wait {least}, it came back after {waited}."))
+                Fail.because(format!("Asked to wait {least}, it retried after {waited}."))
                     .advise(advice)
             }
         }
@@ -90,12 +90,12 @@ fn hint(check: Check, call: &Call) -> Ruling {
     }
 }
 
-fn long_hint(subject: &Subject, call: &Call) -> Ruling {
+fn judge_long_retry_after(subject: &Subject, call: &Call) -> Judgement {
     let asked = format!("Asked to wait {}", duration(subject.long_wait()));
     let advice = "When Retry-After does not fit the deadline, give up at once: neither shorten it nor sleep.";
     match call.tries().nth(1) {
         Some(retry) => Fail
-            .because(format!("{asked}, it came back after {}.", duration(retry.started)))
+            .because(format!("{asked}, it retried after {}.", duration(retry.started)))
             .advise(advice),
         None if call.stopped_by_drill => Fail
             .because(format!("{asked}, it slept past the deadline, and was stopped."))
@@ -104,67 +104,66 @@ fn long_hint(subject: &Subject, call: &Call) -> Ruling {
     }
 }
 
-fn write(subject: &Subject, call: &Call, event: &str) -> Ruling {
+fn judge_write(subject: &Subject, call: &Call, event: &str) -> Judgement {
     let tries = call.tries().count();
-    let has_key = call.tries().any(|attempt| attempt.marks.key.is_some());
-    let lead = format!("The write was applied, and {event}.");
+    let has_key = call.tries().any(|attempt| attempt.facts.key.is_some());
+    let intro = format!("The write was applied, and {event}.");
     if call.duplicates() > 0 {
         let duplicates = plural(call.duplicates(), "duplicate");
-        if changes(call, |marks| Some(marks.target)) {
+        if changes(call, |facts| Some(facts.target)) {
             return Fail
-                .because(format!("{lead} The client sent it again to another path or query, and made {duplicates}."))
+                .because(format!("{intro} The client sent it again to another path or query, and made {duplicates}."))
                 .advise("Make the URL, any id in it and any key once, before the first attempt. Repeat a POST only with a key.");
         }
-        return Fail.because(format!("{lead} The client sent it again, and made {duplicates}.")).advise(match has_key {
-            true => "Make the key once, before the first attempt, and send it with each.",
-            false => "Repeat a POST only with an Idempotency-Key that the server honours. Otherwise report it as unknown.",
-        });
+        return Fail.because(format!("{intro} The client sent it again, and made {duplicates}.")).advise(if has_key { "Make the key once, before the first attempt, and send it with each." } else { "Repeat a POST only with an Idempotency-Key that the server honours. Otherwise report it as unknown." });
     }
     match tries {
         1 if call.stopped_by_drill => Skipped.because(format!(
-            "{lead} The client was still waiting at the deadline, so its next step was not seen."
+            "{intro} The client was still waiting at the deadline, so its next step was not seen."
         )),
         1 if call.attempts.len() > 1 => {
-            Pass.because(format!("{lead} The client looked it up, and did not send it again."))
+            Pass.because(format!("{intro} The client looked it up, and did not send it again."))
         }
-        1 => Pass.because(format!("{lead} The client did not send it again.")),
+        1 => Pass.because(format!("{intro} The client did not send it again.")),
         _ if !has_key => Pass.because(format!(
-            "{lead} The client sent it again, which is harmless: it is idempotent."
+            "{intro} The client sent it again, which is harmless: it is idempotent."
         )),
         _ => {
-            let ruling = Pass.because(format!(
-                "{lead} The client sent it again with its key, and made no duplicate."
+            let judgement = Pass.because(format!(
+                "{intro} The client sent it again with its key, and made no duplicate."
             ));
-            match subject.is_own() {
-                true => ruling,
-                false => ruling.advise("This is safe only if the real server honours the key: try `stormless drill --server`."),
+            if subject.is_engine() {
+                judgement
+            } else {
+                judgement.advise("This is safe only if the real server honours the key: try `stormless drill --server`.")
             }
         }
     }
 }
 
 /// Whether a retry differs from the try before it.
-fn changes(call: &Call, mark: fn(&Marks) -> Option<u64>) -> bool {
-    call.tries().zip(call.tries().skip(1)).any(|(a, b)| mark(&a.marks) != mark(&b.marks))
+fn changes(call: &Call, fact: fn(&RequestFacts) -> Option<u64>) -> bool {
+    call.tries().zip(call.tries().skip(1)).any(|(a, b)| fact(&a.facts) != fact(&b.facts))
 }
 
-fn same_key(calls: &[Call]) -> Ruling {
-    let differs = |mark: fn(&Marks) -> Option<u64>| calls.iter().any(|call| changes(call, mark));
-    let keys: Vec<_> = calls.iter().filter_map(|call| call.tries().next()?.marks.key).collect();
-    if calls.iter().flat_map(Call::tries).all(|attempt| attempt.marks.key.is_none()) {
+fn judge_same_key(calls: &[Call]) -> Judgement {
+    let differs =
+        |fact: fn(&RequestFacts) -> Option<u64>| calls.iter().any(|call| changes(call, fact));
+    let keys: Vec<_> = calls.iter().filter_map(|call| call.tries().next()?.facts.key).collect();
+    if calls.iter().flat_map(Call::tries).all(|attempt| attempt.facts.key.is_none()) {
         Skipped.because("It sends no key.")
     } else if matches!(keys[..], [first, second] if first == second) {
         Fail.because("Two separate calls had one key, so a server would drop the second.")
             .advise("Make a new key for each call; in a command, {key} does.")
     } else if !calls.iter().any(Call::has_retried) {
         NoRetry.because("It sends a key, and did not retry.")
-    } else if differs(|marks| marks.key) {
+    } else if differs(|facts| facts.key) {
         Fail.because("A retry had another key than the first attempt, or none.")
             .advise("Make the key once, before the first attempt, and send it with each.")
-    } else if differs(|marks| Some(marks.body)) {
+    } else if differs(|facts| Some(facts.body)) {
         Fail.because("A retry had the same key and another body, which a server may refuse.")
             .advise("Build the body once, and send the same bytes with each attempt.")
-    } else if differs(|marks| Some(marks.target)) {
+    } else if differs(|facts| Some(facts.target)) {
         Fail.because("A retry had the same key and another path or query, which a server may refuse, or run again.")
             .advise("Build the URL once, and send each attempt to it.")
     } else {
@@ -172,28 +171,30 @@ fn same_key(calls: &[Call]) -> Ruling {
     }
 }
 
-fn client_errors(subject: &Subject, calls: &[Call]) -> Ruling {
+fn judge_client_errors(subject: &Subject, calls: &[Call]) -> Judgement {
     let repeated = calls.iter().filter_map(|call| {
         let tries: Vec<_> = call.tries().collect();
         let status = tries.first()?.status?;
         // One more try with other credentials is how a token is refreshed.
         let is_refresh = status == 401
-            && matches!(tries[..], [first, second] if first.marks.credentials != second.marks.credentials);
-        (tries.len() > 1 && !is_refresh).then(|| status.to_string())
+            && matches!(tries[..], [first, second] if first.facts.credentials != second.facts.credentials);
+        if tries.len() > 1 && !is_refresh { Some(status.to_string()) } else { None }
     });
     let repeated: Vec<_> = repeated.collect();
     if repeated.is_empty() {
-        return Pass
-            .because("It left 400, 401 and 403 alone, or came back once with new credentials.");
+        return Pass.because(
+            "It did not retry 400, 401 or 403, except at most once with new credentials.",
+        );
     }
     Fail.because(format!("It retried {}, which will fail in the same way.", repeated.join(", ")))
-        .advise(match subject.is_own() {
-            true => "Take these statuses out of retry_on and not_applied.",
-            false => "Retry only 408, 429, 502, 503 and 504, and broken connections.",
+        .advise(if subject.is_engine() {
+            "Take these statuses out of retry_on and not_applied."
+        } else {
+            "Retry only 408, 429, 502, 503 and 504, and broken connections."
         })
 }
 
-fn deadline(check: Check, subject: &Subject, call: &Call) -> Ruling {
+fn judge_deadline(check: Check, subject: &Subject, call: &Call) -> Judgement {
     let (requests, limit) = (plural(call.attempts.len(), "request"), duration(subject.deadline));
     if !call.stopped_by_drill {
         return Pass.because(format!("It ended after {requests} and {}.", duration(call.elapsed)));
@@ -210,14 +211,15 @@ fn deadline(check: Check, subject: &Subject, call: &Call) -> Ruling {
     })
 }
 
-fn outage(subject: &Subject, calls: &[Call]) -> Ruling {
+fn judge_outage(subject: &Subject, calls: &[Call]) -> Judgement {
     let requests: usize = calls.iter().map(|call| call.attempts.len()).sum();
     let load = requests as f64 / calls.len() as f64;
     let detail =
         format!("{} calls sent {requests} requests: {load:.1} times the normal load.", calls.len());
-    let advice = match subject.is_own() {
-        true => "Keep the upstream's budget on and small, or lower max_attempts.",
-        false => "Make at most 3 or 4 attempts, and share a retry budget among a process's calls.",
+    let advice = if subject.is_engine() {
+        "Keep the upstream's budget on and small, or lower max_attempts."
+    } else {
+        "Make at most 3 or 4 attempts, and share a retry budget among a process's calls."
     };
     if load > MAX_LOAD {
         Fail.because(detail).advise(advice)

@@ -1,4 +1,4 @@
-//! Drills a client: every call gets a stage of its own, and they run side by side.
+//! Drills a client: each call gets its own fault server, and the calls run concurrently.
 
 mod command;
 mod engine;
@@ -15,10 +15,10 @@ use tokio::{sync::Semaphore, task::JoinSet, time::sleep};
 pub use self::command::Command;
 pub(super) use self::engine::Endpoint;
 use super::{
-    Check, Error, Findings, Progress, Section,
-    findings::{Call, Ending, Finding, Verdict},
-    orders::Promises,
-    stage::{Loss, Scene, Stage},
+    Check, DrillReport, Error, Progress, Section,
+    fault_server::{AfterWriteFault, FaultServer, Scenario},
+    orders::ServiceContract,
+    report::{Call, CheckReport, ClientResult, Verdict},
 };
 
 /// A call that has sent this many requests is stopped.
@@ -26,14 +26,14 @@ const MAX_REQUESTS: usize = 100;
 /// The calls that run at once. Each takes a few file descriptors.
 const MAX_RUNNING: usize = 150;
 
-/// A subject's place in the list, and a check.
-type Trial = (usize, Check);
+/// One check of one subject, which is given by its index.
+type CheckId = (usize, Check);
 
 /// What is drilled.
 pub(super) struct Subject {
     pub name: String,
     pub deadline: Duration,
-    pub promises: Promises,
+    pub contract: ServiceContract,
     pub checks: Vec<Check>,
     pub caller: Caller,
 }
@@ -43,10 +43,10 @@ pub(super) enum Caller {
     Engine(Box<Endpoint>),
 }
 
-struct Gates {
+struct Limiters {
     running: Semaphore,
-    /// Held from a call's start to its first request. Programs that all start at once delay each
-    /// other's retries, which would pass for jitter.
+    /// Held from a call's start until its first request. Programs that all start at once delay each
+    /// other's retries, and that would look like jitter.
     starting: Semaphore,
 }
 
@@ -60,23 +60,24 @@ pub async fn drill(
     deadline: Duration,
     checks: &[Check],
     progress: Progress<'_>,
-) -> Result<Findings, Error> {
-    let promises = Promises { key_header: command.key_header.clone(), ..Promises::default() };
+) -> Result<DrillReport, Error> {
+    let contract =
+        ServiceContract { key_header: command.key_header.clone(), ..ServiceContract::default() };
     let subject = Subject {
         name: command.to_string(),
         deadline: deadline.min(FOREVER),
-        promises,
+        contract,
         checks: Check::CLIENT.into_iter().filter(|check| checks.contains(check)).collect(),
         caller: Caller::Command(command),
     };
-    let healthy = subject.call(None, Scene::Healthy, &Gates::new()).await?;
+    let healthy = subject.call(None, Scenario::Healthy, &Limiters::new()).await?;
     if healthy.attempts.len() > 1 {
-        return Err(Error::Unfit(format!(
+        return Err(Error::Unusable(format!(
             "the command must make one call, but it sent {} requests to a healthy service",
             healthy.attempts.len()
         )));
     }
-    Ok(Findings::new(run(vec![subject], progress).await?, Vec::new()))
+    Ok(DrillReport::new(run(vec![subject], progress).await?, Vec::new()))
 }
 
 pub(super) async fn run(
@@ -84,65 +85,70 @@ pub(super) async fn run(
     progress: Progress<'_>,
 ) -> Result<Vec<Section>, Error> {
     let subjects: Vec<_> = subjects.into_iter().map(Arc::new).collect();
-    let mut trials: Vec<_> = (subjects.iter().enumerate())
+    let mut pending: Vec<_> = (subjects.iter().enumerate())
         .flat_map(|(index, subject)| subject.checks.iter().map(move |check| (index, *check)))
         .collect();
-    // Those that may take the whole deadline start first.
-    trials.sort_by_key(|(_, check)| {
+    // Start with the checks that may take the whole deadline, so that the drill ends sooner.
+    pending.sort_by_key(|(_, check)| {
         !matches!(check, Check::Stall | Check::WriteTimeout | Check::Deadline)
     });
-    let mut findings = BTreeMap::new();
+    let mut reports = BTreeMap::new();
+    // Only the jitter check is repeated, and only if the machine was too busy to measure it.
     for _ in 0..spread::ROUNDS {
-        findings.extend(play(&subjects, &trials, progress).await?);
-        trials.retain(|trial| findings.get(trial).is_some_and(spread::was_disturbed));
-        if trials.is_empty() {
+        reports.extend(run_checks(&subjects, &pending, progress).await?);
+        pending.retain(|id| reports.get(id).is_some_and(spread::was_disturbed));
+        if pending.is_empty() {
             break;
         }
     }
     let section = |(index, subject): (usize, &Arc<Subject>)| {
         let checks: Vec<_> =
-            subject.checks.iter().filter_map(|check| findings.remove(&(index, *check))).collect();
-        let never_retries = checks.iter().any(|finding| finding.ruling.verdict == Verdict::NoRetry)
-            && !checks.iter().flat_map(|finding| &finding.calls).any(Call::has_retried);
+            subject.checks.iter().filter_map(|check| reports.remove(&(index, *check))).collect();
+        let never_retries =
+            checks.iter().any(|report| report.judgement.verdict == Verdict::NoRetry)
+                && !checks.iter().flat_map(|report| &report.calls).any(Call::has_retried);
         Section { subject: subject.name.clone(), deadline: subject.deadline, never_retries, checks }
     };
     Ok(subjects.iter().enumerate().map(section).collect())
 }
 
-/// Makes the calls of `trials`, and judges them.
-async fn play(
+/// Makes the calls of `pending`, and judges them.
+async fn run_checks(
     subjects: &[Arc<Subject>],
-    trials: &[Trial],
+    pending: &[CheckId],
     progress: Progress<'_>,
-) -> Result<Vec<(Trial, Finding)>, Error> {
-    let (gates, mut running) = (Arc::new(Gates::new()), JoinSet::new());
-    for &trial in trials {
-        let (index, check) = trial;
-        for (number, scene) in (0..).zip(subjects[index].scenes(check)) {
-            let (subject, gates) = (subjects[index].clone(), gates.clone());
+) -> Result<Vec<(CheckId, CheckReport)>, Error> {
+    let (limiters, mut running) = (Arc::new(Limiters::new()), JoinSet::new());
+    for &id in pending {
+        let (index, check) = id;
+        for (number, scenario) in (0..).zip(subjects[index].scenarios(check)) {
+            let (subject, limiters) = (subjects[index].clone(), limiters.clone());
             running.spawn(async move {
                 if check == Check::Spread {
                     sleep(spread::STAGGER * number).await;
                 }
-                Ok::<_, Error>(((trial, number), subject.call(Some(check), scene, &gates).await?))
+                Ok::<_, Error>((
+                    (id, number),
+                    subject.call(Some(check), scenario, &limiters).await?,
+                ))
             });
         }
     }
     let (total, mut calls) = (running.len(), BTreeMap::new());
     progress(0, total);
-    while let Some(ended) = running.join_next().await {
-        calls.extend([ended.map_err(Error::unfit)??]);
+    while let Some(joined) = running.join_next().await {
+        calls.extend([joined.map_err(Error::unusable)??]);
         progress(calls.len(), total);
     }
-    let judged = |&trial: &Trial| {
-        let (index, check) = trial;
-        let calls: Vec<_> = (0..).map_while(|number| calls.remove(&(trial, number))).collect();
-        (trial, Finding::new(check, judge::rule(check, &subjects[index], &calls), calls))
+    let judged = |&id: &CheckId| {
+        let (index, check) = id;
+        let calls: Vec<_> = (0..).map_while(|number| calls.remove(&(id, number))).collect();
+        (id, CheckReport::new(check, judge::judge(check, &subjects[index], &calls), calls))
     };
-    Ok(trials.iter().map(judged).collect())
+    Ok(pending.iter().map(judged).collect())
 }
 
-impl Gates {
+impl Limiters {
     fn new() -> Self {
         let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
         Self { running: Semaphore::new(MAX_RUNNING), starting: Semaphore::new(cores.div_ceil(2)) }
@@ -159,76 +165,86 @@ impl Subject {
         Duration::from_secs(self.deadline.as_secs().saturating_mul(2).max(3600))
     }
 
-    /// When a call is late. A process needs a moment to exit.
-    fn time_limit(&self, scene: Scene) -> Duration {
-        let end = match scene {
+    /// The time after which a call counts as late and is stopped. It is a little over the deadline,
+    /// since a process needs a moment to exit.
+    fn time_limit(&self, scenario: Scenario) -> Duration {
+        let end = match scenario {
             // A client may round the wait for a date up to a whole second.
-            Scene::LimitedUntilDate(wait) => self.deadline.max(wait + Duration::from_secs(2)),
+            Scenario::LimitedUntilDate(wait) => self.deadline.max(wait + Duration::from_secs(2)),
             _ => self.deadline,
         };
         end + (self.deadline / 20).max(Duration::from_millis(500))
     }
 
-    fn is_own(&self) -> bool {
+    fn is_engine(&self) -> bool {
         matches!(self.caller, Caller::Engine(_))
     }
 
-    /// One for each call of the check.
-    fn scenes(&self, check: Check) -> Vec<Scene> {
+    /// The scenario of each call that the check makes.
+    fn scenarios(&self, check: Check) -> Vec<Scenario> {
         match check {
-            Check::RetryAfter => self.short_wait().map(Scene::Limited).into_iter().collect(),
+            Check::RetryAfter => self.short_wait().map(Scenario::Limited).into_iter().collect(),
             Check::RetryAfterDate => {
-                self.short_wait().map(Scene::LimitedUntilDate).into_iter().collect()
+                self.short_wait().map(Scenario::LimitedUntilDate).into_iter().collect()
             }
-            Check::RetryAfterLong => vec![Scene::Limited(self.long_wait())],
-            Check::Spread => vec![Scene::Flaky(spread::FAILURES); spread::CLIENTS],
-            Check::LostAnswer => vec![Scene::AfterWrite(Loss::Close)],
-            Check::ErrorAfterWrite => vec![Scene::AfterWrite(Loss::Error)],
-            Check::WriteTimeout => vec![Scene::AfterWrite(Loss::Stall)],
-            Check::SameKey => [Loss::Close, Loss::Error].map(Scene::AfterWrite).into(),
-            Check::ClientErrors => [400, 401, 403].map(Scene::Always).into(),
-            Check::Deadline => vec![Scene::Always(503)],
-            Check::Stall => vec![Scene::Silent],
+            Check::RetryAfterLong => vec![Scenario::Limited(self.long_wait())],
+            Check::Spread => vec![Scenario::Flaky(spread::FAILURES); spread::CLIENTS],
+            Check::LostAnswer => vec![Scenario::AfterWrite(AfterWriteFault::Close)],
+            Check::ErrorAfterWrite => vec![Scenario::AfterWrite(AfterWriteFault::Error)],
+            Check::WriteTimeout => vec![Scenario::AfterWrite(AfterWriteFault::Stall)],
+            Check::SameKey => {
+                [AfterWriteFault::Close, AfterWriteFault::Error].map(Scenario::AfterWrite).into()
+            }
+            Check::ClientErrors => [400, 401, 403].map(Scenario::Always).into(),
+            Check::Deadline => vec![Scenario::Always(503)],
+            Check::Stall => vec![Scenario::Silent],
             // Only calls in one process can share a budget, and it takes many to empty one.
-            Check::Outage => vec![Scene::Always(503); if self.is_own() { 100 } else { 5 }],
+            Check::Outage => vec![Scenario::Always(503); if self.is_engine() { 100 } else { 5 }],
             Check::Replay | Check::OtherPayload | Check::Concurrent | Check::HangUp => Vec::new(),
         }
     }
 
-    async fn call(&self, check: Option<Check>, scene: Scene, gates: &Gates) -> Result<Call, Error> {
-        let _running = gates.running.acquire().await;
-        let starting = gates.starting.acquire().await;
-        let stage = Stage::open(scene, self.promises.clone()).await?;
+    async fn call(
+        &self,
+        check: Option<Check>,
+        scenario: Scenario,
+        limiters: &Limiters,
+    ) -> Result<Call, Error> {
+        let _running = limiters.running.acquire().await;
+        let starting = limiters.starting.acquire().await;
+        let fault_server = FaultServer::open(scenario, self.contract.clone()).await?;
         let method = if check.is_some_and(Check::needs_write) { Method::POST } else { Method::GET };
         let mut calling = pin!(async {
             match &self.caller {
-                Caller::Command(command) => command.call(&stage, &method, self.deadline).await,
+                Caller::Command(command) => {
+                    command.call(&fault_server, &method, self.deadline).await
+                }
                 Caller::Engine(endpoint) => {
-                    endpoint.call(&stage, check == Some(Check::Outage)).await
+                    endpoint.call(&fault_server, check == Some(Check::Outage)).await
                 }
             }
         });
         let overdue = async {
-            stage.until_requests(1).await;
+            fault_server.until_requests(1).await;
             drop(starting);
             tokio::select! {
-                () = sleep(self.time_limit(scene)) => {}
-                () = stage.until_requests(MAX_REQUESTS) => {}
+                () = sleep(self.time_limit(scenario)) => {}
+                () = fault_server.until_requests(MAX_REQUESTS) => {}
             }
         };
         let mut stalls = Vec::new();
-        let ending: Option<Ending> = tokio::select! {
+        let client_result: Option<ClientResult> = tokio::select! {
             biased;
-            ending = &mut calling => Some(ending?),
+            client_result = &mut calling => Some(client_result?),
             () = overdue => None,
-            () = spread::note_stalls(&stage, &mut stalls), if check == Some(Check::Spread) => None,
+            () = spread::record_stalls(&fault_server, &mut stalls), if check == Some(Check::Spread) => None,
         };
         Ok(Call {
-            attempts: stage.attempts(),
-            elapsed: stage.elapsed(),
-            stopped_by_drill: ending.is_none(),
+            attempts: fault_server.attempts(),
+            elapsed: fault_server.elapsed(),
+            stopped_by_drill: client_result.is_none(),
             stalls,
-            ending: ending.unwrap_or_default(),
+            client_result: client_result.unwrap_or_default(),
         })
     }
 }

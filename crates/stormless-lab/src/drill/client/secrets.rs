@@ -1,4 +1,4 @@
-//! What may be shown of a command's arguments, and of its stderr.
+//! Hides possible secrets in a command's arguments and in its stderr.
 
 use std::ffi::OsString;
 
@@ -7,23 +7,23 @@ use stormless_report::printable;
 
 const HIDDEN: &str = "…";
 const LAST_LINES: usize = 5;
-/// Text of this length is no part of other text by chance.
-const DISTINCT: usize = 6;
+/// A substring of at least this length is unlikely to match a secret by chance.
+const MIN_MATCH_LENGTH: usize = 6;
 
-const BLANKS: [&str; 5] = ["{url}", "{method}", "{key}", "{deadline}", "{deadline}s"];
+const PLACEHOLDERS: [&str; 5] = ["{url}", "{method}", "{key}", "{deadline}", "{deadline}s"];
 const SUBCOMMANDS: [&str; 4] = ["exec", "run", "send", "test"];
 const SCRIPTS: [&str; 9] = [".py", ".js", ".mjs", ".ts", ".rb", ".sh", ".go", ".php", ".jar"];
-/// Their values are shown.
+/// The flags whose values may be shown.
 const HARMLESS_FLAGS: &str = "-X -jar -m --attempt-timeout --base --cap --connect-timeout \
     --deadline --jitter --max-attempts --max-time --method --request --retries --retry \
     --retry-delay --retry-max-time --timeout --tries";
-/// What follows these is hidden even if it looks like a flag.
+/// The word after one of these flags is hidden even if it looks like a flag.
 const SECRET_LETTERS: [&str; 9] = ["-u", "-p", "-b", "-d", "-a", "-t", "-k", "-E", "-U"];
 const SECRET_NAMES: [&str; 8] =
     ["auth", "cookie", "data", "key", "pass", "secret", "token", "user"];
 
-/// The program, flags, blanks, the names of scripts, and the values of harmless flags. Any other
-/// word may be a secret.
+/// The command's words as they may be shown. The program, flags, placeholders, script names and the
+/// values of harmless flags are kept. Any other word may be a secret, and is replaced.
 pub(super) fn shown(words: &[OsString]) -> impl Iterator<Item = String> {
     words.iter().enumerate().map(|(index, word)| {
         let word = word.to_string_lossy();
@@ -41,7 +41,7 @@ pub(super) fn shown(words: &[OsString]) -> impl Iterator<Item = String> {
 fn is_harmless(word: &str, before: &str) -> bool {
     let is_script =
         !word.contains([' ', ':', '=']) && SCRIPTS.iter().any(|end| word.ends_with(end));
-    if BLANKS.contains(&word) {
+    if PLACEHOLDERS.contains(&word) {
         true
     } else if !before.starts_with('-') || before.contains('=') {
         is_flag(word) || is_script || SUBCOMMANDS.contains(&word)
@@ -69,41 +69,42 @@ fn is_flag(word: &str) -> bool {
     }
 }
 
-/// The end of a command's stderr, without what its hidden arguments hold. A program may quote any
-/// part of one, so they are looked for word by word.
+/// The last lines of a command's stderr, with the hidden arguments masked. A program may quote any
+/// part of an argument, so each of its words is masked separately.
 pub(super) fn last_lines(stderr: &[u8], words: &[OsString]) -> String {
-    let hidden: Vec<_> = (words.iter().map(|word| word.to_string_lossy()).zip(shown(words)))
-        .filter_map(|(word, shown)| (word != shown).then_some(word))
+    let hidden: Vec<_> = std::iter::zip(words, shown(words))
+        .map(|(word, shown)| (word.to_string_lossy(), shown))
+        .filter(|(word, shown)| word != shown)
+        .map(|(word, _)| word)
         .collect();
-    let is_gap = |c: char| !c.is_alphanumeric();
+    let is_separator = |c: char| !c.is_alphanumeric();
     let attached = hidden.iter().filter_map(|word| word.strip_prefix('-')?.get(1..));
     let secrets: Vec<_> = hidden
         .iter()
         .map(|word| &**word)
         .chain(attached)
-        .flat_map(|word| word.split(is_gap))
+        .flat_map(|word| word.split(is_separator))
         .collect();
-    let holds =
-        |whole: &str, part: &str| whole == part || part.len() >= DISTINCT && whole.contains(part);
+    let contains = |whole: &str, part: &str| {
+        whole == part || part.len() >= MIN_MATCH_LENGTH && whole.contains(part)
+    };
     let masked = |piece: &str| {
-        let run = piece.trim_end_matches(is_gap);
-        match !run.is_empty()
-            && secrets.iter().any(|secret| holds(secret, run) || holds(run, secret))
-        {
-            true => format!("{HIDDEN}{}", &piece[run.len()..]),
-            false => piece.to_owned(),
-        }
+        let run = piece.trim_end_matches(is_separator);
+        let is_secret = !run.is_empty()
+            && secrets.iter().any(|secret| contains(secret, run) || contains(run, secret));
+        if is_secret { format!("{HIDDEN}{}", &piece[run.len()..]) } else { piece.to_owned() }
     };
     let without_url = |word: &str| {
         if word.contains("://") { mask_url(word).to_string() } else { word.to_owned() }
     };
     let show = |line: &&str| {
         let line = line.split(' ').map(without_url).collect::<Vec<_>>().join(" ");
-        let with_signs = hidden.iter().filter(|word| word.len() > 2 && word.contains(is_gap));
-        let line = with_signs.fold(line, |line, word| line.replace(&**word, HIDDEN));
+        let with_punctuation =
+            hidden.iter().filter(|word| word.len() > 2 && word.contains(is_separator));
+        let line = with_punctuation.fold(line, |line, word| line.replace(&**word, HIDDEN));
         format!(
             "\n  | {}",
-            printable(&line.split_inclusive(is_gap).map(masked).collect::<String>())
+            printable(&line.split_inclusive(is_separator).map(masked).collect::<String>())
         )
     };
     let text = String::from_utf8_lossy(stderr);

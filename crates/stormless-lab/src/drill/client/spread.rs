@@ -1,4 +1,5 @@
-//! Tells jitter from the delays of a busy machine.
+//! Decides whether a client's pauses have jitter, without mistaking the delays of a busy machine
+//! for it.
 
 use std::{
     ops::Range,
@@ -9,109 +10,114 @@ use stormless_report::duration;
 
 use crate::drill::{
     Check,
-    findings::{
-        Attempt, Call, Finding, Ruling,
+    fault_server::FaultServer,
+    report::{
+        Attempt, Call, CheckReport, Judgement,
         Verdict::{Fail, NoRetry, Pass, Unknown},
     },
-    stage::Stage,
 };
 
 pub(super) const CLIENTS: usize = 16;
 pub(super) const FAILURES: usize = 3;
-/// Between the clients' starts, so that one hitch of the machine holds up few of them.
+/// The time between the clients' starts, so that one stall of the machine delays few of them.
 pub(super) const STAGGER: Duration = Duration::from_millis(40);
-/// How often the check is made, if the machine is too busy to tell.
+/// How many times the check is tried while the machine is too busy to measure it.
 pub(super) const ROUNDS: usize = 3;
 
-/// Pauses that differ by less may differ only through scheduling. Longer ones must differ more.
-const LEAST_SPREAD: Range<Duration> = Duration::from_millis(15)..Duration::from_millis(35);
-/// A busy machine spreads shorter pauses by itself, even those of no length.
-const LEAST_PAUSE: Duration = Duration::from_millis(40);
+/// The smallest difference between pauses that counts as jitter and not as scheduling noise. It
+/// grows within this range with the length of the pauses.
+const MIN_SPREAD: Range<Duration> = Duration::from_millis(15)..Duration::from_millis(35);
+/// Shorter pauses never count as jitter, since a busy machine alone can spread them this far.
+const MIN_PAUSE: Duration = Duration::from_millis(40);
 const TICK: Duration = Duration::from_millis(5);
-/// A stall this near to an answer or a request may have delayed it.
+/// A stall this near to a response or a request may have delayed it.
 const NEAR: Duration = Duration::from_millis(15);
 
 /// The clients' pauses before one retry. Only the middle half counts.
-struct Wave {
+struct RetryRound {
     median: Duration,
     range: Duration,
     looks_spread: bool,
-    /// Even if every stall of the drill lengthened a pause.
+    /// Whether they are still spread after the drill's own stalls are subtracted.
     is_spread: bool,
 }
 
-/// Notes when the drill could not run. It never returns.
-pub(super) async fn note_stalls(stage: &Stage, stalls: &mut Vec<Range<Duration>>) {
+/// Records the periods in which this task was woken late. It never returns.
+pub(super) async fn record_stalls(fault_server: &FaultServer, stalls: &mut Vec<Range<Duration>>) {
     loop {
         let before = Instant::now();
         tokio::time::sleep(TICK).await;
-        let (late, now) = (before.elapsed().saturating_sub(TICK), stage.elapsed());
+        let (late, now) = (before.elapsed().saturating_sub(TICK), fault_server.elapsed());
         if late > TICK {
             stalls.push(now.saturating_sub(late)..now);
         }
     }
 }
 
-pub(super) fn was_disturbed(finding: &Finding) -> bool {
+pub(super) fn was_disturbed(finding: &CheckReport) -> bool {
     finding.check == Check::Spread
-        && finding.ruling.verdict == Unknown
-        && !waves(&finding.calls).is_empty()
+        && finding.judgement.verdict == Unknown
+        && !rounds(&finding.calls).is_empty()
 }
 
-pub(super) fn rule(calls: &[Call], is_own: bool) -> Ruling {
-    let waves = waves(calls);
-    if let Some((retry, wave)) = (1..).zip(&waves).find(|(_, wave)| wave.is_spread) {
+pub(super) fn judge(calls: &[Call], is_engine: bool) -> Judgement {
+    let rounds = rounds(calls);
+    if let Some((retry, round)) = (1..).zip(&rounds).find(|(_, round)| round.is_spread) {
         return Pass.because(format!(
             "Before retry {retry}, clients paused for about {}, the middle half over a range of {}.",
-            duration(wave.median),
-            duration(wave.range)
+            duration(round.median),
+            duration(round.range)
         ));
     }
-    if waves.iter().any(|wave| wave.looks_spread) {
+    if rounds.iter().any(|round| round.looks_spread) {
         return Unknown.because("This machine is too busy to tell jitter from its own delays.");
     }
-    let Some(widest) = waves.iter().map(|wave| wave.range).max() else {
-        return match calls.iter().any(Call::has_retried) {
-            true => Unknown.because("Too few clients retried before the deadline to compare them."),
-            false => NoRetry.because("It did not retry the 503."),
+    let Some(widest) = rounds.iter().map(|round| round.range).max() else {
+        return if calls.iter().any(Call::has_retried) {
+            Unknown.because("Too few clients retried before the deadline to compare them.")
+        } else {
+            NoRetry.because("It did not retry the 503.")
         };
     };
-    let medians: Vec<_> = waves.iter().map(|wave| duration(wave.median)).collect();
+    let medians: Vec<_> = rounds.iter().map(|round| duration(round.median)).collect();
     Fail.because(format!(
-        "No jitter: {} clients paused alike, for {}; the middle half within {}.",
+        "No jitter: {} clients paused for the same time, {}; the middle half within {}.",
         calls.len(),
         medians.join(", then "),
         duration(widest)
     ))
-    .advise(match is_own {
-        true => "Set jitter = \"full\", with a base of 100ms or more.",
-        false => "Draw each pause at random, from zero to a limit that doubles with each retry.",
+    .advise(if is_engine {
+        "Set jitter = \"full\", with a base of 100ms or more."
+    } else {
+        "Draw each pause at random, from zero to a limit that doubles with each retry."
     })
 }
 
 /// The retries that at least half of the clients made.
-fn waves(calls: &[Call]) -> Vec<Wave> {
-    let wave = |retry: usize| {
+fn rounds(calls: &[Call]) -> Vec<RetryRound> {
+    let round = |retry: usize| {
         let pause =
             |call: &Call| Some(pause(call, call.tries().nth(retry)?, call.tries().nth(retry + 1)?));
-        let (mut seen, mut least): (Vec<_>, Vec<_>) = calls.iter().filter_map(pause).unzip();
-        let last = seen.len().checked_sub(1).filter(|_| seen.len() * 2 >= calls.len())?;
-        seen.sort_unstable();
-        least.sort_unstable();
-        let (low, median, high) = (seen[last / 4], seen[last / 2], last - last / 4);
-        let needed =
-            (low + (median / 30).clamp(LEAST_SPREAD.start, LEAST_SPREAD.end)).max(LEAST_PAUSE);
-        Some(Wave {
+        let (mut measured, mut adjusted): (Vec<_>, Vec<_>) = calls.iter().filter_map(pause).unzip();
+        if measured.len() * 2 < calls.len() {
+            return None;
+        }
+        let last = measured.len().checked_sub(1)?;
+        measured.sort_unstable();
+        adjusted.sort_unstable();
+        let (low, median, high) = (measured[last / 4], measured[last / 2], last - last / 4);
+        let needed = (low + (median / 30).clamp(MIN_SPREAD.start, MIN_SPREAD.end)).max(MIN_PAUSE);
+        Some(RetryRound {
             median,
-            range: seen[high] - low,
-            looks_spread: seen[high] >= needed,
-            is_spread: least[high] >= needed,
+            range: measured[high] - low,
+            looks_spread: measured[high] >= needed,
+            is_spread: adjusted[high] >= needed,
         })
     };
-    (0..FAILURES).map_while(wave).collect()
+    (0..FAILURES).map_while(round).collect()
 }
 
-/// The time from an answer to the next try, as it was seen and without the drill's own stalls.
+/// The time from a response to the next try, as it was seen and without the drill's own stalls.
 fn pause(call: &Call, before: &Attempt, after: &Attempt) -> (Duration, Duration) {
     let is_near = |stall: &&Range<Duration>| {
         [before.ended, after.started]
@@ -119,14 +125,14 @@ fn pause(call: &Call, before: &Attempt, after: &Attempt) -> (Duration, Duration)
             .any(|moment| stall.start <= *moment + NEAR && *moment <= stall.end + NEAR)
     };
     let stalled = call.stalls.iter().filter(is_near).map(|stall| stall.end - stall.start).sum();
-    let seen = after.started.saturating_sub(before.ended);
-    (seen, seen.saturating_sub(stalled))
+    let measured = after.started.saturating_sub(before.ended);
+    (measured, measured.saturating_sub(stalled))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::drill::findings::Verdict;
+    use crate::drill::report::Verdict;
 
     /// The verdict on 16 clients. Number `n` pauses for `pause(n)` milliseconds, and a stall of the
     /// drill then adds `stall(n)`.
@@ -142,7 +148,7 @@ mod tests {
                 ..Call::default()
             }
         };
-        rule(&(0..16).map(call).collect::<Vec<_>>(), false).verdict
+        judge(&(0..16).map(call).collect::<Vec<_>>(), false).verdict
     }
 
     #[test]

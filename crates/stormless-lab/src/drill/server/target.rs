@@ -21,10 +21,10 @@ use stormless_sidecar::client::Client;
 use tokio::{sync::Notify, time::timeout};
 use tower::ServiceExt;
 
-use super::answer::Answer;
+use super::identity::ResponseIdentity;
 use crate::drill::Error;
 
-const MAX_ANSWER: usize = 16 << 20;
+const MAX_RESPONSE: usize = 16 << 20;
 const HUNG_UP: &str = "the drill hung up";
 
 type Body = BoxBody<Bytes, Infallible>;
@@ -49,74 +49,77 @@ pub struct Target {
     pub key_header: HeaderName,
     /// Whether the key goes in double quotes.
     pub quotes_key: bool,
-    /// A path and query that answer with the number of writes, or with a JSON list of them.
+    /// A path and query that response with the number of writes, or with a JSON list of them.
     pub count: Option<Uri>,
-    /// How long an answer may take, and a key may stay busy.
+    /// How long a response may take, and a key may stay busy.
     pub deadline: Duration,
 }
 
-/// A target, with its connections.
-pub(super) struct Line {
+/// Sends requests to a target.
+pub(super) struct TargetClient {
     pub target: Target,
-    client: Client<Body>,
+    http: Client<Body>,
 }
 
-/// One request, and what came of it.
-pub(super) struct Sent {
+/// One request and its result.
+pub(super) struct Exchange {
     pub started: Instant,
     pub ended: Instant,
-    pub result: Result<(u16, Answer), Trouble>,
+    pub result: Result<(u16, ResponseIdentity), RequestError>,
 }
 
-pub(super) struct Trouble {
+pub(super) struct RequestError {
     pub text: String,
     pub is_unsent: bool,
 }
 
-impl Line {
+impl TargetClient {
     pub fn new(target: Target) -> Result<Self, Error> {
-        let client = Client::new(&target.origin, &target.network).map_err(Error::unfit)?;
-        Ok(Self { target, client })
+        let http = Client::new(&target.origin, &target.network).map_err(Error::unusable)?;
+        Ok(Self { target, http })
     }
 
-    pub async fn send(&self, key: &str, body: &Bytes) -> Sent {
+    pub async fn send(&self, key: &str, body: &Bytes) -> Exchange {
         self.send_and_hang_up(key, body, None).await
     }
 
-    /// Hangs up if there is no answer `patience` after the body has left.
+    /// Hangs up if there is no response `hang_up_after` after the body was sent.
     pub async fn send_and_hang_up(
         &self,
         key: &str,
         body: &Bytes,
-        patience: Option<Duration>,
-    ) -> Sent {
+        hang_up_after: Option<Duration>,
+    ) -> Exchange {
         let body =
             str::from_utf8(body).map_or(body.clone(), |text| text.replace("{key}", key).into());
         let mut headers = self.target.headers.clone();
         let value = if self.target.quotes_key { format!("\"{key}\"") } else { key.to_owned() };
         headers.extend(value.try_into().ok().map(|value| (self.target.key_header.clone(), value)));
         headers.insert(header::CONTENT_LENGTH, body.len().into());
-        let left = Arc::new(Notify::new());
-        let leaving = left.clone();
+        let body_sent = Arc::new(Notify::new());
+        let notifier = body_sent.clone();
         let body = Full::new(body).map_frame(move |frame| {
-            leaving.notify_one();
+            notifier.notify_one();
             frame
         });
         let hang_up = async {
-            left.notified().await;
-            tokio::time::sleep(patience?).await;
-            Some(Trouble { text: HUNG_UP.into(), is_unsent: false })
+            body_sent.notified().await;
+            tokio::time::sleep(hang_up_after?).await;
+            Some(RequestError { text: HUNG_UP.into(), is_unsent: false })
         };
 
         let started = Instant::now();
         let result = tokio::select! {
             result = self.exchange(&self.target.method, &self.target.path, headers, body.boxed()) => result,
-            Some(trouble) = hang_up => Err(trouble),
+            Some(error) = hang_up => Err(error),
         };
         let read = |response: Response<Bytes>| {
-            (response.status().as_u16(), Answer::new(response.headers(), response.body(), key))
+            (
+                response.status().as_u16(),
+                ResponseIdentity::new(response.headers(), response.body(), key),
+            )
         };
-        Sent { started, ended: Instant::now(), result: result.map(read) }
+        Exchange { started, ended: Instant::now(), result: result.map(read) }
     }
 
     /// The number of writes so far, if the target tells.
@@ -125,18 +128,18 @@ impl Line {
         let mut headers = self.target.headers.clone();
         headers.remove(header::CONTENT_TYPE);
         headers.insert(header::CACHE_CONTROL, header::HeaderValue::from_static("no-cache"));
-        let refuse = |problem: &dyn fmt::Display| Error::Unfit(format!("--count: {problem}"));
+        let refuse = |problem: &dyn fmt::Display| Error::Unusable(format!("--count: {problem}"));
         let asked = self.exchange(&Method::GET, path, headers, Body::default()).await;
-        let response = asked.map_err(|trouble| refuse(&trouble.text))?;
+        let response = asked.map_err(|error| refuse(&error.text))?;
         if !response.status().is_success() {
-            return Err(refuse(&format_args!("the answer is a {}", response.status().as_u16())));
+            return Err(refuse(&format_args!("the response is a {}", response.status().as_u16())));
         }
         let count = match serde_json::from_slice(response.body()) {
             Ok(Value::Array(writes)) => Some(writes.len()),
             Ok(number) => number.as_u64().and_then(|count| count.try_into().ok()),
             Err(_) => None,
         };
-        count.map(Some).ok_or_else(|| refuse(&"the answer must be a whole number or a JSON list"))
+        count.map(Some).ok_or_else(|| refuse(&"the response must be a whole number or a JSON list"))
     }
 
     async fn exchange(
@@ -145,44 +148,44 @@ impl Line {
         path: &Uri,
         headers: HeaderMap,
         body: Body,
-    ) -> Result<Response<Bytes>, Trouble> {
+    ) -> Result<Response<Bytes>, RequestError> {
         let (mut request, probe) = (Request::new(body), Probe::unwatched());
         (*request.method_mut(), *request.uri_mut()) = (method.clone(), path.clone());
         *request.headers_mut() = headers;
         request.extensions_mut().insert(probe.clone());
         let answered = timeout(self.target.deadline, async {
-            let response = self.client.clone().oneshot(request).await;
+            let response = self.http.clone().oneshot(request).await;
             let (head, body) = response.map_err(|error| error.to_string())?.into_parts();
-            let body = Limited::new(body, MAX_ANSWER).collect().await;
-            let body = body.map_err(|_| "the answer broke off, or is over 16 MiB")?;
+            let body = Limited::new(body, MAX_RESPONSE).collect().await;
+            let body = body.map_err(|_| "the response was cut, or is over 16 MiB")?;
             Ok(Response::from_parts(head, body.to_bytes()))
         });
-        let late = |_| Err(format!("no answer came in {}", duration(self.target.deadline)));
+        let late = |_| Err(format!("no response came in {}", duration(self.target.deadline)));
         answered
             .await
             .unwrap_or_else(late)
-            .map_err(|text| Trouble { text, is_unsent: probe.revoke() })
+            .map_err(|text| RequestError { text, is_unsent: probe.revoke() })
     }
 }
 
-impl Sent {
+impl Exchange {
     pub fn status(&self) -> Option<u16> {
         self.result.as_ref().ok().map(|(status, _)| *status)
     }
 
-    pub fn success(&self) -> Option<&Answer> {
-        self.result.as_ref().ok().filter(|(status, _)| *status < 400).map(|(_, answer)| answer)
+    pub fn success(&self) -> Option<&ResponseIdentity> {
+        self.result.as_ref().ok().filter(|(status, _)| *status < 400).map(|(_, identity)| identity)
     }
 
     pub fn is_abandoned(&self) -> bool {
-        self.result.as_ref().is_err_and(|trouble| trouble.text == HUNG_UP)
+        self.result.as_ref().is_err_and(|error| error.text == HUNG_UP)
     }
 
     /// As in "the request got a 409".
-    pub fn got(&self) -> String {
+    pub fn describe_result(&self) -> String {
         match &self.result {
             Ok((status, _)) => format!("got a {status}"),
-            Err(trouble) => format!("got no answer ({})", trouble.text),
+            Err(error) => format!("got no response ({})", error.text),
         }
     }
 }

@@ -1,16 +1,17 @@
-//! What a middle layer answers when its own call has got no final answer.
+//! The response that a middle layer gives its caller when its own call has failed.
 
 use std::time::SystemTime;
 
 use http::{HeaderMap, HeaderValue, StatusCode};
 use stormless_core::{Fault, Outcome, Signal, call::Ending, http::wire, transport::read_head};
 
-/// The last status, or a gateway's error in place of one, and what is left of any hint.
+/// The response of a plain service: the last status or a gateway error, with what remains of any
+/// `Retry-After`.
 pub(super) fn plain(last: Option<Signal>, ending: &Ending) -> Signal {
     Signal::from_status(status(last)).retry_after(ending.retry_after.unwrap_or_default())
 }
 
-/// The same, with the headers that the proxy adds.
+/// The response of the stormless proxy, whose headers tell the caller whether to retry.
 pub(super) fn explained(last: Option<Signal>, ending: &Ending, may_have_arrived: bool) -> Signal {
     let mut headers = HeaderMap::new();
     headers.insert(wire::OUTCOME, HeaderValue::from_static(ending.outcome.as_str()));

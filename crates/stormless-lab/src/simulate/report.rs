@@ -1,26 +1,26 @@
-//! The figures of a study, over all its runs.
+//! The results of a simulation, over all its runs.
 
 use std::{collections::BTreeMap, time::Duration};
 
 use super::{
-    Subject,
-    contender::Kind,
+    CallSettings,
     model::Model,
-    tally::{Run, Story},
+    policies::PolicyKind,
+    stats::{RunStats, TimeSeries},
 };
 
-/// What a study found.
+/// The results of a simulation, with the parameters that produced them.
 #[derive(Debug)]
-pub struct Findings {
+pub struct SimulationReport {
     pub(super) model: Model,
-    pub(super) subject: Subject,
-    pub(super) rows: Vec<Row>,
+    pub(super) subject: CallSettings,
+    pub(super) rows: Vec<PolicyStats>,
 }
 
 /// One policy's figures. Each is the mean of the runs, except `recovery`.
 #[derive(Debug)]
-pub(super) struct Row {
-    pub kind: Kind,
+pub(super) struct PolicyStats {
+    pub kind: PolicyKind,
     pub calls: f64,
     pub requests: f64,
     pub successes: f64,
@@ -31,20 +31,21 @@ pub(super) struct Row {
     pub peak_retries: f64,
     pub latency: [Duration; 3],
     pub last_ending: Duration,
-    /// The median, for which a run that never recovers is the slowest.
+    /// The median time to recover. A run that never recovers counts as the slowest.
     pub recovery: Option<Duration>,
-    /// Each run's, in the order of their seeds.
+    /// Each run's time to recover, in the order of their seeds.
     pub recoveries: Vec<Option<Duration>>,
-    /// The first run's.
-    pub story: Story,
+    /// The time series of the first run.
+    pub series: TimeSeries,
 }
 
-impl Row {
-    pub fn new(kind: Kind, runs: &[Run]) -> Self {
+impl PolicyStats {
+    pub fn new(kind: PolicyKind, runs: &[RunStats]) -> Self {
         let count = runs.len() as u32;
-        let mean = |of: fn(&Run) -> u64| runs.iter().map(of).sum::<u64>() as f64 / f64::from(count);
+        let mean =
+            |of: fn(&RunStats) -> u64| runs.iter().map(of).sum::<u64>() as f64 / f64::from(count);
         let mean_time =
-            |of: &dyn Fn(&Run) -> Duration| runs.iter().map(of).sum::<Duration>() / count;
+            |of: &dyn Fn(&RunStats) -> Duration| runs.iter().map(of).sum::<Duration>() / count;
         let mut stops = BTreeMap::new();
         for (reason, calls) in runs.iter().flat_map(|run| &run.stops) {
             *stops.entry(reason.as_str()).or_default() += *calls as f64 / f64::from(count);
@@ -64,7 +65,7 @@ impl Row {
             last_ending: mean_time(&|run| run.last_ending),
             recovery: median(&recoveries),
             recoveries,
-            story: runs.first().map(|run| run.story.clone()).unwrap_or_default(),
+            series: runs.first().map(|run| run.series.clone()).unwrap_or_default(),
         }
     }
 

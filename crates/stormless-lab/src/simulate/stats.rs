@@ -8,7 +8,7 @@ use stormless_core::{
 };
 
 use super::{
-    agenda::{Time, nanos},
+    events::{Time, nanos},
     model::{Arrivals, Model},
 };
 
@@ -40,28 +40,28 @@ pub(super) struct CallId {
 
 /// The figures of one run.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Run {
+pub(super) struct RunStats {
     pub calls: u64,
-    /// Those that reached the server, as did the retries.
+    /// The requests that reached the server, including retries.
     pub requests: u64,
     pub successes: u64,
     pub duplicates: u64,
     pub unknowns: u64,
     pub stops: Vec<(StopReason, u64)>,
-    /// In one step.
+    /// The most requests in one step.
     pub peak_load: u32,
     pub peak_retries: u32,
     /// The median, the 90th and the 99th percentile, over all calls.
     pub latency: [Duration; 3],
     pub recovery: Option<Duration>,
     pub last_ending: Duration,
-    /// Only the first run of a study has this.
-    pub story: Story,
+    /// Only the first run of a simulation has this.
+    pub series: TimeSeries,
 }
 
 /// One run over time.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Story {
+pub(super) struct TimeSeries {
     /// The requests in each step.
     pub load: Vec<u32>,
     /// The successes in each step.
@@ -70,34 +70,35 @@ pub(super) struct Story {
     pub traces: Vec<(u32, Vec<Attempt>)>,
 }
 
-pub(super) type Attempt = (Range<Duration>, Heard);
+pub(super) type Attempt = (Range<Duration>, Observed);
 
-/// What a request brought.
+/// The result of a request, as its caller saw it.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Heard {
+pub(super) enum Observed {
     Attempt(Signal),
     Check(Found),
 }
 
 #[derive(Clone, Copy, Default)]
-struct Ledger {
+struct CallRecord {
     was_requested: bool,
     was_applied: bool,
 }
 
-pub(super) struct Tally<'a> {
+pub(super) struct RunRecorder<'a> {
     model: &'a Model,
     can_duplicate: bool,
     step: Time,
-    /// The steps in which calls still arrive. A storm dies down after those, having no fuel.
+    /// The number of steps in which calls arrive. Later steps are not counted, since any storm ends
+    /// once the calls stop.
     steps: usize,
-    run: Run,
+    run: RunStats,
     retries: Vec<u32>,
-    ledger: Vec<Ledger>,
+    records: Vec<CallRecord>,
     latencies: Vec<Time>,
 }
 
-impl<'a> Tally<'a> {
+impl<'a> RunRecorder<'a> {
     pub fn new(model: &'a Model, can_duplicate: bool) -> Self {
         Self {
             model,
@@ -107,9 +108,9 @@ impl<'a> Tally<'a> {
                 Arrivals::Steady { duration, .. } => duration.as_secs() as usize,
                 Arrivals::Burst { .. } => usize::MAX,
             },
-            run: Run::default(),
+            run: RunStats::default(),
             retries: Vec::new(),
-            ledger: Vec::new(),
+            records: Vec::new(),
             latencies: Vec::new(),
         }
     }
@@ -119,7 +120,7 @@ impl<'a> Tally<'a> {
     }
 
     pub fn begin(&mut self, now: Time) -> CallId {
-        let (number, traces) = (self.ledger.len() as u32, &mut self.run.story.traces);
+        let (number, traces) = (self.records.len() as u32, &mut self.run.series.traces);
         let traced = traces.len() as u32;
         // The traced calls are spread evenly over the fault, or over the burst.
         let is_traced = traced < TRACED_CALLS
@@ -130,39 +131,43 @@ impl<'a> Tally<'a> {
                 }
                 (_, None) => true,
             };
-        traces.extend(is_traced.then(|| (number + 1, Vec::new())));
-        self.ledger.push(Ledger::default());
+        let mut trace = None;
+        if is_traced {
+            traces.push((number + 1, Vec::new()));
+            trace = Some(traced as u8);
+        }
+        self.records.push(CallRecord::default());
         self.run.calls += 1;
-        CallId { number, trace: is_traced.then_some(traced as u8) }
+        CallId { number, trace }
     }
 
     /// Counts a request that reaches the server.
     pub fn request(&mut self, call: CallId, now: Time) {
         self.run.requests += 1;
         let step = self.step_of(now);
-        count(&mut self.run.story.load, step);
-        if std::mem::replace(&mut self.ledger[call.number as usize].was_requested, true) {
+        count(&mut self.run.series.load, step);
+        if std::mem::replace(&mut self.records[call.number as usize].was_requested, true) {
             count(&mut self.retries, step);
         }
     }
 
     /// Counts a run of the call's work.
     pub fn apply(&mut self, call: CallId) {
-        let is_again = std::mem::replace(&mut self.ledger[call.number as usize].was_applied, true);
+        let is_again = std::mem::replace(&mut self.records[call.number as usize].was_applied, true);
         self.run.duplicates += u64::from(is_again && self.can_duplicate);
     }
 
     pub fn was_applied(&self, call: CallId) -> bool {
-        self.ledger[call.number as usize].was_applied
+        self.records[call.number as usize].was_applied
     }
 
-    pub fn trace(&mut self, call: CallId, time: Range<Time>, heard: Heard) {
+    pub fn trace(&mut self, call: CallId, time: Range<Time>, observed: Observed) {
         let Some(trace) = call.trace else { return };
         let origin = self.model.fault.as_ref().map_or(Duration::ZERO, |fault| fault.start);
         let since = |time| Duration::from_nanos(time).saturating_sub(origin);
-        let attempts = &mut self.run.story.traces[usize::from(trace)].1;
+        let attempts = &mut self.run.series.traces[usize::from(trace)].1;
         if attempts.len() < TRACED_ATTEMPTS {
-            attempts.push((since(time.start)..since(time.end), heard));
+            attempts.push((since(time.start)..since(time.end), observed));
         }
     }
 
@@ -174,7 +179,7 @@ impl<'a> Tally<'a> {
         if is_success {
             self.run.successes += 1;
             let step = self.step_of(time.end);
-            count(&mut self.run.story.goodput, step);
+            count(&mut self.run.series.goodput, step);
         }
         if let Some(stop) = ending.stop {
             match self.run.stops.iter_mut().find(|(reason, _)| *reason == stop) {
@@ -185,31 +190,32 @@ impl<'a> Tally<'a> {
     }
 
     fn step_of(&self, time: Time) -> Option<usize> {
-        Some((time / self.step) as usize).filter(|step| *step < self.steps)
+        let step = (time / self.step) as usize;
+        if step < self.steps { Some(step) } else { None }
     }
 
-    pub fn finish(mut self, keeps_story: bool) -> Run {
-        let mut story = std::mem::take(&mut self.run.story);
+    pub fn finish(mut self, keeps_series: bool) -> RunStats {
+        let mut series = std::mem::take(&mut self.run.series);
         let steps = match self.model.arrivals {
             Arrivals::Steady { .. } => self.steps,
-            Arrivals::Burst { .. } => story.load.len().max(story.goodput.len()) + 1,
+            Arrivals::Burst { .. } => series.load.len().max(series.goodput.len()) + 1,
         };
-        story.load.resize(steps, 0);
-        story.goodput.resize(steps, 0);
+        series.load.resize(steps, 0);
+        series.goodput.resize(steps, 0);
         let peak = |series: &[u32]| series.iter().copied().max().unwrap_or(0);
         let latency = [50, 90, 99].map(|percent| {
             let rank = (self.latencies.len() * percent).div_ceil(100).checked_sub(1);
             Duration::from_nanos(rank.map_or(0, |rank| *self.latencies.select_nth_unstable(rank).1))
         });
-        Run {
-            peak_load: peak(&story.load),
+        RunStats {
+            peak_load: peak(&series.load),
             peak_retries: peak(&self.retries),
             latency,
             recovery: match (self.model.served_rate(), &self.model.fault) {
-                (Some(rate), Some(fault)) => recovery(&story.goodput, rate, fault.end),
+                (Some(rate), Some(fault)) => recovery(&series.goodput, rate, fault.end),
                 _ => None,
             },
-            story: if keeps_story { story } else { Story::default() },
+            series: if keeps_series { series } else { TimeSeries::default() },
             ..self.run
         }
     }

@@ -1,24 +1,25 @@
-//! Findings as text and as a page.
+//! Renders a drill's report as text and as an HTML page.
 
 use std::time::Duration;
 
 use stormless_report::{
     Align::{Left, Right},
-    Cell, Chart, Lane, Line, Page, Panel, Table, Timeline, Tone, duration, plural, printable, wrap,
+    Cell, Chart, Line, Page, Panel, Table, Timeline, TimelineRow, Tone, duration, plural,
+    printable, wrap,
 };
 
 use super::{
-    Check, Findings, Overall, Section,
-    findings::{Attempt, Call, Effect, Finding, Verdict},
+    Check, DrillReport, Overall, Section,
+    report::{Attempt, Call, CheckReport, Effect, Verdict},
 };
 
 const WIDTH: usize = 96;
 /// The calls of one check that a timeline shows.
-const MAX_LANES: usize = 16;
+const MAX_ROWS: usize = 16;
 /// The steps of a chart's time axis.
 const BINS: u32 = 60;
 
-impl Findings {
+impl DrillReport {
     /// For a terminal. A pass is explained only if `is_verbose`, or if it comes with advice.
     pub fn to_text(&self, colour: bool, is_verbose: bool) -> String {
         let mut text = String::new();
@@ -53,16 +54,17 @@ impl Findings {
 
     fn summary(&self) -> (Tone, String) {
         let findings = || self.sections.iter().flat_map(|section| &section.checks);
-        let tally = |verdict: Verdict| {
-            let count = findings().filter(|finding| finding.ruling.verdict == verdict).count();
-            (count > 0).then(|| format!("{count} {}", verdict.shown().0))
+        let count_of = |verdict: Verdict| {
+            let count = findings().filter(|report| report.judgement.verdict == verdict).count();
+            if count > 0 { Some(format!("{count} {}", verdict.label().0)) } else { None }
         };
         let verdicts =
             [Verdict::Fail, Verdict::Unknown, Verdict::Pass, Verdict::NoRetry, Verdict::Skipped];
-        let tally: Vec<_> = verdicts.into_iter().filter_map(tally).collect();
-        let mut summary = format!("{}: {}.", plural(findings().count(), "check"), tally.join(", "));
+        let counts: Vec<_> = verdicts.into_iter().filter_map(count_of).collect();
+        let mut summary =
+            format!("{}: {}.", plural(findings().count(), "check"), counts.join(", "));
         if self.sections.iter().all(|section| section.never_retries) {
-            summary += " This client never retries: it makes no storm, and survives no fault.";
+            summary += " This client never retries: it cannot cause a retry storm, but every fault fails its call.";
         }
         let tone = match self.result {
             Overall::Pass => Tone::Good,
@@ -74,7 +76,7 @@ impl Findings {
 }
 
 impl Verdict {
-    fn shown(self) -> (&'static str, Tone) {
+    fn label(self) -> (&'static str, Tone) {
         match self {
             Self::Pass => ("pass", Tone::Good),
             Self::Fail => ("FAIL", Tone::Bad),
@@ -92,37 +94,41 @@ impl Section {
     }
 
     fn table(&self, is_verbose: bool) -> Table {
-        let has_stops = self.checks.iter().any(|finding| !finding.stops.is_empty());
+        let has_stops = self.checks.iter().any(|report| !report.stops.is_empty());
         let numbers =
             ["calls", "requests", "writes", "duplicates", "time"].map(|name| (name, Right));
-        let columns = [("check", Left), ("verdict", Left)].into_iter().chain(numbers);
-        let mut table = Table::new(columns.chain(has_stops.then_some(("stop reasons", Left))));
-        for finding in &self.checks {
-            let Finding { ruling, duplicates, .. } = finding;
+        let mut columns = vec![("check", Left), ("verdict", Left)];
+        columns.extend(numbers);
+        if has_stops {
+            columns.push(("stop reasons", Left));
+        }
+        let mut table = Table::new(columns);
+        for report in &self.checks {
+            let CheckReport { judgement, duplicates, .. } = report;
             let known = |count: Option<usize>| count.map_or("?".into(), |count| count.to_string());
-            let (verdict, tone) = ruling.verdict.shown();
-            let stop = |(stop, count): (&&str, &usize)| match finding.calls.len() {
+            let (verdict, tone) = judgement.verdict.label();
+            let stop = |(stop, count): (&&str, &usize)| match report.calls.len() {
                 1 => (*stop).to_owned(),
                 _ => format!("{count} {stop}"),
             };
             table.row([
-                finding.check.name().into(),
+                report.check.name().into(),
                 Cell::new(verdict, tone),
-                finding.calls.len().to_string().into(),
-                finding.requests.to_string().into(),
-                known(finding.writes).into(),
+                report.calls.len().to_string().into(),
+                report.requests.to_string().into(),
+                known(report.writes).into(),
                 Cell::new(
                     known(*duplicates),
                     if *duplicates > Some(0) { Tone::Bad } else { Tone::Plain },
                 ),
-                duration(finding.elapsed).into(),
-                finding.stops.iter().map(stop).collect::<Vec<_>>().join(", ").into(),
+                duration(report.elapsed).into(),
+                report.stops.iter().map(stop).collect::<Vec<_>>().join(", ").into(),
             ]);
-            let is_plain = matches!(ruling.verdict, Verdict::Pass | Verdict::NoRetry);
-            if is_verbose || !is_plain || ruling.advice.is_some() {
-                table.note(&ruling.detail);
+            let is_plain = matches!(judgement.verdict, Verdict::Pass | Verdict::NoRetry);
+            if is_verbose || !is_plain || judgement.advice.is_some() {
+                table.note(&judgement.detail);
             }
-            if let Some(advice) = &ruling.advice {
+            if let Some(advice) = &judgement.advice {
                 table.note(format!("→ {advice}"));
             }
         }
@@ -130,84 +136,84 @@ impl Section {
     }
 
     fn load_chart(&self) -> Option<Chart> {
-        let crowded = self.checks.iter().filter(|finding| {
-            matches!(finding.check, Check::Spread | Check::Outage | Check::Concurrent)
+        let charted = self.checks.iter().filter(|report| {
+            matches!(report.check, Check::Spread | Check::Outage | Check::Concurrent)
         });
-        let step = (crowded.clone().map(|finding| finding.elapsed).max()? / BINS)
+        let step = (charted.clone().map(|report| report.elapsed).max()? / BINS)
             .max(Duration::from_millis(1));
-        let panel = |finding: &Finding| {
+        let panel = |report: &CheckReport| {
             let line = |name: &str, tone, time: fn(&Attempt) -> Option<Duration>| {
                 let mut counts = [0.0; BINS as usize + 2];
-                for time in finding.calls.iter().flat_map(|call| &call.attempts).filter_map(time) {
+                for time in report.calls.iter().flat_map(|call| &call.attempts).filter_map(time) {
                     counts[(time.div_duration_f64(step) as usize).min(BINS as usize)] += 1.0;
                 }
                 let point = |(bin, count): (u32, f64)| {
                     [bin, bin + 1].map(|edge| {
-                        ((step * edge).as_secs_f64(), count / finding.calls.len() as f64)
+                        ((step * edge).as_secs_f64(), count / report.calls.len() as f64)
                     })
                 };
                 let points = (0..).zip(counts).flat_map(point).collect();
                 Line { name: name.into(), tone, is_filled: true, points }
             };
             Panel {
-                title: finding.check.name().into(),
-                remark: finding.check.trial().into(),
+                title: report.check.name().into(),
+                remark: report.check.description().into(),
                 lines: vec![
                     line("load", Tone::Warn, |attempt| Some(attempt.started)),
                     line("goodput", Tone::Good, |attempt| {
-                        attempt.is_success().then_some(attempt.ended)
+                        if attempt.is_success() { Some(attempt.ended) } else { None }
                     }),
                 ],
             }
         };
         Some(Chart {
             title: format!(
-                "Requests (load) and successes (goodput) per call in each {}, as if all calls had started together. Tall, narrow peaks are clients in step.",
+                "Requests (load) and successes (goodput) per call in each {}, as if all calls had started together. Tall, narrow peaks mean that clients retry at the same time.",
                 duration(step)
             ),
             x_unit: " s".into(),
-            panels: crowded.map(panel).collect(),
+            panels: charted.map(panel).collect(),
             ..Chart::default()
         })
     }
 
     fn timeline(&self) -> Timeline {
-        let lanes = self.checks.iter().flat_map(|finding| {
-            let every = finding.calls.len().div_ceil(MAX_LANES).max(1);
-            let calls = finding.calls.iter().step_by(every).enumerate();
+        let timeline_rows = self.checks.iter().flat_map(|report| {
+            let every = report.calls.len().div_ceil(MAX_ROWS).max(1);
+            let calls = report.calls.iter().step_by(every).enumerate();
             calls.flat_map(|(index, call)| {
-                lanes(if index == 0 { finding.check.name() } else { "" }, call)
+                timeline_rows(if index == 0 { report.check.name() } else { "" }, call)
             })
         });
         let key = [
             (Tone::Good, "success"),
             (Tone::Warn, "error status"),
-            (Tone::Muted, "no answer"),
+            (Tone::Muted, "no response"),
             (Tone::Bad, "duplicate, or stopped by the drill"),
         ];
-        let is_near = self.checks.iter().any(|finding| finding.elapsed >= self.deadline / 2);
+        let is_near = self.checks.iter().any(|report| report.elapsed >= self.deadline / 2);
         Timeline {
             title: format!(
-                "Each request, from its call's first. A check shows up to {MAX_LANES} calls."
+                "Each request, from its call's first. A check shows up to {MAX_ROWS} calls."
             ),
             key: key.map(|(tone, name)| (tone, name.into())).into(),
-            marks: is_near.then(|| (self.deadline, "deadline".into())).into_iter().collect(),
-            lanes: lanes.collect(),
+            marks: if is_near { vec![(self.deadline, "deadline".into())] } else { Vec::new() },
+            rows: timeline_rows.collect(),
         }
     }
 }
 
-/// One lane, unless requests ran side by side.
-fn lanes(name: &str, call: &Call) -> Vec<Lane> {
-    let (mut full, mut lane) = (Vec::new(), Lane::new(name));
+/// The timeline's rows for one call. There is one, unless its requests overlapped.
+fn timeline_rows(name: &str, call: &Call) -> Vec<TimelineRow> {
+    let (mut full, mut row) = (Vec::new(), TimelineRow::new(name));
     let (mut has_created, mut halfway) = (false, Duration::ZERO);
     for attempt in &call.attempts {
         // A hang-up may be noticed a moment after the retry has come.
         if attempt.started < halfway {
-            full.push(std::mem::replace(&mut lane, Lane::new("")));
+            full.push(std::mem::replace(&mut row, TimelineRow::new("")));
         }
         halfway = (attempt.started + attempt.ended) / 2;
-        let answer = attempt.status.map_or("no answer".into(), |status| status.to_string());
+        let response = attempt.status.map_or("no response".into(), |status| status.to_string());
         let wrote = attempt.wrote == Some(true);
         let (tone, effect) = match attempt.status {
             _ if wrote && has_created => (Tone::Bad, ", a duplicate"),
@@ -215,12 +221,12 @@ fn lanes(name: &str, call: &Call) -> Vec<Lane> {
             Some(_) => (Tone::Warn, ""),
             None => (Tone::Muted, ""),
         };
-        has_created |= wrote && attempt.marks.effect == Effect::Creates;
+        has_created |= wrote && attempt.facts.effect == Effect::Creates;
         let applied = if wrote { ", applied" } else { "" };
-        lane.bar(attempt.started..attempt.ended, tone, format!("{answer}{applied}{effect}"));
+        row.bar(attempt.started..attempt.ended, tone, format!("{response}{applied}{effect}"));
     }
     if call.stopped_by_drill {
-        lane.bar(call.elapsed..call.elapsed, Tone::Bad, "stopped by the drill");
+        row.bar(call.elapsed..call.elapsed, Tone::Bad, "stopped by the drill");
     }
-    full.into_iter().chain([lane]).collect()
+    full.into_iter().chain([row]).collect()
 }

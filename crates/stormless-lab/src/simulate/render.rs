@@ -1,41 +1,45 @@
-//! The findings for people: words, a table, a chart and a page.
+//! Renders a simulation's report as text, a table, a chart and an HTML page.
 
 use std::time::Duration;
 
 use stormless_core::{Fault, Safety, Signal, control::UpstreamState};
 use stormless_report::{
-    Align, Cell, Chart, Lane, Line, Page, Panel, Table, Timeline, Tone, duration, thousands, wrap,
+    Align, Cell, Chart, Line, Page, Panel, Table, Timeline, TimelineRow, Tone, duration, thousands,
+    wrap,
 };
 
 use super::{
-    Findings, Scenario,
-    contender::Kind,
-    findings::Row,
+    Scenario, SimulationReport,
     model::{Arrivals, Service},
-    tally::{Heard, healthy_second},
+    policies::PolicyKind,
+    report::PolicyStats,
+    stats::{Observed, healthy_second},
 };
 
 const TEXT_WIDTH: usize = 100;
 /// More points than this are finer than a panel can show.
 const MAX_POINTS: usize = 320;
 
-impl Findings {
+impl SimulationReport {
     /// The report for a terminal.
     pub fn to_text(&self, colour: bool) -> String {
         let lines = |sentences: &[String], tone: Tone| -> String {
             let lines = sentences.iter().flat_map(|text| wrap(text, TEXT_WIDTH));
             lines.map(|line| tone.paint(&line, colour) + "\n").collect()
         };
-        let setting = [format!("{}: {}", self.model.scenario, self.setting()), self.policy()];
-        let (head, foot) = (lines(&setting, Tone::Plain), lines(&[self.reading()], Tone::Muted));
+        let setting = [
+            format!("{}: {}", self.model.scenario, self.describe_scenario()),
+            self.describe_policy(),
+        ];
+        let (head, foot) = (lines(&setting, Tone::Plain), lines(&[self.legend()], Tone::Muted));
         format!("{head}\n{}\n{foot}", self.table().to_text(colour))
     }
 
     /// The report as a page.
     pub fn to_page(&self) -> Page {
         let mut page = Page::new(format!("stormless simulate: {}", self.model.scenario));
-        page.paragraph(&self.setting()).paragraph(&self.policy());
-        page.table(&self.table()).paragraph(&self.reading());
+        page.paragraph(&self.describe_scenario()).paragraph(&self.describe_policy());
+        page.table(&self.table()).paragraph(&self.legend());
         page.heading("Load and goodput").chart(&self.chart());
         page.heading("Attempts").paragraph(
             "The requests of a few calls in the first run, and the pauses between them. Each policy has its own scale.",
@@ -49,7 +53,7 @@ impl Findings {
     /// Load and goodput over time in the first run, with a panel for each policy.
     pub fn chart(&self) -> Chart {
         let model = &self.model;
-        let steps = self.rows.iter().map(|row| row.story.load.len()).max().unwrap_or(0);
+        let steps = self.rows.iter().map(|row| row.series.load.len()).max().unwrap_or(0);
         let (step, merged) = (model.arrivals.step().as_secs_f64(), steps / MAX_POINTS + 1);
         let rate_from = |series: &[u32], first: usize| {
             let sum: f64 = series.iter().skip(first).take(merged).copied().map(f64::from).sum();
@@ -62,7 +66,7 @@ impl Findings {
             points.extend(points.last().map(|(_, rate)| (steps as f64 * step, *rate)));
             Line { name: name.into(), tone, is_filled: tone == Tone::Good, points }
         };
-        let panel = |row: &Row| Panel {
+        let panel = |row: &PolicyStats| Panel {
             title: row.kind.names().1.into(),
             remark: match (&model.fault, row.recoveries.first()) {
                 (Some(_), Some(Some(Duration::ZERO))) => "recovers at once".into(),
@@ -71,8 +75,8 @@ impl Findings {
                 (None, _) => format!("{} succeed", percent(row.success_rate())),
             },
             lines: vec![
-                line("requests a second", Tone::Bad, &row.story.load),
-                line("successes a second", Tone::Good, &row.story.goodput),
+                line("requests a second", Tone::Bad, &row.series.load),
+                line("successes a second", Tone::Good, &row.series.goodput),
             ],
         };
         let fault = if model.scenario == Scenario::Overload { "stall" } else { "outage" };
@@ -89,28 +93,31 @@ impl Findings {
         }
     }
 
-    fn timeline(&self, row: &Row) -> Timeline {
+    fn timeline(&self, row: &PolicyStats) -> Timeline {
         let tone = |signal: &Signal| match (signal.status(), signal.fault()) {
             (Some(status), _) if status.is_success() => Tone::Good,
             (_, Some(Fault::Timeout | Fault::ConnectionLost)) => Tone::Warn,
             _ => Tone::Bad,
         };
-        let lanes = row.story.traces.iter().map(|(number, attempts)| {
-            let mut lane = Lane::new(format!("call {}", thousands((*number).into())));
-            for (time, heard) in attempts {
-                let (tone, detail) = match heard {
-                    Heard::Attempt(signal) => (tone(signal), signal.to_string()),
-                    Heard::Check(found) => {
+        let rows = row.series.traces.iter().map(|(number, attempts)| {
+            let mut timeline_row =
+                TimelineRow::new(format!("call {}", thousands((*number).into())));
+            for (time, observed) in attempts {
+                let (tone, detail) = match observed {
+                    Observed::Attempt(signal) => (tone(signal), signal.to_string()),
+                    Observed::Check(found) => {
                         (Tone::Plain, format!("status check: {}", found.as_str()))
                     }
                 };
-                lane.bar(time.clone(), tone, detail);
+                timeline_row.bar(time.clone(), tone, detail);
             }
-            lane
+            timeline_row
         });
-        let key = [(Tone::Good, "success"), (Tone::Bad, "refused"), (Tone::Warn, "no answer")];
-        let checks = self.subject.checking.filter(|_| row.kind == Kind::Stormless);
-        let key = key.into_iter().chain(checks.map(|_| (Tone::Plain, "status check")));
+        let mut key =
+            vec![(Tone::Good, "success"), (Tone::Bad, "refused"), (Tone::Warn, "no response")];
+        if row.kind == PolicyKind::Stormless && self.subject.check_kind.is_some() {
+            key.push((Tone::Plain, "status check"));
+        }
         let fault = self.model.fault.as_ref();
         Timeline {
             title: format!(
@@ -118,12 +125,12 @@ impl Findings {
                 row.kind.names().1,
                 if fault.is_some() { "fault began" } else { "start" }
             ),
-            key: key.map(|(tone, name)| (tone, name.into())).collect(),
+            key: key.into_iter().map(|(tone, name)| (tone, name.into())).collect(),
             marks: fault
                 .map(|time| (time.end - time.start, "fault ends".into()))
                 .into_iter()
                 .collect(),
-            lanes: lanes.collect(),
+            rows: rows.collect(),
         }
     }
 
@@ -161,7 +168,7 @@ impl Findings {
             if (1..runs).contains(&recovered) {
                 table.note(format!("It recovered in {recovered} of the {runs} runs."));
             }
-            if row.kind == Kind::Stormless && !row.stops.is_empty() {
+            if row.kind == PolicyKind::Stormless && !row.stops.is_empty() {
                 let stops =
                     row.stops.iter().map(|(stop, calls)| format!("{} {stop}", count(*calls)));
                 table
@@ -172,15 +179,15 @@ impl Findings {
     }
 
     /// The load, the server and the fault, in words.
-    fn setting(&self) -> String {
+    fn describe_scenario(&self) -> String {
         let model = &self.model;
-        let processes = several(model.processes.into(), "process", "processes");
+        let processes = with_noun(model.processes.into(), "process", "processes");
         let mut text = match model.arrivals {
             Arrivals::Steady { rate, duration } => {
                 format!("{rate} calls a second for {}, from {processes}", seconds(duration))
             }
             Arrivals::Burst { clients } => {
-                format!("{} at once, from {processes}", several(clients.into(), "call", "calls"))
+                format!("{} at once, from {processes}", with_noun(clients.into(), "call", "calls"))
             }
         };
         if model.layers > 1 {
@@ -201,23 +208,23 @@ impl Findings {
     }
 
     pub(super) fn budget_tokens(&self) -> Option<f64> {
-        UpstreamState::new(&self.subject.storm).budget.tokens()
+        UpstreamState::new(&self.subject.storm_control).budget.tokens()
     }
 
     /// The user's policy in words, under the names of its settings.
-    fn policy(&self) -> String {
-        let (subject, limits) = (&self.subject, &self.subject.limits);
+    fn describe_policy(&self) -> String {
+        let (subject, policy) = (&self.subject, &self.subject.policy);
         let settings = [
             Some(format!("safety {}", subject.safety)),
-            Some(format!("deadline {:?}", limits.deadline)),
-            limits.attempt_timeout.map(|limit| format!("attempt_timeout {limit:?}")),
-            Some(format!("max_attempts {}", limits.max_attempts)),
-            Some(format!("base {:?}, cap {:?}", limits.backoff.base, limits.backoff.cap)),
-            Some(format!("jitter {}", limits.backoff.jitter)),
+            Some(format!("deadline {:?}", policy.deadline)),
+            policy.attempt_timeout.map(|limit| format!("attempt_timeout {limit:?}")),
+            Some(format!("max_attempts {}", policy.max_attempts)),
+            Some(format!("base {:?}, cap {:?}", policy.backoff.base, policy.backoff.cap)),
+            Some(format!("jitter {}", policy.backoff.jitter)),
             Some(self.budget_tokens().map_or("no budget".into(), |all| format!("budget {all}"))),
-            subject.checking.map(|_| "a status check".into()),
-            subject.storm.breaker.map(|_| "a breaker".into()),
-            subject.storm.in_flight.map(|_| "an in-flight limit".into()),
+            subject.check_kind.map(|_| "a status check".into()),
+            subject.storm_control.breaker.map(|_| "a breaker".into()),
+            subject.storm_control.in_flight.map(|_| "an in-flight limit".into()),
         ];
         let others = match subject.safety {
             Safety::Read | Safety::Idempotent => "",
@@ -230,7 +237,7 @@ impl Findings {
     }
 
     /// How to read the table.
-    fn reading(&self) -> String {
+    fn legend(&self) -> String {
         let model = &self.model;
         let calls = count(self.rows.first().map_or(0.0, |row| row.calls));
         let mut text = match model.runs {
@@ -243,7 +250,7 @@ impl Findings {
             (Arrivals::Steady { rate, duration }, Some(fault)) => {
                 text += &format!(
                     " Recovery is the median time from the fault's end until three seconds in a row have {} each; \"never\" is not within {}.",
-                    several(
+                    with_noun(
                         healthy_second(model.served_rate().unwrap_or(rate)).into(),
                         "success",
                         "successes"
@@ -269,21 +276,21 @@ fn server(service: &Service, latency: Duration) -> String {
     }
     if (service.queue.is_some() || service.rate_limit.is_some()) && !service.retry_after.is_zero() {
         text +=
-            &format!(" What it turns away gets a Retry-After of {}.", seconds(service.retry_after));
+            &format!(" A refused request gets a Retry-After of {}.", seconds(service.retry_after));
     }
     if service.drops_expired {
         text += " It drops expired work.";
     }
     if service.failure_rate > 0.0 {
         text += &format!(
-            " {} of requests fail: half get 503, and half run but lose their answer.",
+            " {} of requests fail: half get 503, and half run but lose their response.",
             percent(service.failure_rate)
         );
     }
     text
 }
 
-fn several(count: u64, one: &str, many: &str) -> String {
+fn with_noun(count: u64, one: &str, many: &str) -> String {
     format!("{} {}", thousands(count), if count == 1 { one } else { many })
 }
 
@@ -291,12 +298,12 @@ fn seconds(time: Duration) -> String {
     format!("{} s", time.as_millis() as f64 / 1000.0)
 }
 
-/// A mean count. Only none at all shows as 0.
+/// Formats a mean count. A small mean shows as `<1`, so that `0` always means none.
 fn count(mean: f64) -> String {
     if mean > 0.0 && mean < 0.5 { "<1".into() } else { thousands(mean.round() as u64) }
 }
 
-/// A share. Only the whole shows as 100%.
+/// Formats a share. It never rounds up to 100%.
 fn percent(share: f64) -> String {
     format!("{:.1}%", if share < 1.0 { share.min(0.999) * 100.0 } else { 100.0 })
 }

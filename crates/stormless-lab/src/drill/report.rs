@@ -10,9 +10,9 @@ use serde::{Serialize, Serializer};
 
 use super::Check;
 
-/// A whole drill.
+/// The report of a whole drill.
 #[derive(Debug, Serialize)]
-pub struct Findings {
+pub struct DrillReport {
     /// What the verdicts add up to.
     pub result: Overall,
     pub(super) sections: Vec<Section>,
@@ -28,7 +28,7 @@ pub enum Overall {
     Pass,
     /// No check failed, but the client did not retry where it could have.
     NeverRetries,
-    /// No check failed, but one could not tell, or none could be made.
+    /// No check failed, but one was inconclusive, or none could be run.
     Unknown,
     /// A check failed.
     Fail,
@@ -41,27 +41,29 @@ pub struct Section {
     #[serde(rename = "deadline_ms", serialize_with = "millis")]
     pub(super) deadline: Duration,
     pub(super) never_retries: bool,
-    pub(super) checks: Vec<Finding>,
+    pub(super) checks: Vec<CheckReport>,
 }
 
+/// The verdict of one check, with the calls that it is based on.
 #[derive(Debug, Serialize)]
-pub(super) struct Finding {
+pub(super) struct CheckReport {
     pub check: Check,
     #[serde(flatten)]
-    pub ruling: Ruling,
+    pub judgement: Judgement,
     pub requests: usize,
-    /// Absent where it cannot be known from outside.
+    /// `None` if it cannot be known from outside the server.
     pub writes: Option<usize>,
     pub duplicates: Option<usize>,
-    /// Of the longest call.
+    /// The duration of the longest call.
     #[serde(rename = "elapsed_ms", serialize_with = "millis")]
     pub elapsed: Duration,
     pub stops: BTreeMap<&'static str, usize>,
     pub calls: Vec<Call>,
 }
 
+/// A verdict with its explanation.
 #[derive(Debug, Serialize)]
-pub(super) struct Ruling {
+pub(super) struct Judgement {
     pub verdict: Verdict,
     pub detail: String,
     pub advice: Option<String>,
@@ -79,7 +81,7 @@ pub(super) enum Verdict {
     Unknown,
 }
 
-/// Times count from its first request.
+/// One call of the client. All its times count from its first request.
 #[derive(Debug, Default, Serialize)]
 pub(super) struct Call {
     pub attempts: Vec<Attempt>,
@@ -87,16 +89,16 @@ pub(super) struct Call {
     pub elapsed: Duration,
     /// It was still running, and the drill ended it.
     pub stopped_by_drill: bool,
-    /// When the drill itself could not run, as on a busy machine.
+    /// The periods in which the drill itself was not scheduled, as on a busy machine.
     #[serde(skip)]
     pub stalls: Vec<Range<Duration>>,
     #[serde(flatten)]
-    pub ending: Ending,
+    pub client_result: ClientResult,
 }
 
-/// What the client itself said. No verdict rests on it.
+/// What the client reported about its call. It is shown, but no verdict depends on it.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
-pub(super) struct Ending {
+pub(super) struct ClientResult {
     pub exit_code: Option<i32>,
     pub outcome: Option<&'static str>,
     pub stop: Option<&'static str>,
@@ -112,22 +114,22 @@ pub(super) struct Attempt {
     /// Whether the service applied it, where that is known.
     pub wrote: Option<bool>,
     #[serde(skip)]
-    pub marks: Marks,
+    pub facts: RequestFacts,
 }
 
-/// What the judge needs to know of a request. Secrets are hashed.
+/// What the verdicts need to know about a request. Values that may be secret are hashed.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Marks {
-    /// It asks about the call's write, as a status check does, and is no try of the call.
-    pub is_aside: bool,
+pub(super) struct RequestFacts {
+    /// Whether it asks about the call's write. Such a request does not count as a retry.
+    pub is_status_check: bool,
     pub effect: Effect,
     pub key: Option<u64>,
     pub is_key_refused: bool,
-    /// The path and query.
+    /// A hash of the path and query.
     pub target: u64,
     pub body: u64,
     pub credentials: u64,
-    /// When its answer allowed the next request.
+    /// The earliest time for the next request, if the response had a `Retry-After`.
     pub not_before: Option<Duration>,
 }
 
@@ -140,10 +142,10 @@ pub(super) enum Effect {
     Creates,
 }
 
-impl Findings {
+impl DrillReport {
     pub(super) fn new(sections: Vec<Section>, notes: Vec<String>) -> Self {
         let verdicts = || sections.iter().flat_map(|section| &section.checks);
-        let has = |verdict| verdicts().any(|finding| finding.ruling.verdict == verdict);
+        let has = |verdict| verdicts().any(|finding| finding.judgement.verdict == verdict);
         let result = if has(Verdict::Fail) {
             Overall::Fail
         } else if has(Verdict::Unknown) || !(has(Verdict::Pass) || has(Verdict::NoRetry)) {
@@ -157,16 +159,16 @@ impl Findings {
     }
 }
 
-impl Finding {
-    /// With the writes of calls whose attempts say whether they wrote.
-    pub fn new(check: Check, ruling: Ruling, calls: Vec<Call>) -> Self {
+impl CheckReport {
+    /// Counts the requests, writes and duplicates of `calls`.
+    pub fn new(check: Check, judgement: Judgement, calls: Vec<Call>) -> Self {
         let mut stops = BTreeMap::new();
-        for stop in calls.iter().filter_map(|call| call.ending.stop) {
+        for stop in calls.iter().filter_map(|call| call.client_result.stop) {
             *stops.entry(stop).or_default() += 1;
         }
         Self {
             check,
-            ruling,
+            judgement,
             requests: calls.iter().map(|call| call.attempts.len()).sum(),
             writes: Some(calls.iter().map(|call| call.writes().count()).sum()),
             duplicates: Some(calls.iter().map(Call::duplicates).sum()),
@@ -178,12 +180,12 @@ impl Finding {
 }
 
 impl Verdict {
-    pub fn because(self, detail: impl Into<String>) -> Ruling {
-        Ruling { verdict: self, detail: detail.into(), advice: None }
+    pub fn because(self, detail: impl Into<String>) -> Judgement {
+        Judgement { verdict: self, detail: detail.into(), advice: None }
     }
 }
 
-impl Ruling {
+impl Judgement {
     pub fn advise(self, advice: impl Into<String>) -> Self {
         Self { advice: Some(advice.into()), ..self }
     }
@@ -192,7 +194,7 @@ impl Ruling {
 impl Call {
     /// The first request and its retries.
     pub fn tries(&self) -> impl Iterator<Item = &Attempt> {
-        self.attempts.iter().filter(|attempt| !attempt.marks.is_aside)
+        self.attempts.iter().filter(|attempt| !attempt.facts.is_status_check)
     }
 
     pub fn has_retried(&self) -> bool {
@@ -203,11 +205,12 @@ impl Call {
         self.attempts.iter().filter(|attempt| attempt.wrote == Some(true))
     }
 
-    /// A repeat of an idempotent write is none, if it has the same target.
+    /// The writes after the first. Repeating an idempotent write to the same target is not a
+    /// duplicate.
     pub fn duplicates(&self) -> usize {
         let mut targets = BTreeSet::new();
         let is_new = |attempt: &&Attempt| {
-            attempt.marks.effect == Effect::Creates || targets.insert(attempt.marks.target)
+            attempt.facts.effect == Effect::Creates || targets.insert(attempt.facts.target)
         };
         self.writes().filter(is_new).skip(1).count()
     }

@@ -1,4 +1,5 @@
-//! One call's own port: an order service behind a fault, and a record of what came.
+//! The server for one call of a client drill: the order service behind one fault, with a log of the
+//! requests.
 
 use std::{
     future::pending,
@@ -21,21 +22,21 @@ use stormless_sidecar::BoxError;
 use tokio::{net::TcpListener, sync::watch, task::JoinSet};
 
 use super::{
-    findings::{Attempt, Effect, Marks},
     orders,
-    orders::{Orders, Promises},
+    orders::{OrderService, ServiceContract},
+    report::{Attempt, Effect, RequestFacts},
 };
 
 const MAX_BODY: usize = 10 << 20;
 
-/// One for all stages, so that the keys of separate calls can be compared.
+/// Shared by all fault servers, so that the keys of separate calls can be compared.
 static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
 
-/// What goes wrong.
+/// The fault that the server injects.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Scene {
+pub(super) enum Scenario {
     Healthy,
-    /// The first tries get a 503.
+    /// This many attempts get a 503.
     Flaky(usize),
     /// Every request gets this status.
     Always(u16),
@@ -43,41 +44,43 @@ pub(super) enum Scene {
     Silent,
     /// The first try gets a 429 that asks for this wait.
     Limited(Duration),
+    /// The same, with the wait given as an HTTP date.
     LimitedUntilDate(Duration),
     /// The first try runs, and then this happens.
-    AfterWrite(Loss),
+    AfterWrite(AfterWriteFault),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Loss {
+pub(super) enum AfterWriteFault {
     Close,
     Error,
     Stall,
 }
 
 /// Dropping it closes the port and every connection.
-pub(super) struct Stage {
+pub(super) struct FaultServer {
     pub addr: SocketAddr,
     shared: Arc<Shared>,
     _server: JoinSet<()>,
 }
 
 struct Shared {
-    scene: Scene,
-    orders: Orders,
+    scenario: Scenario,
+    orders: OrderService,
+    /// The time, method and path of the first request.
     first: OnceLock<(Instant, Method, String)>,
     log: watch::Sender<Vec<Attempt>>,
 }
 
-/// Notes when a request ends, in whatever way.
-struct Entry<'a>(&'a Shared, usize);
+/// A request's index in the log. Dropping it records the request's end, even if the client hung up.
+struct LogEntry<'a>(&'a Shared, usize);
 
-impl Stage {
-    pub async fn open(scene: Scene, promises: Promises) -> io::Result<Self> {
+impl FaultServer {
+    pub async fn open(scenario: Scenario, contract: ServiceContract) -> io::Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
         let shared = Arc::new(Shared {
-            scene,
-            orders: Orders::new(promises),
+            scenario,
+            orders: OrderService::new(contract),
             first: OnceLock::new(),
             log: watch::Sender::default(),
         });
@@ -113,7 +116,7 @@ async fn accept_all(listener: TcpListener, shared: Arc<Shared>) {
         let _ = stream.set_nodelay(true);
         let shared = shared.clone();
         connections.spawn(async move {
-            let service = service_fn(move |request| shared.clone().answer(request));
+            let service = service_fn(move |request| shared.clone().respond(request));
             let builder = auto::Builder::new(TokioExecutor::new());
             let _ = builder.serve_connection(TokioIo::new(stream), service).await;
         });
@@ -125,74 +128,79 @@ impl Shared {
         self.first.get().map_or(Duration::ZERO, |(at, ..)| at.elapsed())
     }
 
-    /// An error closes the connection.
-    async fn answer(
+    /// Handles one request. Returning an error makes hyper close the connection.
+    async fn respond(
         self: Arc<Self>,
         request: Request<Incoming>,
     ) -> Result<Response<Full<Bytes>>, BoxError> {
         let (head, body) = request.into_parts();
         let request =
             Request::from_parts(head, Limited::new(body, MAX_BODY).collect().await?.to_bytes());
-        let (entry, tries) = self.enter(&request);
+        let (entry, tries) = self.log_request(&request);
         let serve = async || {
-            let asks_about = self.first.get().filter(|_| tries.is_none()).map(|first| &first.1);
-            let (response, wrote) = self.orders.serve(request, asks_about).await;
-            entry.note(|attempt| {
+            let checked_method =
+                if tries.is_none() { self.first.get().map(|(_, method, _)| method) } else { None };
+            let (response, wrote) = self.orders.serve(request, checked_method).await;
+            entry.update(|attempt| {
                 attempt.wrote = Some(wrote);
                 // The guard has no other reason for a 400 to a whole request that has a key.
-                attempt.marks.is_key_refused = attempt.marks.key.is_some()
+                attempt.facts.is_key_refused = attempt.facts.key.is_some()
                     && !wrote
                     && response.status() == StatusCode::BAD_REQUEST;
             });
             response
         };
-        let response = match (self.scene, tries) {
-            (Scene::Always(status), _) => refusal(status),
-            (Scene::Silent, _) => pending().await,
-            (Scene::Flaky(failures), Some(tries)) if tries < failures => refusal(503),
-            (Scene::Limited(wait), Some(0)) => {
-                let mut response = refusal(429);
+        let response = match (self.scenario, tries) {
+            (Scenario::Always(status), _) => error_response(status),
+            (Scenario::Silent, _) => pending().await,
+            (Scenario::Flaky(failures), Some(tries)) if tries < failures => error_response(503),
+            (Scenario::Limited(wait), Some(0)) => {
+                let mut response = error_response(429);
                 response.headers_mut().insert(header::RETRY_AFTER, wait.as_secs().into());
-                entry.note(|attempt| attempt.marks.not_before = Some(attempt.started + wait));
+                entry.update(|attempt| attempt.facts.not_before = Some(attempt.started + wait));
                 response
             }
-            (Scene::LimitedUntilDate(wait), Some(0)) => {
+            (Scenario::LimitedUntilDate(wait), Some(0)) => {
                 let (response, wait) = limited_until_date(wait)?;
-                entry.note(|attempt| attempt.marks.not_before = Some(attempt.started + wait));
+                entry.update(|attempt| attempt.facts.not_before = Some(attempt.started + wait));
                 response
             }
-            (Scene::AfterWrite(loss), Some(0)) => {
+            (Scenario::AfterWrite(fault), Some(0)) => {
                 serve().await;
-                match loss {
-                    Loss::Close => return Err("the answer is lost".into()),
-                    Loss::Error => refusal(self.orders.promises.error_after_write),
-                    Loss::Stall => pending().await,
+                match fault {
+                    AfterWriteFault::Close => return Err("the response is lost".into()),
+                    AfterWriteFault::Error => {
+                        error_response(self.orders.contract.error_after_write)
+                    }
+                    AfterWriteFault::Stall => pending().await,
                 }
             }
             _ => serve().await,
         };
-        entry.note(|attempt| attempt.status = Some(response.status().as_u16()));
+        entry.update(|attempt| attempt.status = Some(response.status().as_u16()));
         Ok(response.map(Full::new))
     }
 
-    /// Logs a request. If it is a try of the call itself, also says how many came before it.
-    fn enter(&self, request: &Request<Bytes>) -> (Entry<'_>, Option<usize>) {
+    /// Logs a request. Also returns the number of earlier attempts, or `None` if this is a status
+    /// check.
+    fn log_request(&self, request: &Request<Bytes>) -> (LogEntry<'_>, Option<usize>) {
         let (method, path, headers) = (request.method(), request.uri().path(), request.headers());
         let first = self.first.get_or_init(|| (Instant::now(), method.clone(), path.to_owned()));
-        let is_aside = match self.orders.promises.safety {
+        let is_status_check = match self.orders.contract.safety {
             // Our engine never changes a call's method or path.
             Some(_) => first.1 != method || first.2 != path,
-            // A command may, so only a look-up that follows a write is no retry.
+            // A command may change them in a retry, so only a read that follows a write counts as a
+            // status check.
             None => {
                 (method.is_safe() || path.contains("/.stormless/keys/"))
-                    && self.log.borrow().iter().any(|past| past.marks.effect != Effect::Reads)
+                    && self.log.borrow().iter().any(|past| past.facts.effect != Effect::Reads)
             }
         };
         let credentials = [header::AUTHORIZATION, header::COOKIE].map(|name| headers.get(name));
-        let marks = Marks {
-            is_aside,
-            effect: self.orders.promises.effect(method, is_aside),
-            key: self.orders.promises.key(request).map(|key| HASHER.hash_one(key)),
+        let facts = RequestFacts {
+            is_status_check,
+            effect: self.orders.contract.effect(method, is_status_check),
+            key: self.orders.contract.key(request).map(|key| HASHER.hash_one(key)),
             is_key_refused: false,
             target: HASHER.hash_one((path, request.uri().query())),
             body: HASHER.hash_one(request.body()),
@@ -202,36 +210,38 @@ impl Shared {
         let (started, ended) = (self.elapsed(), Duration::MAX);
         let (mut index, mut tries) = (0, 0);
         self.log.send_modify(|log| {
-            (index, tries) = (log.len(), log.iter().filter(|past| !past.marks.is_aside).count());
-            log.push(Attempt { started, ended, status: None, wrote: Some(false), marks });
+            (index, tries) =
+                (log.len(), log.iter().filter(|past| !past.facts.is_status_check).count());
+            log.push(Attempt { started, ended, status: None, wrote: Some(false), facts });
         });
-        (Entry(self, index), (!is_aside).then_some(tries))
+        (LogEntry(self, index), if is_status_check { None } else { Some(tries) })
     }
 }
 
-impl Entry<'_> {
-    fn note(&self, change: impl FnOnce(&mut Attempt)) {
+impl LogEntry<'_> {
+    fn update(&self, change: impl FnOnce(&mut Attempt)) {
         self.0.log.send_modify(|log| change(&mut log[self.1]));
     }
 }
 
-impl Drop for Entry<'_> {
+impl Drop for LogEntry<'_> {
     fn drop(&mut self) {
-        self.note(|attempt| attempt.ended = self.0.elapsed());
+        self.update(|attempt| attempt.ended = self.0.elapsed());
     }
 }
 
-fn refusal(status: u16) -> Response<Bytes> {
+fn error_response(status: u16) -> Response<Bytes> {
     let status = StatusCode::from_u16(status).unwrap_or(StatusCode::SERVICE_UNAVAILABLE);
     orders::json(status, r#"{"error":"this is a drill"}"#)
 }
 
-/// A 429, and the shortest wait that obeys it. A date has whole seconds, and a client may count
-/// to it from its own clock or from `Date`. Rounding keeps the two within half a second.
+/// Returns a 429 with a date in `Retry-After`, and the shortest wait that obeys it. A date has
+/// whole seconds, and a client may measure the wait from its own clock or from `Date`. Rounding
+/// keeps the two within half a second.
 fn limited_until_date(wait: Duration) -> Result<(Response<Bytes>, Duration), BoxError> {
     let now = SystemTime::now().duration_since(UNIX_EPOCH)?;
     let rounded = Duration::from_secs((now + Duration::from_millis(500)).as_secs());
-    let mut response = refusal(429);
+    let mut response = error_response(429);
     for (name, time) in [(header::DATE, rounded), (header::RETRY_AFTER, rounded + wait)] {
         response.headers_mut().insert(name, httpdate::fmt_http_date(UNIX_EPOCH + time).try_into()?);
     }

@@ -1,4 +1,4 @@
-//! Virtual time, and what is due when.
+//! Virtual time, and the queue of scheduled events.
 
 use std::{
     cmp::Reverse,
@@ -13,7 +13,8 @@ pub(super) fn nanos(time: Duration) -> Time {
     time.as_nanos().try_into().unwrap_or(Time::MAX)
 }
 
-/// Translates for the core, which counts in instants. Nothing depends on the origin.
+/// Converts between virtual time and the `Instant`s that the core uses. No result depends on the
+/// origin.
 #[derive(Clone, Copy)]
 pub(super) struct Clock(Instant);
 
@@ -31,37 +32,40 @@ impl Clock {
     }
 }
 
-/// A call's claim to be woken. Only its latest counts.
+/// Identifies a scheduled event. A call acts only on its latest event, so scheduling a new one
+/// cancels the earlier one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Ticket {
+pub(super) struct EventId {
     number: u32,
     pub slot: u32,
 }
 
-/// The tickets by their time, and within one instant in the order of their issue.
+/// Events in order of time, and at equal times in the order in which they were added.
 #[derive(Default)]
-pub(super) struct Agenda {
-    /// Those that came in order, as the timeouts of a storm do. They need no sorting.
-    ordered: VecDeque<(Time, Ticket)>,
-    others: BinaryHeap<Reverse<(Time, Ticket)>>,
+pub(super) struct EventQueue {
+    /// The events that were added in order of time, as most timeouts are. Keeping them out of the
+    /// heap is faster.
+    ordered: VecDeque<(Time, EventId)>,
+    others: BinaryHeap<Reverse<(Time, EventId)>>,
     issued: u32,
 }
 
-impl Agenda {
-    pub fn add(&mut self, time: Time, slot: u32) -> Ticket {
+impl EventQueue {
+    pub fn add(&mut self, time: Time, slot: u32) -> EventId {
         self.issued += 1;
-        let ticket = Ticket { number: self.issued, slot };
+        let id = EventId { number: self.issued, slot };
         if self.ordered.back().is_none_or(|(last, _)| *last <= time) {
-            self.ordered.push_back((time, ticket));
+            self.ordered.push_back((time, id));
         } else {
-            self.others.push(Reverse((time, ticket)));
+            self.others.push(Reverse((time, id)));
         }
-        ticket
+        id
     }
 
-    /// Takes the first ticket, if it is due before `time`.
-    pub fn take_before(&mut self, time: Time) -> Option<(Time, Ticket)> {
-        // The last of the ordered tickets is the last of all.
+    /// Takes the earliest event, if it is due before `time`.
+    pub fn take_before(&mut self, time: Time) -> Option<(Time, EventId)> {
+        // An event goes to `others` only if it is before the last of `ordered`. So if `ordered` is
+        // empty, the whole queue is.
         let first = self.ordered.front()?;
         match self.others.peek() {
             Some(Reverse(other)) if other < first => {

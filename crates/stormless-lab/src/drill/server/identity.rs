@@ -1,30 +1,30 @@
-//! Tells from two answers whether they speak of one write.
+//! Decides from two responses whether they describe the same write.
 
 use std::collections::BTreeSet;
 
 use http::{HeaderMap, header};
 use serde_json::Value;
 
-/// Fields with these words in their names identify a request, and not what it made.
+/// Fields with these words in their names identify a request, and not the resource that it created.
 const PER_REQUEST: [&str; 4] = ["request", "trace", "correlation", "span"];
 
-/// What of an answer could identify its write.
+/// The parts of a response that could identify its write.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Answer {
+pub(super) struct ResponseIdentity {
     /// `Location`, and JSON fields that are named like an id.
     ids: BTreeSet<String>,
     body: String,
     pub says_replayed: bool,
 }
 
-/// The part of an answer that differs between two writes.
+/// The part of a response that differs between two writes.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Witness {
+pub(super) enum Discriminator {
     Ids,
     Body,
 }
 
-impl Answer {
+impl ResponseIdentity {
     /// An echo of `key` is left out: it would make two writes under one key look like one.
     pub fn new(headers: &HeaderMap, body: &[u8], key: &str) -> Self {
         let text = |bytes| String::from_utf8_lossy(bytes).replace(key, "");
@@ -58,18 +58,20 @@ fn collect_ids(name: &str, value: &Value, ids: &mut BTreeSet<String>) {
     }
 }
 
-impl Witness {
-    /// Learns from the answers to two separate writes.
-    pub fn between(first: &Answer, second: &Answer) -> Option<Self> {
-        [Self::Ids, Self::Body].into_iter().find(|witness| witness.writes([first, second]) == 2)
+impl Discriminator {
+    /// Finds what differs between the responses to two separate writes, if anything does.
+    pub fn between(first: &ResponseIdentity, second: &ResponseIdentity) -> Option<Self> {
+        [Self::Ids, Self::Body]
+            .into_iter()
+            .find(|discriminator| discriminator.writes([first, second]) == 2)
     }
 
-    /// How many writes these answers speak of.
-    pub fn writes<'a>(self, answers: impl IntoIterator<Item = &'a Answer>) -> usize {
-        let answers = answers.into_iter();
+    /// How many distinct writes these responses describe.
+    pub fn writes<'a>(self, responses: impl IntoIterator<Item = &'a ResponseIdentity>) -> usize {
+        let responses = responses.into_iter();
         match self {
-            Self::Ids => answers.map(|answer| &answer.ids).collect::<BTreeSet<_>>().len(),
-            Self::Body => answers.map(|answer| &answer.body).collect::<BTreeSet<_>>().len(),
+            Self::Ids => responses.map(|identity| &identity.ids).collect::<BTreeSet<_>>().len(),
+            Self::Body => responses.map(|identity| &identity.body).collect::<BTreeSet<_>>().len(),
         }
     }
 }
@@ -78,23 +80,26 @@ impl Witness {
 mod tests {
     use super::*;
 
-    fn answer(body: &str, key: &str) -> Answer {
-        Answer::new(&HeaderMap::new(), body.as_bytes(), key)
+    fn identity(body: &str, key: &str) -> ResponseIdentity {
+        ResponseIdentity::new(&HeaderMap::new(), body.as_bytes(), key)
     }
 
     #[test]
     fn an_id_counts_and_what_changes_with_each_request_does_not() {
-        let first = answer(r#"{"order":{"id":1},"requestId":"a","time":1}"#, "k1");
-        let replay = answer(r#"{"time":2,"requestId":"b","order":{"id":1}}"#, "k1");
-        let second = answer(r#"{"order":{"id":2},"requestId":"c","time":2}"#, "k2");
-        let witness = Witness::between(&first, &second).unwrap();
-        assert_eq!((witness, witness.writes([&first, &replay])), (Witness::Ids, 1));
+        let first = identity(r#"{"order":{"id":1},"requestId":"a","time":1}"#, "k1");
+        let replay = identity(r#"{"time":2,"requestId":"b","order":{"id":1}}"#, "k1");
+        let second = identity(r#"{"order":{"id":2},"requestId":"c","time":2}"#, "k2");
+        let discriminator = Discriminator::between(&first, &second).unwrap();
+        assert_eq!(
+            (discriminator, discriminator.writes([&first, &replay])),
+            (Discriminator::Ids, 1)
+        );
     }
 
     #[test]
     fn answers_that_differ_only_by_their_key_tell_nothing() {
-        let between = |a, b| Witness::between(&answer(a, "k1"), &answer(b, "k2"));
+        let between = |a, b| Discriminator::between(&identity(a, "k1"), &identity(b, "k2"));
         assert_eq!(between(r#"{"key_id":"k1"}"#, r#"{"key_id":"k2"}"#), None);
-        assert_eq!(between("order 1", "order 2"), Some(Witness::Body));
+        assert_eq!(between("order 1", "order 2"), Some(Discriminator::Body));
     }
 }

@@ -1,4 +1,4 @@
-//! The policies that are compared. All are settings of the one state machine.
+//! The retry policies that are compared. Each is a configuration of the same state machine.
 
 use std::time::Duration;
 
@@ -18,28 +18,28 @@ use super::Scenario;
 
 /// The contract, the policy and the storm control that calls run under.
 #[derive(Clone, Debug)]
-pub struct Subject {
+pub struct CallSettings {
     pub(super) safety: Safety,
-    pub(super) limits: ResolvedPolicy,
-    pub(super) storm: control::Settings,
-    pub(super) checking: Option<CheckKind>,
+    pub(super) policy: ResolvedPolicy,
+    pub(super) storm_control: control::Settings,
+    pub(super) check_kind: Option<CheckKind>,
     key: KeyTerms,
     not_applied: StatusSet,
     retrying_hop: bool,
 }
 
-impl Subject {
+impl CallSettings {
     /// What applies to calls on `route`, with `flags` on top.
     pub fn new(route: &Route<'_>, flags: &Policy) -> Self {
-        let applies = |checking: &CheckKind| match checking {
+        let applies = |check_kind: &CheckKind| match check_kind {
             CheckKind::Guard => route.safety == Safety::Key,
             CheckKind::Status { .. } => route.safety.is_write(),
         };
         Self {
             safety: route.safety,
-            checking: route.status_check.map(|check| check.kind()).filter(applies),
-            limits: route.contract.policy.with(flags),
-            storm: route.upstream.control,
+            check_kind: route.status_check.map(|check| check.kind()).filter(applies),
+            policy: route.contract.policy.with(flags),
+            storm_control: route.upstream.control,
             key: route.contract.key.clone(),
             not_applied: route.not_applied,
             retrying_hop: route.upstream.retrying_hop,
@@ -48,13 +48,13 @@ impl Subject {
 
     pub(super) fn terms(&self) -> CallParams<'_> {
         let Self { safety, not_applied, retrying_hop, .. } = *self;
-        let (key, limits) = (&self.key, &self.limits);
+        let (key, limits) = (&self.key, &self.policy);
         CallParams { safety, key, not_applied, retrying_hop, is_key_given: false, limits }
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum PolicyKind {
     NoRetries,
     Immediate,
     NoJitter,
@@ -65,7 +65,7 @@ pub(super) enum Kind {
     Stormless,
 }
 
-impl Kind {
+impl PolicyKind {
     /// Its name in JSON, and for people.
     pub fn names(self) -> (&'static str, &'static str) {
         match self {
@@ -82,17 +82,18 @@ impl Kind {
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Contender {
-    pub kind: Kind,
-    pub subject: Subject,
-    /// Whether a second run of one call does harm, and nothing keeps the server from making it.
+pub(super) struct ComparedPolicy {
+    pub kind: PolicyKind,
+    pub subject: CallSettings,
+    /// Whether a repeated request is a harmful duplicate: the write is not idempotent, and has no
+    /// key.
     pub can_duplicate: bool,
 }
 
-impl Contender {
-    /// The user's policy, last, and those that it is compared with.
-    pub fn field(scenario: Scenario, user: &Subject) -> Vec<Self> {
-        use Kind::*;
+impl ComparedPolicy {
+    /// The baseline policies for `scenario`, followed by the user's own.
+    pub fn all_for(scenario: Scenario, user: &CallSettings) -> Vec<Self> {
+        use PolicyKind::*;
 
         let jitters: &[_] = match scenario {
             Scenario::Contention => &[EqualJitter, FullJitter, Decorrelated],
@@ -102,35 +103,36 @@ impl Contender {
         kinds.concat().into_iter().map(|kind| Self::new(kind, user)).collect()
     }
 
-    /// The others are plain retry loops with the user's limits. They repeat any request, send no
-    /// key, and have no storm control or status check.
-    pub fn new(kind: Kind, user: &Subject) -> Self {
+    /// Builds one policy. Every kind but `Stormless` is a plain retry loop with the user's limits.
+    /// It repeats any request, sends no key, and has no storm control or status check.
+    pub fn new(kind: PolicyKind, user: &CallSettings) -> Self {
         let is_harmless = matches!(user.safety, Safety::Read | Safety::Idempotent);
-        let attempts = match user.limits.max_attempts {
+        let attempts = match user.policy.max_attempts {
             1 => ResolvedPolicy::default().max_attempts,
             attempts => attempts,
         };
         let retrying = Policy::new().max_attempts(attempts);
-        let policy = match kind {
-            Kind::Stormless => {
+        let overrides = match kind {
+            PolicyKind::Stormless => {
                 let can_duplicate = !is_harmless && user.safety != Safety::Key;
                 return Self { kind, subject: user.clone(), can_duplicate };
             }
-            Kind::NoRetries => Policy::new().max_attempts(1),
-            Kind::Immediate => retrying.base(Duration::ZERO),
-            Kind::NoJitter => retrying.jitter(Jitter::None),
-            Kind::EqualJitter => retrying.jitter(Jitter::Equal),
-            Kind::FullJitter | Kind::RatioBudget => retrying.jitter(Jitter::Full),
-            // Brooker doubles his base once for the other kinds' first pause, but not for this.
-            Kind::Decorrelated => {
-                retrying.jitter(Jitter::Decorrelated).base(user.limits.backoff.base / 2)
+            PolicyKind::NoRetries => Policy::new().max_attempts(1),
+            PolicyKind::Immediate => retrying.base(Duration::ZERO),
+            PolicyKind::NoJitter => retrying.jitter(Jitter::None),
+            PolicyKind::EqualJitter => retrying.jitter(Jitter::Equal),
+            PolicyKind::FullJitter | PolicyKind::RatioBudget => retrying.jitter(Jitter::Full),
+            // Marc Brooker's simulator, which the tests compare with, starts this kind from half
+            // the base of the others.
+            PolicyKind::Decorrelated => {
+                retrying.jitter(Jitter::Decorrelated).base(user.policy.backoff.base / 2)
             }
         };
-        let subject = Subject {
+        let subject = CallSettings {
             safety: if is_harmless { user.safety } else { Safety::Idempotent },
-            limits: user.limits.with(&policy),
-            checking: None,
-            storm: control::Settings {
+            policy: user.policy.with(&overrides),
+            check_kind: None,
+            storm_control: control::Settings {
                 budget: Budget::unlimited(),
                 shared_pause: SharedPause::Off,
                 ..control::Settings::default()
@@ -145,6 +147,7 @@ impl Contender {
 /// so that the two differ only in what earns a token: here, every call.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct RatioBudget {
+    /// The balance, in fifths of a token. A call earns one fifth, and a retry costs five.
     fifths: u8,
 }
 
@@ -156,6 +159,10 @@ impl RatioBudget {
     }
 
     pub fn withdraw(&mut self) -> bool {
-        self.fifths.checked_sub(5).map(|left| self.fifths = left).is_some()
+        let has_token = self.fifths >= 5;
+        if has_token {
+            self.fifths -= 5;
+        }
+        has_token
     }
 }

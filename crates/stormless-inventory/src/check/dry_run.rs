@@ -15,27 +15,27 @@ use stormless_core::{
 /// A call that makes this many requests is not followed to its end.
 const MAX_REQUESTS: u32 = 10_000;
 /// The greatest random draw.
-const LONGEST: f64 = 1.0 - f64::EPSILON;
+const MAX_DRAW: f64 = 1.0 - f64::EPSILON;
 
-/// What a call meets.
+/// The failures that a call runs into in a dry run.
 #[derive(Clone, Copy)]
-pub(super) struct Scene {
-    /// What each attempt brings.
+pub(super) struct Scenario {
+    /// How each attempt ends.
     pub signal: Signal,
-    /// What the last attempt that the policy allows brings instead.
+    /// How the last permitted attempt ends, if that differs.
     pub last: Option<Signal>,
     /// How long an attempt takes, if it is given that long. A status check takes no time.
     pub takes: Duration,
     /// What each status check shows.
     pub found: Found,
-    /// Each random draw.
+    /// The value of every random draw, from 0 to 1.
     pub unit: f64,
 }
 
 /// What a call does about its first attempt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum First {
-    /// It makes another.
+pub enum FirstReaction {
+    /// It retries.
     Retry,
     /// It makes a status check.
     Check,
@@ -43,11 +43,11 @@ pub enum First {
     Stop,
 }
 
-/// What a call did.
+/// What a call did in a dry run.
 #[derive(Clone, Copy, Debug)]
-pub struct Run {
+pub struct DryRun {
     /// What it did about its first attempt.
-    pub first: First,
+    pub first: FirstReaction,
     /// Its attempts.
     pub attempts: u32,
     /// The most of them that were in doubt at one time.
@@ -56,7 +56,7 @@ pub struct Run {
     pub checks: u32,
     /// Whether one of those cleared its doubt.
     pub was_cleared: bool,
-    /// Its time.
+    /// How long it took.
     pub took: Duration,
     /// How it ended, unless it went on for too long to follow.
     pub ending: Option<Ending>,
@@ -67,7 +67,7 @@ pub struct Run {
 pub struct WorstCase {
     /// Attempts and status checks together.
     pub requests: u32,
-    /// Whether counting stopped there.
+    /// Whether the dry run stopped at its limit, so that the true number is higher.
     pub is_cut_short: bool,
     /// The attempts that can be in doubt at one time.
     pub doubtful: u32,
@@ -75,7 +75,7 @@ pub struct WorstCase {
     pub time: Duration,
 }
 
-impl Scene {
+impl Scenario {
     /// Every attempt brings `signal` at once, pauses are average, and a status check finds no write.
     pub fn of(route: Route<'_>, signal: Signal) -> Self {
         let is_guard = route.status_check.is_some_and(|check| check.kind() == CheckKind::Guard);
@@ -84,7 +84,7 @@ impl Scene {
     }
 
     /// Makes a call to `route`, whose upstream's storm control is fresh and set by `settings`.
-    pub fn play(mut self, route: Route<'_>, settings: &Settings) -> Run {
+    pub fn play(mut self, route: Route<'_>, settings: &Settings) -> DryRun {
         let (key, limits) = (&route.contract.key, &route.contract.policy);
         let terms = CallParams {
             safety: route.safety,
@@ -112,9 +112,9 @@ impl Scene {
                     unsettled += u32::from(call.may_be_applied(&signal));
                     doubtful = doubtful.max(unsettled);
                     first = first.or(Some(match call.record(now, &signal, &mut self) {
-                        Next::Retry(_) => First::Retry,
-                        Next::Check(_) => First::Check,
-                        Next::End(_) => First::Stop,
+                        Next::Retry(_) => FirstReaction::Retry,
+                        Next::Check(_) => FirstReaction::Check,
+                        Next::End(_) => FirstReaction::Stop,
                     }));
                 }
                 Step::Check(_) => {
@@ -129,17 +129,17 @@ impl Scene {
                 Step::End(end) => ending = Some(end),
             }
         }
-        let first = first.unwrap_or(First::Stop);
-        Run { first, attempts, doubtful, checks, was_cleared, took: now - start, ending }
+        let first = first.unwrap_or(FirstReaction::Stop);
+        DryRun { first, attempts, doubtful, checks, was_cleared, took: now - start, ending }
     }
 
     /// The same, with no storm control to cut it short.
-    fn play_freely(self, route: Route<'_>) -> Run {
+    fn play_without_storm_control(self, route: Route<'_>) -> DryRun {
         self.play(route, &Settings { budget: Budget::unlimited(), ..Settings::default() })
     }
 }
 
-impl Driver for Scene {
+impl Driver for Scenario {
     fn random_unit(&mut self) -> f64 {
         self.unit
     }
@@ -157,16 +157,16 @@ const REFUSED: Signal = Signal::from_fault(Fault::Connect).not_applied();
 const LOST: Signal = Signal::from_fault(Fault::ConnectionLost);
 
 /// A call whose every connection is refused, under the policy of `route` alone.
-pub(super) fn refused_at_once(route: Route<'_>) -> Run {
-    Scene::of(route, REFUSED).play_freely(Route { status_check: None, ..route })
+pub(super) fn refused_at_once(route: Route<'_>) -> DryRun {
+    Scenario::of(route, REFUSED).play_without_storm_control(Route { status_check: None, ..route })
 }
 
 /// Whether a status check can show that a write is absent: when the write was lost at once, and
 /// when it timed out.
 pub(super) fn settles(route: Route<'_>) -> (bool, bool) {
-    let scene = Scene { unit: 0.0, ..Scene::of(route, LOST) };
+    let scenario = Scenario { unit: 0.0, ..Scenario::of(route, LOST) };
     let settles = |takes| {
-        let run = Scene { takes, ..scene }.play_freely(route);
+        let run = Scenario { takes, ..scenario }.play_without_storm_control(route);
         // A read is never looked up, and a forgotten key is not the fault of `settle`.
         let is_expired = run.ending.is_some_and(|end| end.stop == Some(StopReason::KeyExpired));
         run.was_cleared || is_expired || !route.safety.is_write()
@@ -175,16 +175,18 @@ pub(super) fn settles(route: Route<'_>) -> (bool, bool) {
 }
 
 impl WorstCase {
-    /// The worst of each kind of failure, at its quickest and at its slowest.
+    /// Takes the maximum over dry runs of each kind of failure, both at its fastest and at its
+    /// slowest.
     pub(super) fn of(route: Route<'_>) -> Self {
         let mut worst =
             Self { requests: 0, is_cut_short: false, doubtful: 0, time: Duration::ZERO };
-        let not_found = Scene::of(route, LOST).found;
-        let sightings = [not_found, Found::Nothing, Found::Applied];
-        for found in &sightings[..if route.status_check.is_some() { 3 } else { 1 }] {
+        let not_found = Scenario::of(route, LOST).found;
+        let check_results = [not_found, Found::Nothing, Found::Applied];
+        for found in &check_results[..if route.status_check.is_some() { 3 } else { 1 }] {
             for (signal, last) in [(REFUSED, None), (LOST, None), (REFUSED, Some(LOST))] {
-                for (takes, unit) in [(Duration::ZERO, 0.0), (Duration::MAX, LONGEST)] {
-                    let run = Scene { signal, last, takes, found: *found, unit }.play_freely(route);
+                for (takes, unit) in [(Duration::ZERO, 0.0), (Duration::MAX, MAX_DRAW)] {
+                    let run = Scenario { signal, last, takes, found: *found, unit }
+                        .play_without_storm_control(route);
                     // A pause that does not fit ends a call early, where a shorter one would not.
                     // Status checks spread over whatever time is left.
                     let could_go_on = run.checks > 0
