@@ -13,7 +13,7 @@ use crate::Key;
 
 /// A key from the operating system's generator, unless that fails: a version 4 UUID, or if that is
 /// over `max_length`, letters and digits.
-pub(crate) fn new_key(max_length: usize) -> Option<Key> {
+pub fn new_key(max_length: usize) -> Option<Key> {
     const DIGITS: &[u8; 32] = b"abcdefghijklmnopqrstuvwxyz234567";
     let mut bytes = [0; 32];
     getrandom::fill(&mut bytes).ok()?;

@@ -50,6 +50,11 @@ pub mod reqwest;
 #[cfg(feature = "tower")]
 pub mod tower;
 
+/// Internal to the stormless crates. It may change in any release.
+#[doc(hidden)]
+pub mod __private {
+    pub use crate::ids::new_key;
+}
 pub use body::{RequestBody, ResponseBody};
 pub use engine::{Engine, EngineBuilder};
 pub use error::Error;

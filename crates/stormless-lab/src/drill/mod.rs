@@ -38,11 +38,9 @@ impl Error {
     }
 }
 
-/// A random UUID.
+/// A new idempotency key, generated as the engine generates its own: a random UUID.
 fn new_key() -> Result<String, Error> {
-    let mut bytes = [0; 16];
-    getrandom::fill(&mut bytes).map_err(Error::unusable)?;
-    (bytes[6], bytes[8]) = (bytes[6] & 0x0f | 0x40, bytes[8] & 0x3f | 0x80);
-    let hex = format!("{:032x}", u128::from_be_bytes(bytes));
-    Ok([&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-"))
+    let key = stormless::__private::new_key(usize::MAX)
+        .ok_or_else(|| Error::unusable("cannot generate a key: the system has no random source"))?;
+    Ok(key.expose().to_owned())
 }
