@@ -1,4 +1,4 @@
-//! A payment through an SDK that takes an idempotency key, and whose first answer never comes.
+//! A payment through an SDK that takes an idempotency key, and whose first response never comes.
 //!
 //! ```sh
 //! cargo run -p stormless-examples --bin with-closure

@@ -1,4 +1,4 @@
-//! An order service whose rows and stored answers commit together, in PostgreSQL. Whenever it
+//! An order service whose rows and stored responses commit together, in PostgreSQL. Whenever it
 //! crashes, a caller that repeats its key ends up with exactly one order.
 //!
 //! ```sh

@@ -1,4 +1,4 @@
-//! Two POSTs whose answers are lost: one to an endpoint that honours keys, and one that does not.
+//! Two POSTs whose responses are lost: one to an endpoint that honours keys, and one that does not.
 //!
 //! ```sh
 //! cargo run -p stormless-examples --bin with-reqwest

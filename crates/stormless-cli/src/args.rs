@@ -151,12 +151,5 @@ impl NetworkArgs {
 
 /// Reads the time at which a write was first sent.
 pub fn parse_first_sent(text: &str) -> Result<SystemTime, &'static str> {
-    let now = SystemTime::now();
-    match date::parse(text, now) {
-        None => Err("expected a time with a zone, such as 2026-03-01T12:00:00Z"),
-        Some(time) if date::is_future(time, now) => {
-            Err("this time is in the future; check its zone")
-        }
-        Some(time) => Ok(time),
-    }
+    date::parse_past(text, SystemTime::now())
 }

@@ -17,13 +17,12 @@ use stormless_guard::{
     scope::Scope,
     store::{KeyId, Store},
 };
-use stormless_sidecar::BoxError;
+use stormless_sidecar::{BoxError, guard::StoreName};
 
 use crate::{
     exit::{Exit, Usage},
     log,
     send::{apply_headers, read_whole},
-    store::StoreName,
 };
 
 const MAX_RESPONSE: u64 = 16 << 20;
@@ -186,7 +185,8 @@ pub fn run(args: &Args) -> Result<Exit, Usage> {
         Command::Purge => Job::Purge,
         Command::Restored => Job::Restored,
     };
-    let store = StoreName::existing(args.store.as_deref())?;
+    let store = StoreName::existing(args.store.as_deref())
+        .map_err(|problem| Usage::of("--store", problem))?;
     crate::block_on(1, async {
         Ok(match execute(job, &*store.open_existing().await?).await {
             Ok((json, text)) => Exit::after_output(

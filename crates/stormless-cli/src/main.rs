@@ -16,9 +16,8 @@ mod plan;
 mod proxy;
 mod reconcile;
 mod send;
-mod sidecar;
+mod serving;
 mod simulate;
-mod store;
 
 use std::process::ExitCode;
 
@@ -32,10 +31,6 @@ use crate::exit::{Exit, Usage};
 /// A forwarded request makes dozens of short-lived allocations, which mimalloc serves faster.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
-/// A call's last response, if its length is known and up to this, is read inside its attempt, so that a cut in it can
-/// be retried.
-const BUFFERED_RESPONSE: u64 = 256 << 10;
 
 const HELP: &str = "\
 Examples:

@@ -64,8 +64,8 @@ pub fn run(mut args: Args) -> Result<Exit, Usage> {
     let hop = Hop::from_args(&args.request, Method::POST)?;
     let config = args.config.load()?;
     let engine = engine_for_one_call(&config)?;
-    let mut hop = hop.bypass_proxy(&config, engine.routes())?;
-    let route = hop.route(engine.routes());
+    let mut hop = hop.bypass_proxy(&config, stormless::__private::routes(&engine))?;
+    let route = hop.route(stormless::__private::routes(&engine));
     let is_guarded = match route.status_check {
         _ if args.keys.guard => true,
         Some(check) if route.safety.is_write() => *check == StatusCheck::guard(),
@@ -86,7 +86,7 @@ pub fn run(mut args: Args) -> Result<Exit, Usage> {
     if let Some(data) = args.request.body() {
         hop.payload = Payload::open(data, route.contract.policy.with(&policy).replay_limit)?;
     }
-    let network = args.network.over(hop.network(&config, engine.routes()));
+    let network = args.network.over(hop.network(&config, stormless::__private::routes(&engine)));
     let mut request = hop.request();
     request.extensions_mut().insert(args.keys.over(Overrides::new().policy(policy)));
 

@@ -12,7 +12,7 @@ use http::HeaderMap;
 use http_body::{Frame, SizeHint};
 use http_body_util::BodyExt;
 
-use crate::{BoxError, admission::Reserved};
+use crate::{BoxError, buffers::Reservation};
 
 /// A body that can pass through the guard. This only names its bounds: any body that meets them
 /// has it.
@@ -36,7 +36,7 @@ pub struct Body<B> {
 }
 
 /// Why a body was not read.
-pub(crate) enum Unread {
+pub(crate) enum ReadError {
     Broken,
     NoMemory,
 }
@@ -70,10 +70,10 @@ impl<B> Body<B> {
 
     /// Keeps `memory` until the last piece of what has been read is dropped, which a server does
     /// once it has sent it.
-    pub(crate) fn counted(self, memory: Reserved) -> Self {
+    pub(crate) fn counted(self, memory: Reservation) -> Self {
         struct Counted {
             data: Bytes,
-            _memory: Reserved,
+            _memory: Reservation,
         }
 
         impl AsRef<[u8]> for Counted {
@@ -101,15 +101,15 @@ impl<B: InnerBody> Body<B> {
         mut body: B,
         limit: usize,
         mut reserve: impl FnMut(usize) -> bool,
-    ) -> Result<Self, Unread> {
+    ) -> Result<Self, ReadError> {
         let (mut data, mut trailers) = (Blocks::default(), HeaderMap::new());
         while (data.len() as u64).saturating_add(body.size_hint().lower()) <= limit as u64 {
             let Some(frame) = body.frame().await else {
                 return Ok(data.into_body(trailers, None));
             };
-            match frame.map_err(|_| Unread::Broken)?.into_data() {
+            match frame.map_err(|_| ReadError::Broken)?.into_data() {
                 Ok(piece) if reserve(piece.remaining()) => data.put(piece),
-                Ok(_) => return Err(Unread::NoMemory),
+                Ok(_) => return Err(ReadError::NoMemory),
                 Err(frame) => trailers = frame.into_trailers().unwrap_or_default(),
             }
         }
@@ -117,7 +117,7 @@ impl<B: InnerBody> Body<B> {
     }
 }
 
-/// Bytes of a length that is not known yet. One buffer that doubled as they came would take up to
+/// Bytes of a length that is not known yet. One buffer that doubled as they came would resume to
 /// twice their size, and leave each smaller copy with the allocator.
 #[derive(Default)]
 struct Blocks {

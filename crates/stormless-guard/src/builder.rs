@@ -1,102 +1,28 @@
-//! A guard, and its settings.
+//! Builds a guard.
 
-use std::{
-    fmt,
-    sync::{Arc, Once},
-    time::Duration,
-};
+use std::{fmt, sync::Arc, time::Duration};
 
 use http::{HeaderName, Method, request::Parts};
-use stormless_core::{http::wire, time::FOREVER};
-use tokio::sync::{Semaphore, watch};
-use tracing::Instrument;
+use stormless_core::time::FOREVER;
 
 use crate::{
-    admission::{Memory, Turns},
-    hold::{Keeper, lease::Leases},
-    observe,
+    Guard,
+    claims::{ClaimStrategy, lease::LeaseStrategy},
+    maintenance, observe,
     scope::Scope,
-    store::{Store, StoreError},
-    upkeep,
+    settings::{RetryingHop, Settings},
+    state::{GuardState, ScopeFn},
+    store::Store,
 };
-
-/// The large bodies that are fingerprinted at once. JSON takes up to eight times its size for that.
-const MAX_HASHERS: usize = 2;
-/// The answers that may wait for the store to come back.
-const MAX_UNRECORDED_BYTES: usize = 256 << 20;
-
-type ScopeFn = Box<dyn Fn(&Parts) -> Option<Scope> + Send + Sync>;
-
-/// The tower layer. Clones are cheap, and share everything.
-///
-/// It spawns tasks on the tokio runtime: one for each keyed run, so that a caller who hangs up
-/// cannot stop it halfway, and some that look after the store.
-#[derive(Clone)]
-pub struct Guard(pub(crate) Arc<Shared>);
-
-pub(crate) struct Shared {
-    pub settings: Settings,
-    pub scope: ScopeFn,
-    pub keeper: Box<dyn Keeper>,
-    pub turns: Turns,
-    pub memory: Memory,
-    pub hashers: Arc<Semaphore>,
-    pub unrecorded: Memory,
-    /// Each task that a shutdown must wait for holds a receiver.
-    work: watch::Sender<()>,
-    upkeep: Once,
-}
-
-#[derive(Debug)]
-pub(crate) struct Settings {
-    pub key_header: HeaderName,
-    pub methods: Vec<Method>,
-    pub require_key: bool,
-    pub release_on: Vec<u16>,
-    pub retrying_hop: Option<RetryingHop>,
-    pub retention: Duration,
-    pub lease: Duration,
-    pub run_timeout: Duration,
-    pub upload_timeout: Duration,
-    pub max_body: usize,
-    pub max_stored_body: usize,
-    pub max_buffered: usize,
-    pub max_in_flight: Option<usize>,
-    pub max_queued: usize,
-    pub scope_advice: Option<String>,
-}
-
-/// Where a hop stands that may send one request more than once.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum RetryingHop {
-    /// Between the callers and the guard. Another guard may have another copy of a request, so a
-    /// refusal comes with `Stormless-Outcome: unknown` in place of proof. Keys work as usual.
-    Front,
-    /// Between the guard and the service. Nothing that the service answers frees a key, and any
-    /// answer but a 2xx or 303 comes with `Stormless-Outcome: unknown`. The guard cannot keep such a hop from running a
-    /// write twice.
-    Behind,
-    /// On both sides.
-    Both,
-}
-
-impl RetryingHop {
-    pub(crate) fn is_in_front(self) -> bool {
-        self != Self::Behind
-    }
-
-    pub(crate) fn is_behind(self) -> bool {
-        self != Self::Front
-    }
-}
+#[cfg(feature = "postgres")]
+use crate::{claims::transaction::TransactionStrategy, store::PostgresStore};
 
 /// Builds a [`Guard`].
 #[must_use]
 pub struct GuardBuilder {
     settings: Settings,
     scope: ScopeFn,
-    keeper: Box<dyn Keeper>,
+    strategy: Box<dyn ClaimStrategy>,
 }
 
 impl Guard {
@@ -106,33 +32,47 @@ impl Guard {
         store: impl Store,
         scope: impl Fn(&Parts) -> Option<Scope> + Send + Sync + 'static,
     ) -> GuardBuilder {
-        GuardBuilder::new(Box::new(Leases::new(Arc::new(store))), Box::new(scope))
+        GuardBuilder::new(Box::new(LeaseStrategy::new(Arc::new(store))), Box::new(scope))
     }
 
-    /// Makes a test write to the store, for a readiness probe. Calls within half a second share one.
+    /// Starts a guard whose handlers write in the transaction that holds their key, so that their
+    /// rows and the stored response commit together.
     ///
-    /// # Errors
+    /// A crash leaves no key unknown: it rolls both back, and the retry runs. A 5xx, a status in
+    /// `release_on`, a panic or the run's time limit rolls back too, and tells the caller that
+    /// nothing changed. **So a handler must have no effect outside its [`Transaction`](crate::Transaction)**; for mail or
+    /// a payment, write an outbox row.
     ///
-    /// If the store does not take writes now. That can take up to 5 s to find out.
-    pub async fn check_store(&self) -> Result<(), StoreError> {
-        self.0.keeper.supervisor().check().await
-    }
-
-    /// Waits until every run has ended and has been recorded. Call it after the server has
-    /// stopped, under a time limit: a key whose run is cut by the exit becomes unknown.
-    pub async fn drained(&self) {
-        self.0.work.closed().await;
+    /// Each run takes a connection of the store's pool.
+    ///
+    /// ```no_run
+    /// use axum::{Extension, Router, http::StatusCode, routing::post};
+    /// use stormless_guard::{Guard, Transaction, scope, store::PostgresStore};
+    ///
+    /// async fn create(Extension(transaction): Extension<Transaction>, sku: String) -> Result<StatusCode, StatusCode> {
+    ///     let mut connection = transaction.lock().await.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
+    ///     let insert = sqlx::query("INSERT INTO orders (sku) VALUES ($1)").bind(sku);
+    ///     insert.execute(&mut *connection).await.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
+    ///     Ok(StatusCode::CREATED)
+    /// }
+    ///
+    /// # async fn app(pool: sqlx::PgPool) -> Result<Router, Box<dyn std::error::Error>> {
+    /// let store = PostgresStore::with_pool(pool).await?;
+    /// let guard = Guard::in_transaction(store, scope::header("x-account-id".parse()?)).build();
+    /// Ok(Router::new().route("/orders", post(create)).layer(guard))
+    /// # }
+    /// ```
+    #[cfg(feature = "postgres")]
+    pub fn in_transaction(
+        store: PostgresStore,
+        scope: impl Fn(&Parts) -> Option<Scope> + Send + Sync + 'static,
+    ) -> GuardBuilder {
+        GuardBuilder::new(Box::new(TransactionStrategy::new(store)), Box::new(scope))
     }
 }
 
 fn addressable(bytes: u64) -> usize {
     usize::try_from(bytes).unwrap_or(usize::MAX)
-}
-
-impl fmt::Debug for Guard {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Guard").field(&self.0.settings).finish()
-    }
 }
 
 impl fmt::Debug for GuardBuilder {
@@ -142,25 +82,8 @@ impl fmt::Debug for GuardBuilder {
 }
 
 impl GuardBuilder {
-    pub(crate) fn new(keeper: Box<dyn Keeper>, scope: ScopeFn) -> Self {
-        let settings = Settings {
-            key_header: wire::IDEMPOTENCY_KEY,
-            methods: vec![Method::POST, Method::PATCH],
-            require_key: false,
-            release_on: vec![401, 403, 429],
-            retrying_hop: None,
-            retention: Duration::from_secs(24 * 3600),
-            lease: Duration::from_secs(30),
-            run_timeout: Duration::from_secs(300),
-            upload_timeout: Duration::from_secs(60),
-            max_body: 10 << 20,
-            max_stored_body: 1 << 20,
-            max_buffered: 256 << 20,
-            max_in_flight: None,
-            max_queued: 1024,
-            scope_advice: None,
-        };
-        Self { settings, scope, keeper }
+    fn new(strategy: Box<dyn ClaimStrategy>, scope: ScopeFn) -> Self {
+        Self { settings: Settings::default(), scope, strategy }
     }
 
     fn with(mut self, change: impl FnOnce(&mut Settings)) -> Self {
@@ -199,12 +122,12 @@ impl GuardBuilder {
         self.with(|settings| settings.retrying_hop = Some(hop))
     }
 
-    /// How long an answer is replayed. After that, its key runs as a new one. Default: 24 h.
+    /// How long a response is replayed. After that, its key runs as a new one. Default: 24 h.
     pub fn retention(self, time: Duration) -> Self {
         self.with(|settings| settings.retention = time.min(FOREVER))
     }
 
-    /// How long after its owner has fallen silent a claim counts as unknown. It is renewed while
+    /// How long after its guard has stopped renewing it a claim counts as unknown. It is renewed while
     /// the run lives. Default: 30 s.
     pub fn lease(self, time: Duration) -> Self {
         self.with(|settings| settings.lease = time.min(FOREVER))
@@ -226,26 +149,26 @@ impl GuardBuilder {
         self.with(|settings| settings.max_body = addressable(bytes))
     }
 
-    /// The largest body of an answer that is stored, in bytes. A larger one goes to the first
+    /// The largest body of a response that is stored, in bytes. A larger one goes to the first
     /// caller only. Default: 1 MiB.
     pub fn max_stored_body(self, bytes: u64) -> Self {
         self.with(|settings| settings.max_stored_body = addressable(bytes))
     }
 
-    /// The bytes of keyed requests, and of their answers until those are sent, that may be held at
+    /// The bytes of keyed requests, and of their responses until those are sent, that may be held at
     /// once. Beyond that, new ones get a 503, and runs that have begun are still answered. It is at
     /// least `max_body`. Default: 256 MiB.
     pub fn max_buffered(self, bytes: u64) -> Self {
         self.with(|settings| settings.max_buffered = addressable(bytes))
     }
 
-    /// Runs at most this many requests at once, keyed or not. Others wait for a turn, and those
+    /// Runs at most this many requests at once, keyed or not. Others wait in a queue, and those
     /// whose caller has given up are dropped unrun. Default: no limit.
     pub fn max_in_flight(self, requests: u32) -> Self {
         self.with(|settings| settings.max_in_flight = Some(requests as usize))
     }
 
-    /// How many requests may wait for a turn. One more gets a 503. Default: 1,024.
+    /// How many requests may wait in that queue. One more gets a 503. Default: 1,024.
     pub fn max_queued(self, requests: u32) -> Self {
         self.with(|settings| settings.max_queued = requests as usize)
     }
@@ -257,42 +180,13 @@ impl GuardBuilder {
 
     /// Makes the guard.
     pub fn build(self) -> Guard {
-        let Self { settings, scope, keeper } = self;
+        let Self { settings, scope, strategy } = self;
         observe::describe();
-        let shared = Arc::new(Shared {
-            turns: Turns::new(settings.max_in_flight, settings.max_queued),
-            memory: Memory::new(settings.max_buffered.max(settings.max_body)),
-            hashers: Arc::new(Semaphore::new(MAX_HASHERS)),
-            unrecorded: Memory::new(MAX_UNRECORDED_BYTES),
-            work: watch::Sender::new(()),
-            upkeep: Once::new(),
-            settings,
-            scope,
-            keeper,
-        });
+        let state = Arc::new(GuardState::new(settings, scope, strategy));
         // Without a runtime yet, the first request starts it.
         if tokio::runtime::Handle::try_current().is_ok() {
-            shared.start_upkeep();
+            maintenance::start_once(&state);
         }
-        Guard(shared)
-    }
-}
-
-impl Shared {
-    /// Runs `work` to its end whatever becomes of the caller, within the caller's tracing span. A
-    /// shutdown waits for it.
-    pub(crate) fn spawn<T: Send + 'static>(
-        &self,
-        work: impl Future<Output = T> + Send + 'static,
-    ) -> tokio::task::JoinHandle<T> {
-        let (alive, work) = (self.work.subscribe(), work.in_current_span());
-        tokio::spawn(async move {
-            let _alive = alive;
-            work.await
-        })
-    }
-
-    pub(crate) fn start_upkeep(self: &Arc<Self>) {
-        self.upkeep.call_once(|| upkeep::start(self));
+        Guard(state)
     }
 }

@@ -21,12 +21,11 @@ impl CallerDeadline {
     }
 }
 
-/// A response extension: the handler **changed nothing**. The answer is not stored, the key is
+/// A response extension: the handler **changed nothing**. The response is not stored, the key is
 /// released, and the caller gets proof that it may send the request again.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct NotApplied;
 
 /// A response extension: the service behind a sidecar may or may not have run the request.
-#[doc(hidden)]
 #[derive(Clone, Copy, Debug)]
 pub struct InDoubt;

@@ -10,8 +10,7 @@ use http::{HeaderMap, Response, StatusCode};
 use stormless_core::{call::Found, http::wire};
 
 use crate::{
-    answer::{Answer, Summary},
-    redirect,
+    record::{RequestSummary, StoredResponse, redirect},
     refusal::mark_final,
     store::{Claim, KeyId, Record, State, Store, StoreError, Token},
 };
@@ -27,10 +26,10 @@ const REDIRECT_RETENTION: Duration = Duration::from_secs(30 * 24 * 3600);
 pub enum KeyState {
     /// It is claimed, and its lease has not lapsed.
     Running,
-    /// Its run broke off, its guard died, or its stored answer, such as a 5xx, does not say whether
+    /// Its run broke off, its guard died, or its stored response, such as a 5xx, does not say whether
     /// the write happened. It waits to be [resolved](resolve).
     Unknown,
-    /// Its answer is stored.
+    /// Its response is stored.
     Done,
     /// It was cancelled before it ran.
     Cancelled,
@@ -71,7 +70,7 @@ pub struct Entry {
     pub id: KeyId,
     /// Where it stands.
     pub state: KeyState,
-    /// The stored answer's status.
+    /// The stored response's status.
     pub status: Option<StatusCode>,
     /// The request's method, unless the record is damaged.
     pub method: Option<String>,
@@ -87,11 +86,11 @@ pub struct Entry {
 
 impl Entry {
     fn new(id: KeyId, record: Record) -> Self {
-        let (method, path, correlation_id) = match Summary::decode(&record.request) {
+        let (method, path, correlation_id) = match RequestSummary::decode(&record.request) {
             Some(summary) => (Some(summary.method), Some(summary.path), summary.correlation_id),
             None => (None, None, None),
         };
-        let answer = stored_answer(&record);
+        let answer = stored_response(&record);
         let state = match &answer {
             Some(answer) if answer.leaves_key_unknown() => KeyState::Unknown,
             _ => KeyState::of(&record.state),
@@ -109,8 +108,12 @@ impl Entry {
     }
 }
 
-fn stored_answer(record: &Record) -> Option<Answer> {
-    if let State::Done(answer) = &record.state { Answer::decode(answer.clone()) } else { None }
+fn stored_response(record: &Record) -> Option<StoredResponse> {
+    if let State::Done(answer) = &record.state {
+        StoredResponse::decode(answer.clone())
+    } else {
+        None
+    }
 }
 
 /// What an operator has found out about an unknown key.
@@ -137,7 +140,7 @@ pub enum ResolveError {
     Absent,
     /// It is not unknown, but in this state. Nothing was changed.
     NotUnknown(KeyState),
-    /// Its late owner or another operator settled it meanwhile. Nothing was changed.
+    /// The guard that ran it, or another operator, has recorded a result meanwhile. Nothing was changed.
     AlreadySettled,
     /// The store failed, and may or may not have taken the change.
     Store(StoreError),
@@ -199,8 +202,8 @@ pub async fn list(
     }
 }
 
-/// Settles an unknown key, or one whose stored answer does not say whether the write happened. Its
-/// late owner, should it wake, can then change nothing.
+/// Resolves an unknown key, or one whose stored response does not say whether the write happened.
+/// If the guard that started the run comes back, it can then change nothing.
 ///
 /// # Errors
 ///
@@ -213,18 +216,19 @@ pub async fn resolve(
     let record = store.get(&id).await.map_err(ResolveError::Store)?.ok_or(ResolveError::Absent)?;
     // Only the follow-up is being resolved, unless the record has gone back to its redirect.
     let is_redirect =
-        stored_answer(&record).is_some_and(|answer| redirect::asks_for_resend(answer.status()));
-    let redirect = Summary::decode(&record.request)
-        .and_then(|summary| summary.last_redirect())
-        .filter(|_| !is_redirect);
+        stored_response(&record).is_some_and(|answer| redirect::asks_for_resend(answer.status()));
+    let redirect = match RequestSummary::decode(&record.request) {
+        Some(summary) if !is_redirect => summary.last_redirect(),
+        _ => None,
+    };
     let token = if record.state == State::Unknown {
         record.token
-    } else if stored_answer(&record).is_some_and(|answer| answer.effect() == Found::Unknown) {
+    } else if stored_response(&record).is_some_and(|answer| answer.effect() == Found::Unknown) {
         reopen(store, id, record).await?
     } else {
         return Err(ResolveError::NotUnknown(KeyState::of(&record.state)));
     };
-    let is_settled = match resolution {
+    let is_resolved = match resolution {
         Resolution::NotApplied => match redirect {
             Some(redirect) => store.finish(&id, &token, &redirect, REDIRECT_RETENTION).await,
             None => store.release(&id, &token).await,
@@ -236,12 +240,15 @@ pub async fn resolve(
             if head.status.as_u16() >= 500 {
                 mark_final(&mut head.headers);
             }
-            let answer =
-                Answer::new(&head, Some((&body, &HeaderMap::new())), &wire::IDEMPOTENCY_KEY);
+            let answer = StoredResponse::new(
+                &head,
+                Some((&body, &HeaderMap::new())),
+                &wire::IDEMPOTENCY_KEY,
+            );
             store.finish(&id, &token, &answer.encode(), retention).await
         }
     };
-    if is_settled.map_err(ResolveError::Store)? {
+    if is_resolved.map_err(ResolveError::Store)? {
         Ok(())
     } else {
         Err(ResolveError::AlreadySettled)

@@ -1,9 +1,10 @@
-//! The guard in tower's terms.
+//! The guard as a tower layer.
 
 use std::{
     convert::Infallible,
     fmt,
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll},
 };
 
@@ -11,7 +12,37 @@ use http::{Request, Response};
 use tower_layer::Layer;
 use tower_service::Service;
 
-use crate::{Body, Guard, body::InnerBody, flow};
+use crate::{Body, InnerService, body::InnerBody, flow, state::GuardState, store::StoreError};
+
+/// The tower layer. Clones are cheap, and share everything.
+///
+/// It spawns tasks on the tokio runtime: one for each keyed run, so that a caller who hangs up
+/// cannot stop it halfway, and some that look after the store.
+#[derive(Clone)]
+pub struct Guard(pub(crate) Arc<GuardState>);
+
+impl Guard {
+    /// Makes a test write to the store, for a readiness probe. Calls within half a second share one.
+    ///
+    /// # Errors
+    ///
+    /// If the store does not take writes now. That can resume to 5 s to find out.
+    pub async fn check_store(&self) -> Result<(), StoreError> {
+        self.0.strategy.supervisor().check().await
+    }
+
+    /// Waits until every run has ended and has been recorded. Call it after the server has
+    /// stopped, under a time limit: a key whose run is cut by the exit becomes unknown.
+    pub async fn drained(&self) {
+        self.0.tasks.ended().await;
+    }
+}
+
+impl fmt::Debug for Guard {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Guard").field(&self.0.settings).finish()
+    }
+}
 
 impl<S> Layer<S> for Guard {
     type Service = Guarded<S>;
@@ -29,23 +60,6 @@ impl<S> Layer<S> for Guard {
 pub struct Guarded<S> {
     guard: Guard,
     inner: S,
-}
-
-/// A service that can stand behind the guard. This only names its bounds: any service that meets
-/// them has it.
-pub trait InnerService<B>:
-    Service<Request<Body<B>>, Response = Response<Self::Body>, Future: Send> + Clone + Send + 'static
-{
-    /// The body of its responses.
-    type Body: InnerBody;
-}
-
-impl<S, B, R> InnerService<B> for S
-where
-    S: Service<Request<Body<B>>, Response = Response<R>, Future: Send> + Clone + Send + 'static,
-    R: InnerBody,
-{
-    type Body = R;
 }
 
 impl<S: InnerService<B>, B: InnerBody> Service<Request<B>> for Guarded<S> {

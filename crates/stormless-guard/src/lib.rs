@@ -1,5 +1,5 @@
 //! The server's side of the `Idempotency-Key` contract: a tower layer that runs a keyed request
-//! **at most once**, whatever crashes, and replays its answer.
+//! **at most once**, whatever crashes, and replays its response.
 //!
 //! ```
 //! use axum::{Router, routing::post};
@@ -18,7 +18,7 @@
 //! # }
 //! ```
 //!
-//! A new key is claimed durably before the handler runs, and the answer is stored durably before
+//! A new key is claimed durably before the handler runs, and the response is stored durably before
 //! the caller gets it. If the process dies in between, the key is *unknown* and is never run again
 //! by itself. With PostgreSQL, `Guard::in_transaction` closes that window too.
 //!
@@ -37,36 +37,53 @@
 //! With `postgres`, sqlx 0.9 is part of this crate's API, since a pool and a transaction are shared
 //! with your code. No other store's driver is.
 
+// Imports run one way, from the top of this list to its bottom:
+//
+// - `builder` and `layer`: the public entry points.
+// - `flow`: decides what happens to a request. `maintenance` runs beside it.
+// - `execution`: runs the service once, and stores what came of it.
+// - `state`: what all of a guard's requests share.
+// - `claims`: holds a key while its request runs.
+// - `record` and `store`: what is stored, and where.
+
 mod admission;
-mod answer;
 mod body;
+mod buffers;
 mod builder;
+mod claims;
 #[cfg(feature = "conformance")]
 pub mod conformance;
+mod execution;
 mod fingerprint;
 mod flow;
 mod handler;
 mod hash;
-mod hold;
 mod key;
-mod keyed;
 pub mod keys;
 mod layer;
-mod loss;
+mod maintenance;
 mod observe;
-mod redirect;
+mod record;
 mod refusal;
-mod run;
 pub mod scope;
-mod status;
+mod settings;
+mod state;
 pub mod store;
-mod upkeep;
+mod tasks;
+
+/// What only the other stormless crates may use. Any release may change it.
+#[doc(hidden)]
+pub mod __private {
+    pub use crate::handler::InDoubt;
+}
 
 pub use body::{Body, InnerBody};
-pub use builder::{Guard, GuardBuilder, RetryingHop};
-pub use handler::{CallerDeadline, InDoubt, NotApplied};
+pub use builder::GuardBuilder;
 #[cfg(feature = "postgres")]
-pub use hold::transaction::{Transaction, TransactionEnded, TransactionLock};
-pub use layer::{Guarded, InnerService, ResponseFuture};
+pub use claims::transaction::{Transaction, TransactionEnded, TransactionLock};
+pub use execution::service::InnerService;
+pub use handler::{CallerDeadline, NotApplied};
+pub use layer::{Guard, Guarded, ResponseFuture};
+pub use settings::RetryingHop;
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;

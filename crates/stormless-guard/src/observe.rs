@@ -4,8 +4,6 @@
 
 use std::time::{Duration, SystemTime};
 
-use crate::store::Supervisor;
-
 pub(crate) const TARGET: &str = "stormless::guard";
 
 /// Describes the metrics, and starts at zero those that are worth an alert.
@@ -27,7 +25,7 @@ pub(crate) fn describe() {
             Unit::Seconds,
             "The time of a keyed request's run"
         );
-        describe_gauge!("stormless_guard_queued", "Requests that wait for a turn");
+        describe_gauge!("stormless_guard_queued", "Requests that wait under the in-flight limit");
         describe_gauge!(
             "stormless_guard_unknown_keys",
             "Keys in the store whose write may or may not have happened"
@@ -69,27 +67,7 @@ pub(crate) fn queued(change: f64) {
     metrics::gauge!("stormless_guard_queued").increment(change);
 }
 
-/// Counts the store's unknown keys, those of guards that have died too.
-pub(crate) async fn count_unknown(supervisor: &Supervisor) {
-    #[cfg(feature = "metrics")]
-    {
-        /// An alert needs no more, and the count costs a look-up for each.
-        const MOST: u32 = 1000;
-        /// A redirect's follow-up comes within this time, if it comes at all.
-        const FOLLOW_UP_TIME: Duration = Duration::from_secs(60);
-        let count = || async {
-            let mut unknown = 0;
-            let visit = |entry: crate::keys::Entry| {
-                let awaits_follow_up = entry.status.is_some_and(crate::redirect::asks_for_resend)
-                    && entry.claimed_at.elapsed().unwrap_or_default() < FOLLOW_UP_TIME;
-                unknown +=
-                    u32::from(entry.state == crate::keys::KeyState::Unknown && !awaits_follow_up);
-                unknown < MOST
-            };
-            crate::keys::list(supervisor.store(), true, visit).await.map(|()| unknown)
-        };
-        if let Ok(unknown) = supervisor.run_upkeep("count the unknown keys", count).await {
-            metrics::gauge!("stormless_guard_unknown_keys").set(unknown);
-        }
-    }
+#[cfg(feature = "metrics")]
+pub(crate) fn unknown_keys(count: u32) {
+    metrics::gauge!("stormless_guard_unknown_keys").set(count);
 }

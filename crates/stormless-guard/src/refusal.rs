@@ -1,4 +1,4 @@
-//! The answers that the guard gives by itself.
+//! The responses that the guard gives by itself.
 
 use http::{HeaderMap, HeaderValue, Response, StatusCode, header};
 use stormless_core::http::{problem::Problem, wire};
@@ -33,7 +33,7 @@ pub(crate) enum Refusal {
 
 impl Refusal {
     /// The status, the code and the title.
-    fn terms(self) -> (u16, &'static str, &'static str) {
+    fn details(self) -> (u16, &'static str, &'static str) {
         match self {
             Self::KeyMissing => (400, "key-missing", "This operation needs an idempotency key"),
             Self::KeyMalformed => {
@@ -97,11 +97,11 @@ impl Refusal {
 
     /// The name in `urn:stormless:<code>`, and in metrics.
     pub(crate) fn code(self) -> &'static str {
-        self.terms().1
+        self.details().1
     }
 
     pub(crate) fn problem(self) -> Problem {
-        let (status, code, title) = self.terms();
+        let (status, code, title) = self.details();
         let status = StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
         let problem = Problem::new(status, code, title);
         if self != Self::OtherCredentials {
@@ -150,7 +150,7 @@ impl Refusal {
     }
 }
 
-/// Says that another attempt would get the same answer.
+/// Says that another attempt would get the same response.
 pub(crate) fn mark_final(headers: &mut HeaderMap) {
     headers.insert(wire::SHOULD_RETRY, HeaderValue::from_static("false"));
 }

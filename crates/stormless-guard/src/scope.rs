@@ -1,6 +1,6 @@
 //! Whose a key is.
 //!
-//! A key belongs to a caller, so that nobody gets another's answer by guessing a key. The guard
+//! A key belongs to a caller, so that nobody gets another's response by guessing a key. The guard
 //! takes a function from a request's head to its [`Scope`]; a keyed request for which it has none
 //! gets a 400.
 //!
@@ -50,7 +50,7 @@ impl Scope {
         Self(Kind::Credentials(credentials.as_ref().to_vec()))
     }
 
-    /// No credentials at all. Any anonymous caller who knows a key and its request gets the answer.
+    /// No credentials at all. Any anonymous caller who knows a key and its request gets the response.
     pub fn anonymous() -> Self {
         Self::credentials([])
     }
@@ -121,7 +121,9 @@ fn from_headers(
                 .map(|line| line.as_bytes().trim_ascii())
                 .filter(|line| !line.is_empty())
                 .collect();
-            if let Some(start) = cookie_start.as_ref().filter(|_| name == COOKIE) {
+            if name == COOKIE
+                && let Some(start) = &cookie_start
+            {
                 let cookies = lines.into_iter().flat_map(|line| line.split(|byte| *byte == b';'));
                 lines = cookies
                     .map(<[u8]>::trim_ascii)

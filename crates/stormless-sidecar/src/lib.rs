@@ -1,15 +1,29 @@
-//! Serving HTTP, and forwarding it to an upstream.
+//! The proxy and the guard as servers.
 //!
 //! **This crate is internal** to the `stormless` command, and may change in any release.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`proxy`] | The caller's sidecar: makes each request a call through the engine. |
+//! | [`guard`] | The service's sidecar: forwards each request once, behind the guard's layer. |
+//! | [`serving`] | What both share: the admin port, the limits and the shutdown. |
+//! | [`server`] | Accepts connections, and serves HTTP within limits. |
+//! | [`forward`] | Rewrites a request and its response for the next hop. |
+//! | [`client`] | Sends a request to an upstream, and knows whether it was sent. |
 
-pub mod admin;
+mod admin;
 pub mod client;
+mod error;
 pub mod forward;
-
+pub mod guard;
+pub mod proxy;
 pub mod server;
+pub mod serving;
 pub mod signals;
 
 pub use stormless_core::http::problem::Problem;
+
+pub use self::error::StartError;
 
 /// Any error.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;

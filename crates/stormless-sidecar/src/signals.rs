@@ -4,7 +4,7 @@ use std::io;
 
 /// What a signal asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Asked {
+pub enum Signal {
     /// SIGTERM or SIGINT.
     Stop,
     /// SIGHUP.
@@ -37,12 +37,12 @@ impl Signals {
     }
 
     /// Waits for the next one.
-    pub async fn next(&mut self) -> Asked {
+    pub async fn next(&mut self) -> Signal {
         let [terminate, interrupt, hang_up] = &mut self.handlers;
         tokio::select! {
-            _ = terminate.recv() => Asked::Stop,
-            _ = interrupt.recv() => Asked::Stop,
-            _ = hang_up.recv() => Asked::HangUp,
+            _ = terminate.recv() => Signal::Stop,
+            _ = interrupt.recv() => Signal::Stop,
+            _ = hang_up.recv() => Signal::HangUp,
         }
     }
 }
@@ -59,9 +59,9 @@ impl Signals {
     }
 
     /// Waits for the next one.
-    pub async fn next(&mut self) -> Asked {
+    pub async fn next(&mut self) -> Signal {
         match tokio::signal::ctrl_c().await {
-            Ok(()) => Asked::Stop,
+            Ok(()) => Signal::Stop,
             Err(_) => std::future::pending().await,
         }
     }
@@ -70,12 +70,12 @@ impl Signals {
 impl Signals {
     /// Waits for a signal to stop, and passes over the others.
     pub async fn stop(&mut self) {
-        while self.next().await != Asked::Stop {}
+        while self.next().await != Signal::Stop {}
     }
 }
 
 /// Whether the process was started with SIGHUP ignored, as by `nohup`. Ask before listening. Where
-/// the system does not tell, the answer is yes.
+/// the system does not tell, the response is yes.
 pub fn ignores_hang_up() -> bool {
     let mask = || {
         let status = std::fs::read_to_string("/proc/self/status").ok()?;

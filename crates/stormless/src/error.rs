@@ -18,7 +18,7 @@ use crate::{BoxError, Key, Outcome, Report};
 pub struct Error<R>(Box<Inner<R>>);
 
 struct Inner<R> {
-    report: Carrier,
+    report: ReportSource,
     /// Never locked. It makes the error `Sync` though a body may not be.
     response: Mutex<Option<R>>,
     cause: Option<BoxError>,
@@ -26,10 +26,14 @@ struct Inner<R> {
 
 impl<R> Error<R> {
     pub(crate) fn new(report: Report, response: Option<R>, cause: Option<BoxError>) -> Self {
-        Self(Box::new(Inner { report: Carrier(report), response: Mutex::new(response), cause }))
+        Self(Box::new(Inner {
+            report: ReportSource(report),
+            response: Mutex::new(response),
+            cause,
+        }))
     }
 
-    /// The account of the call.
+    /// The report of the call.
     pub fn report(&self) -> &Report {
         &self.0.report.0
     }
@@ -87,21 +91,21 @@ impl<R> std::error::Error for Error<R> {
 
 /// The source of every [`Error`], which can be downcast without knowing `R`.
 #[derive(Debug)]
-struct Carrier(Report);
+struct ReportSource(Report);
 
-impl fmt::Display for Carrier {
+impl fmt::Display for ReportSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "the outcome is `{}`", self.0.outcome())
     }
 }
 
-impl std::error::Error for Carrier {}
+impl std::error::Error for ReportSource {}
 
 impl Report {
     /// The report of the [`Error`] that is in `error`'s chain of sources. Use it where the type has
     /// been lost, as behind tower's `Buffer` or in `anyhow`.
     pub fn in_error<'a>(error: &'a (dyn std::error::Error + 'static)) -> Option<&'a Self> {
         crate::TransportError::causes(error)
-            .find_map(|cause| cause.downcast_ref().map(|Carrier(report)| report))
+            .find_map(|cause| cause.downcast_ref().map(|ReportSource(report)| report))
     }
 }

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use http::{Extensions, HeaderMap, HeaderValue, Method, StatusCode, Uri};
 use stormless_core::{config::dialect::Dialect, transport};
 
-use crate::{BoxError, Signal, observe::Names};
+use crate::{BoxError, Signal, observe::names::Names};
 
 type Prepared = Pin<Box<dyn Future<Output = Result<Outgoing, BoxError>> + Send>>;
 type Classifier = dyn Fn(&ResponseHead<'_>, Signal) -> Signal + Send + Sync;

@@ -1,4 +1,4 @@
-//! HTTP calls that survive failures **without duplicate writes and without retry storms**.
+//! HTTP calls that survive failures **without duplicate writes and without retry states**.
 //!
 //! A client has two decisions to make: *may* this operation be repeated, and *when*. stormless
 //! answers the first from the endpoint's contract ([`Safety`]) and from what is known about the
@@ -7,7 +7,7 @@
 //! it first tries to find out.
 //!
 //! An [`Engine`] holds the contracts and each upstream's storm control. Make one and share it. It
-//! has three faces, which all run the same loop:
+//! has three adapters, which all run the same loop:
 //!
 //! | For | Start at | Feature |
 //! |---|---|---|
@@ -22,46 +22,39 @@
 //! Async calls need a tokio runtime with its timer on. Their futures are `Send`, and dropping one
 //! ends its call.
 
-// What the HTTP faces share is built in any case, and each of them uses most of it.
+// What the HTTP adapters share is built in any case, and each of them uses most of it.
 #![cfg_attr(not(all(feature = "tower", feature = "reqwest")), allow(dead_code))]
 
-mod body;
-mod clock;
-mod drive;
+#[doc(hidden)]
+pub mod __private;
+mod adapters;
+mod driver;
 mod engine;
 mod error;
-mod exchange;
 #[cfg(feature = "config")]
 mod file;
 mod hooks;
-#[cfg(feature = "hyper")]
-pub mod hyper;
+mod http;
 mod ids;
 mod observe;
-mod operation;
 mod overrides;
-mod plan;
 #[cfg(feature = "reqwest")]
 pub mod recipes;
 mod reconcile;
 mod report;
-#[cfg(feature = "reqwest")]
-pub mod reqwest;
-#[cfg(feature = "tower")]
-pub mod tower;
 
-/// Internal to the stormless crates. It may change in any release.
-#[doc(hidden)]
-pub mod __private {
-    pub use crate::ids::new_key;
-}
-pub use body::{RequestBody, ResponseBody};
+pub use adapters::closure::{Attempt, CheckAnswer, CheckedOperation, Operation, Reported};
+#[cfg(feature = "hyper")]
+pub use adapters::hyper;
+#[cfg(feature = "reqwest")]
+pub use adapters::reqwest;
+#[cfg(feature = "tower")]
+pub use adapters::tower;
 pub use engine::{Engine, EngineBuilder};
 pub use error::Error;
 #[cfg(feature = "config")]
 pub use file::read_config;
 pub use hooks::{Outgoing, ResponseHead};
-pub use operation::{Attempt, CheckAnswer, CheckedOperation, Operation, Reported};
 pub use overrides::Overrides;
 pub use reconcile::UnknownWrite;
 pub use report::{AttemptRecord, CheckRecord, Report, ResponseExt};
@@ -76,6 +69,8 @@ pub use stormless_core::{
     Jitter, Key, KeyScope, KeyTerms, Outcome, Policy, Probe, Safety, SharedPause, Signal,
     StatusCheck, StopReason, TransportError, Upstream,
 };
+
+pub use self::http::body::{RequestBody, ResponseBody};
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;
 

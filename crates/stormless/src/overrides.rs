@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use crate::{Key, Policy, Safety, StatusCheck, reconcile::LookUp};
+use crate::{Key, Policy, Safety, StatusCheck};
 
 /// Settings for one call, which win over the configuration. Put them in the request's extensions, or
 /// give them to an [`Operation`](crate::Operation).
@@ -30,7 +30,13 @@ pub struct Overrides {
     pub(crate) first_sent: Option<SystemTime>,
     pub(crate) tenant: Option<u64>,
     pub(crate) status_check: Option<Box<StatusCheck>>,
-    pub(crate) look_up: Option<LookUp>,
+    pub(crate) look_up: Option<LookUpOnly>,
+}
+
+/// Marks a call that only looks its write up, and never sends it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct LookUpOnly {
+    pub cancels: bool,
 }
 
 /// What most calls have.
@@ -47,7 +53,7 @@ impl Overrides {
         Self { safety: Some(safety), ..self }
     }
 
-    /// The key to send, in place of one in the request or a made one. A key permits a repeat only
+    /// The key to send, in place of one in the request or a generated one. A key permits a repeat only
     /// under [`Safety::Key`]: sending one does not make a server honour it.
     pub fn key(self, key: Key) -> Self {
         Self { key: Some(key), ..self }
@@ -88,7 +94,7 @@ impl Overrides {
         Self { tenant: Some(HASHER.hash_one(tenant)), ..self }
     }
 
-    /// Takes up a write that ended `unknown`, given its [`Report::first_sent`](crate::Report::first_sent).
+    /// Resumes a write that ended `unknown`, given its [`Report::first_sent`](crate::Report::first_sent).
     ///
     /// The call starts in doubt, and the key's retention counts from that time. A keyed write must
     /// bring its first key and the same bytes, and the same credentials unless the key's scope is

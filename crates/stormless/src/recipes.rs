@@ -2,7 +2,7 @@
 //!
 //! # Coming from reqwest-retry
 //!
-//! Where you had this, which sends a POST again when its answer is lost and ignores `Retry-After`:
+//! Where you had this, which sends a POST again when its response is lost and ignores `Retry-After`:
 //!
 //! ```text
 //! let policy = ExponentialBackoff::builder().build_with_max_retries(3);

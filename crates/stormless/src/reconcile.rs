@@ -1,8 +1,8 @@
-//! Settling a write after its call has ended.
+//! Finding out what became of a write after its call has ended.
 
 use std::time::SystemTime;
 
-use crate::{Key, Overrides, Report};
+use crate::{Key, Overrides, Report, overrides::LookUpOnly};
 
 /// A write whose call ended `unknown`, to be looked up with its endpoint's
 /// [`StatusCheck`](crate::StatusCheck) by `Retry::reconcile` or `reqwest::reconcile`.
@@ -35,21 +35,15 @@ impl UnknownWrite {
         Self { cancels, ..self }
     }
 
-    pub(crate) fn over(self, overrides: Overrides) -> Overrides {
+    pub(crate) fn apply_to(self, overrides: Overrides) -> Overrides {
         let Self { first_sent, key, cancels } = self;
         Overrides {
             first_sent: Some(first_sent),
             key: key.or(overrides.key),
-            look_up: Some(LookUp { cancels }),
+            look_up: Some(LookUpOnly { cancels }),
             ..overrides
         }
     }
-}
-
-/// Marks a call that only looks its write up.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct LookUp {
-    pub cancels: bool,
 }
 
 impl Report {

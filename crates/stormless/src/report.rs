@@ -1,4 +1,4 @@
-//! The account of a call that has ended.
+//! The report of a call that has ended.
 
 use std::{
     fmt,
@@ -31,11 +31,11 @@ pub struct Report {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Identity {
     pub key: Option<Key>,
-    /// The header that carries the key, if the engine made the key.
-    pub made_in: Option<HeaderName>,
+    /// The header that carries the key, if the engine generated the key.
+    pub generated_in: Option<HeaderName>,
     pub correlation_id: Option<HeaderValue>,
-    /// The first-sent time that the server is told, if it is.
-    pub stamped: Option<SystemTime>,
+    /// The first-sent time that goes to the server, if the contract has a header for it.
+    pub first_sent_header: Option<SystemTime>,
     /// Why the request does not fit its contract, so that nothing may be sent.
     pub refusal: Option<Box<str>>,
 }
@@ -103,18 +103,6 @@ impl Report {
     /// The endpoint's advice for an `unknown` outcome, if that is the outcome.
     pub fn on_unknown(&self) -> Option<&str> {
         self.on_unknown.as_deref()
-    }
-
-    /// Whether some attempt without a final answer may have been applied, even of a read.
-    #[doc(hidden)]
-    pub fn may_have_arrived(&self) -> bool {
-        self.may_have_arrived
-    }
-
-    /// The key and its header, if the engine made the key.
-    #[doc(hidden)]
-    pub fn made_key(&self) -> Option<(&HeaderName, &Key)> {
-        self.identity.made_in.as_ref().zip(self.key())
     }
 }
 
@@ -243,6 +231,9 @@ impl fmt::Display for CheckRecord {
             (Found::Nothing, _, Some(status)) => {
                 write!(f, "{}, which says nothing about the write", status.as_str())
             }
+            (Found::Unknown, _, Some(_)) => f.write_str(
+                "unknown; the guard cannot tell either, so ask its operator to resolve the key",
+            ),
             (found, ..) => f.write_str(found.as_str()),
         }
     }

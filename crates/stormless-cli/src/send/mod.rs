@@ -196,7 +196,7 @@ pub fn run(mut args: Args) -> Result<Exit, Usage> {
     let mut hop = Hop::from_args(&args.request, Method::GET)?;
     let config = args.config.load()?;
     let engine = engine_for_one_call(&config)?;
-    let route = hop.route(engine.routes());
+    let route = hop.route(stormless::__private::routes(&engine));
     let resolved_policy = route.contract.policy.with(&policy);
 
     let safety = args.contract.safety(route.safety);
@@ -255,7 +255,7 @@ struct Sender<'a> {
 
 impl Sender<'_> {
     fn client(&self, hop: &Hop) -> Result<Transport, Usage> {
-        let listed = hop.network(self.config, self.engine.routes());
+        let listed = hop.network(self.config, stormless::__private::routes(self.engine));
         let mut network = self.args.network.over(listed.clone());
         if hop.has_left_origin {
             // A client certificate is a credential, so the one from the flags does not follow a
@@ -341,7 +341,11 @@ impl Sender<'_> {
         request
             .extensions_mut()
             .insert(overrides.policy(self.policy.clone()).no_later_than(self.deadline));
-        let retry = self.engine.layer().buffer_responses(crate::BUFFERED_RESPONSE).layer(client);
+        let retry = self
+            .engine
+            .layer()
+            .buffer_responses(stormless_sidecar::proxy::BUFFERED_RESPONSE)
+            .layer(client);
         summary.call_started();
         let (report, response) = match retry.oneshot(request).await {
             Ok(response) => (response.report()?.clone(), Some(response)),

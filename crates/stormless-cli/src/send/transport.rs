@@ -73,8 +73,10 @@ impl Transport {
         probe.note_success();
         let (mut head, body) = response.into_parts();
         // A small body stays under the attempt's time limit, as it does without `-o`.
-        let is_small =
-            body.size_hint().exact().is_some_and(|size| size <= crate::BUFFERED_RESPONSE);
+        let is_small = body
+            .size_hint()
+            .exact()
+            .is_some_and(|size| size <= stormless_sidecar::proxy::BUFFERED_RESPONSE);
         save(body, &download, if is_small { FOREVER } else { probe.start_download() }).await?;
         head.extensions.insert(Downloaded);
         Ok(Response::from_parts(head, Either::Right(Empty::new())))

@@ -42,8 +42,8 @@ async fn seen(addr: SocketAddr) -> String {
 #[tokio::test]
 async fn each_fault_strikes_on_its_side_of_the_service_in_the_command_and_the_crate() {
     let table = [
-        ("503", "503 stormless faults: this answer is injected", 0),
-        ("500:after", "500 stormless faults: this answer is injected", 1),
+        ("503", "503 stormless faults: this response is injected", 0),
+        ("500:after", "500 stormless faults: this response is injected", 1),
         ("drop", "closed", 1),
         ("drop:before", "closed", 0),
         ("reset", "ConnectionReset", 1),
@@ -170,7 +170,7 @@ async fn other_requests_take_nothing_from_a_repeating_script() {
 async fn a_dead_service_is_not_hidden_by_a_fault() {
     let service = closed();
     let proxy = faults(&service, &["--script", "drop"]).await;
-    assert_eq!(seen(proxy.addr).await, "502 stormless faults: the service gave no answer");
+    assert_eq!(seen(proxy.addr).await, "502 stormless faults: the service sent no response");
 }
 
 #[tokio::test]

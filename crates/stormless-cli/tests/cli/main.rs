@@ -7,11 +7,11 @@
 #![allow(clippy::unwrap_used, reason = "a failed test panics")]
 #![allow(clippy::print_stdout, clippy::print_stderr, reason = "some tests print what they measure")]
 
+mod adapters;
 mod bodies;
 mod callers;
 mod check;
 mod drill;
-mod faces;
 mod faults;
 mod forwarding;
 mod guard;
@@ -26,8 +26,8 @@ mod presets;
 mod proofs;
 mod secrets;
 mod send;
-mod settling;
 mod simulate;
+mod status_checks;
 mod storm_control;
 mod storms;
 mod support;

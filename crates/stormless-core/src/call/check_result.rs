@@ -1,4 +1,4 @@
-//! What the answer to a status check says about the write.
+//! What the response to a status check says about the write.
 
 use std::time::Duration;
 
@@ -26,7 +26,7 @@ pub enum Found {
     Running,
     /// Only a person can find out, so asking again is no use.
     Unknown,
-    /// The check failed, or its answer has no agreed meaning.
+    /// The check failed, or its response has no agreed meaning.
     Nothing,
 }
 
@@ -54,8 +54,8 @@ pub struct CheckResult {
     pub hint: Option<Duration>,
     /// Whether another check could show more.
     pub may_ask_again: bool,
-    /// The guard has stored a final answer, such as a redirect, that does not say whether the write
-    /// was applied. The caller can still be given that answer.
+    /// The guard has stored a final response, such as a redirect, that does not say whether the write
+    /// was applied. The caller can still be given that response.
     pub has_unclear_answer: bool,
 }
 
@@ -85,7 +85,11 @@ pub fn read_check(
     headers: &HeaderMap,
     body: &[u8],
 ) -> CheckResult {
-    let status = signal.status().filter(|_| !signal.says_unknown).map_or(0, Into::into);
+    let status = match signal.status() {
+        Some(status) if !signal.says_unknown => status.as_u16(),
+        // Zero matches no status that has a meaning here.
+        _ => 0,
+    };
     let mut has_unclear_answer = false;
     let found = match check.kind {
         CheckKind::Guard => {
@@ -105,7 +109,7 @@ pub fn read_check(
     CheckResult { found, has_unclear_answer, ..CheckResult::nothing(signal) }
 }
 
-/// What the guard found, and the status of the answer that it has stored.
+/// What the guard found, and the status of the response that it has stored.
 ///
 /// Any service answers 404, and some answer 200, to a path that they do not know. So the status
 /// counts only beside the `state` that goes with it.
@@ -129,7 +133,7 @@ fn of_guard(status: u16, body: &[u8]) -> (Found, Option<u16>) {
     (found, stored)
 }
 
-/// What an answer that the guard has stored says about its write, by its status alone.
+/// What a response that the guard has stored says about its write, by its status alone.
 pub const fn judge_stored_status(status: u16) -> Found {
     match status {
         200..300 | 303 => Found::Applied,

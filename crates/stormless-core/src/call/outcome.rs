@@ -1,6 +1,17 @@
 //! How a call ends.
 
-use std::fmt;
+use std::{fmt, time::Duration};
+
+/// How a call ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ending {
+    /// What is known about its effect.
+    pub outcome: Outcome,
+    /// Why it gave up, if it did.
+    pub stop: Option<StopReason>,
+    /// What is left of the hint, the shared pause or the open circuit that stood in its way.
+    pub retry_after: Option<Duration>,
+}
 
 /// What is known about a call's effect when it ends.
 ///
@@ -8,11 +19,11 @@ use std::fmt;
 /// [`Unknown`](Self::Unknown).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Outcome {
-    /// The server gave a final answer (a 404 is one too), and no doubt remains.
+    /// The server gave a final response (a 404 is one too), and no doubt remains.
     Answered,
-    /// The write's answer was lost, and a status check confirmed the write.
+    /// The write's response was lost, and a status check confirmed the write.
     Applied,
-    /// There was no final answer, and nothing changed: a read, or a write that was provably not
+    /// There was no final response, and nothing changed: a read, or a write that was provably not
     /// applied.
     Failed,
     /// A write may have happened. Find out before you send it again.
@@ -31,7 +42,7 @@ impl Outcome {
     }
 }
 
-/// Why a call gave up without a final answer.
+/// Why a call gave up without a final response.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum StopReason {
@@ -53,7 +64,7 @@ pub enum StopReason {
     KeyExpired,
     /// The upstream's circuit breaker is open.
     CircuitOpen,
-    /// The upstream's in-flight limit left no turn for this call.
+    /// The upstream's in-flight limit had no free slot for this call.
     TooManyInFlight,
 }
 

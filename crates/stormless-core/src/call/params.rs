@@ -28,23 +28,23 @@ pub struct CallParams<'a> {
     /// Whether the caller chose the key, so that a request of another call may be using it.
     pub is_key_given: bool,
     /// The policy.
-    pub limits: &'a ResolvedPolicy,
+    pub policy: &'a ResolvedPolicy,
 }
 
 /// What one attempt amounts to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Verdict {
-    /// A final answer that speaks for the whole call, earlier attempts included.
-    Settled,
-    /// A final answer about this attempt alone.
+    /// A final response that speaks for the whole call, earlier attempts included.
+    Final,
+    /// A final response about this attempt alone.
     Rejected,
-    /// No final answer.
+    /// No final response.
     Failed { may_have_arrived: bool, transient: bool },
 }
 
 impl CallParams<'_> {
     /// Whether the operation may be sent again after an attempt that may have arrived.
-    pub(crate) fn permit_repeat(&self) -> bool {
+    pub(crate) fn permits_repeat(&self) -> bool {
         match self.safety {
             Safety::Read | Safety::Idempotent => true,
             Safety::Key => self.key.concurrent != Some(Concurrent::MayRun),
@@ -53,11 +53,17 @@ impl CallParams<'_> {
     }
 
     /// How long after the first attempt a repeat is still protected, if that ends.
-    /// A call that `takes_up` an earlier write cannot make its key last longer by its own deadline.
-    pub(crate) fn protection(&self, takes_up: bool) -> Option<Duration> {
-        let assumed =
-            if takes_up { ASSUMED_RETENTION } else { ASSUMED_RETENTION.max(self.limits.deadline) };
-        (self.safety == Safety::Key).then(|| self.key.retention.unwrap_or(assumed))
+    /// A call that resumes an earlier write cannot make its key last longer by its own deadline.
+    pub(crate) fn key_lifetime(&self, is_resumed: bool) -> Option<Duration> {
+        if self.safety != Safety::Key {
+            return None;
+        }
+        let assumed = if is_resumed {
+            ASSUMED_RETENTION
+        } else {
+            ASSUMED_RETENTION.max(self.policy.deadline)
+        };
+        Some(self.key.retention.unwrap_or(assumed))
     }
 
     /// Whether the response to an attempt may be that of only one of several copies of it. Another
@@ -75,14 +81,14 @@ impl CallParams<'_> {
             return if signal.is_redirect() && !is_stored {
                 Verdict::Rejected
             } else {
-                Verdict::Settled
+                Verdict::Final
             };
         }
         if let Kind::Fault(fault) = signal.kind {
             // HAProxy refuses a stream that it has passed on, to ask for the resend itself.
-            let is_hops_word = fault == Fault::StreamRefused && self.may_have_copies();
+            let may_be_from_hop = fault == Fault::StreamRefused && self.may_have_copies();
             return Verdict::Failed {
-                may_have_arrived: is_hops_word || signal.delivery != Some(Delivery::NotApplied),
+                may_have_arrived: may_be_from_hop || signal.delivery != Some(Delivery::NotApplied),
                 transient: signal.transient.unwrap_or(fault.is_transient()),
             };
         }
@@ -92,12 +98,12 @@ impl CallParams<'_> {
             || status.is_some_and(|status| status.is_client_error()))
             && signal.delivery != Some(Delivery::InDoubt);
         if is_stored && rejection {
-            return Verdict::Settled;
+            return Verdict::Final;
         }
-        // A stored answer belongs to a request that ran, whatever its status usually means.
+        // A stored response belongs to a request that ran, whatever its status usually means.
         let not_applied = is_in(&self.not_applied) && !signal.replayed;
         let key_in_use = keyed && self.may_mean_key_in_use(signal, in_doubt);
-        let usually_transient = not_applied || key_in_use || is_in(&self.limits.retry_on);
+        let usually_transient = not_applied || key_in_use || is_in(&self.policy.retry_on);
         let transient = signal.transient.unwrap_or(usually_transient);
         if rejection && !transient {
             return Verdict::Rejected;

@@ -1,378 +1,341 @@
-//! The part of a call that finds out what became of a doubtful write.
+//! The `Checking` and `Fetching` states: finding out what became of a write that is in doubt.
 
 use std::time::{Duration, Instant};
 
-use super::{Call, Driver, Next, Step};
-use crate::{
-    Outcome, Safety, Signal, StopReason,
-    call::{CheckResult, Found},
-    config::CheckKind,
-    control::backoff,
-    time::later,
+use super::{
+    Call, CheckPermit, CheckResult, Driver, FailedAttempt, Found, Next, Outcome, State,
+    StatusCheckState, Step, StopReason,
 };
+use crate::{Safety, config::CheckKind, control::backoff, time::later};
 
 /// Attempts leave a fifth of the call's time for status checks, but no more than this.
-const MAX_KEPT: Duration = Duration::from_secs(2);
+const MAX_RESERVED: Duration = Duration::from_secs(2);
 
-/// Leave to make one status check.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Ask {
-    /// The check's number, from 1.
-    pub number: u32,
-    /// When it must be abandoned.
-    pub until: Instant,
-    /// Whether the guard is to cancel the key if it has not seen it.
-    pub cancels: bool,
-}
-
-#[derive(Debug)]
-pub(super) struct Inquiry {
-    how: CheckKind,
-    stage: Stage,
-    /// Whether the write may be sent at all.
-    may_send: bool,
-    cancels: bool,
-    checks: u32,
-    asked_at: Instant,
-    /// From when absence counts.
-    settled_at: Instant,
-    /// Why the attempts stopped.
-    stop: StopReason,
-    last: Option<Setback>,
-    /// The head of a success was seen, so the write is not absent, whatever a check says.
-    is_witnessed: bool,
-    /// An attempt was turned down, as the guard does to a request that differs from the one whose
-    /// answer it holds.
-    was_rejected: bool,
-    /// A check has shown that all earlier attempts came to nothing.
-    was_cleared: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Stage {
-    Attempts,
-    Asking,
-    /// The guard has an answer stored, which the keyed request brings. This is what that answer's
-    /// status says about the write.
-    Fetching(Found),
-}
-
-/// An attempt that did not end the call.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Setback {
-    pub signal: Signal,
-    pub at: Instant,
-    pub transient: bool,
-    /// It would have been the final answer, but for the doubt.
-    pub is_rejection: bool,
-}
-
-impl Setback {
-    /// What is left of its hint.
-    fn hint(&self, now: Instant) -> Option<Duration> {
-        let left = later(self.at, self.signal.hint?).saturating_duration_since(now);
-        Some(left).filter(|left| !left.is_zero())
-    }
-}
-
-impl Inquiry {
-    pub(super) fn note(&mut self, setback: Setback, may_have_arrived: bool) {
-        if let (true, CheckKind::Status { settle }) = (may_have_arrived, self.how) {
-            self.settled_at = later(setback.at, settle);
-        }
-        self.is_witnessed |= setback.signal.saw_success_head;
-        self.was_rejected |= setback.is_rejection;
-        self.last = Some(setback);
-    }
-}
-
-impl Call<'_> {
-    /// Lets this write be looked up when it would stop in doubt. Call it after
-    /// [`resume`](Self::resume).
-    pub fn check_with(&mut self, how: CheckKind) {
-        // When a write that is taken up was last sent is not known, so `settle` counts from now.
-        let settled_at = match how {
-            CheckKind::Status { settle } => later(self.started, settle),
-            CheckKind::Guard => self.started,
+impl<'a> Call<'a> {
+    /// Lets this write be looked up when it would otherwise end in doubt. Call it before the first
+    /// step, and after [`resume`](Self::resume).
+    pub fn check_with(&mut self, kind: CheckKind) {
+        let started = self.progress.started;
+        // When a resumed write was last sent is not known, so `settle` counts from now.
+        let absence_counts_from = match kind {
+            CheckKind::Status { settle } => later(started, settle),
+            CheckKind::Guard => started,
         };
-        self.inquiry = Some(Box::new(Inquiry {
-            how,
-            stage: Stage::Attempts,
+        self.progress.status_check = Some(Box::new(StatusCheckState {
+            kind,
             may_send: true,
             cancels: true,
             checks: 0,
-            asked_at: self.started,
-            settled_at,
+            checked_at: started,
+            absence_counts_from,
             stop: StopReason::UnknownResult,
-            last: None,
-            is_witnessed: false,
+            last_attempt: None,
+            saw_success_head: false,
             was_rejected: false,
             was_cleared: false,
         }));
     }
 
-    /// Makes this call only look up the write that it takes up, and never send it.
-    pub fn only_look(&mut self, cancels: bool) {
-        self.is_write = true;
-        if let Some(inquiry) = &mut self.inquiry {
-            (inquiry.may_send, inquiry.cancels) = (false, cancels);
+    /// Makes this call only look up the write that it resumes, and never send it.
+    pub fn only_look_up(&mut self, cancels: bool) {
+        self.progress.is_write = true;
+        if let Some(check) = &mut self.progress.status_check {
+            check.may_send = false;
+            check.cancels = cancels;
         }
-        self.stop(self.started, StopReason::UnknownResult);
+        self.stop(self.progress.started, StopReason::UnknownResult);
     }
 
-    /// Whether any doubt that remains arose in this call, though it took up an earlier one's.
+    /// Whether a check has cleared the doubt of a resumed write, so that any doubt which remains
+    /// arose in this call.
     pub fn has_started_afresh(&self) -> bool {
-        self.inquiry.as_ref().is_some_and(|inquiry| inquiry.was_cleared)
-            && !self.terms.permit_repeat()
+        self.status_check().is_some_and(|check| check.was_cleared) && !self.params.permits_repeat()
     }
 
     /// Makes no more attempts, for a reason that the driver may have found by itself. A write that
-    /// is in doubt is still looked up, if it can be.
+    /// is in doubt is still looked up, if it has a status check.
     pub fn stop(&mut self, now: Instant, reason: StopReason) -> Next {
-        self.leave_gate();
-        let (in_doubt, room) = (self.in_doubt(), self.room(now));
-        let Some(inquiry) = self.inquiry.as_mut().filter(|_| in_doubt) else {
-            return Next::End(self.give_up(now, reason));
+        self.slot = None;
+        let (in_doubt, spare) = (self.in_doubt(), self.spare_time(now));
+        let check = match (self.progress.state, &mut self.progress.status_check) {
+            (State::Ended(ending), _) => return Next::End(ending),
+            (_, Some(check)) if in_doubt => check,
+            _ => return Next::End(self.give_up(now, reason)),
         };
-        let Inquiry { stage, last, was_cleared, was_rejected, .. } = **inquiry;
-        match stage {
-            Stage::Attempts => {
-                (inquiry.stage, inquiry.stop) = (Stage::Asking, reason);
-                // The write's hint holds the check back too, unless that would leave it unknown.
-                let hint = last.and_then(|last| last.hint(now)).filter(|hint| *hint < room);
-                // One that was absent before is likely to be again, so no check is spent early.
-                self.plan_check(now, hint.unwrap_or_default(), was_cleared)
+        match self.progress.state {
+            State::Attempting => {
+                check.stop = reason;
+                // The write's `Retry-After` delays the check too, unless no time would be left.
+                let hint = check.last_attempt.and_then(|last| last.hint_left(now));
+                let pause = hint.filter(|hint| *hint < spare).unwrap_or_default();
+                // A write that was absent before is likely to be again, so no check is spent early.
+                let expects_absence = check.was_cleared;
+                self.progress.state = State::Checking;
+                self.plan_check(now, pause, expects_absence)
             }
-            Stage::Asking => self.stay_unknown(now),
-            Stage::Fetching(Found::Applied) if !was_rejected => self.end(Outcome::Applied),
-            Stage::Fetching(Found::Refused) if !was_rejected => {
-                self.fail(now, StopReason::NotTransient)
+            State::Fetching(Found::Applied) if !check.was_rejected => self.end(Outcome::Applied),
+            State::Fetching(Found::Refused) if !check.was_rejected => {
+                self.end_failed(now, StopReason::NotTransient)
             }
-            Stage::Fetching(_) => self.stay_unknown(now),
+            _ => self.end_unknown(now),
         }
     }
 
-    /// Takes in what the status check that ended at `now` showed.
+    /// Records the `result` of a status check that ended at `now`.
     pub fn record_check(
         &mut self,
+        permit: CheckPermit<'a>,
         now: Instant,
-        seen: &CheckResult,
+        result: &CheckResult,
         driver: &mut impl Driver,
     ) -> Next {
-        self.leave_gate();
-        let retention = self.protection().or(self.terms.key.retention);
-        let is_forgotten = self.after_first_sent(retention).is_some_and(|expiry| now >= expiry);
-        let will_settle = self.will_settle();
-        let Some(inquiry) = &mut self.inquiry else { return self.stay_unknown(now) };
-        match (inquiry.how, seen.found) {
-            (CheckKind::Guard, found)
-                if seen.has_unclear_answer || matches!(found, Found::Applied | Found::Refused) =>
-            {
-                inquiry.stage = Stage::Fetching(found);
-                if !(inquiry.may_send && driver.is_replayable()) || self.room(now).is_zero() {
-                    return self.stop(now, StopReason::BodyNotReplayable);
-                }
-                Next::Retry(Duration::ZERO)
+        drop(permit);
+        self.progress.in_flight = self.progress.in_flight.saturating_sub(1);
+        self.after_check(now, result, driver)
+    }
+
+    pub(super) fn after_check(
+        &mut self,
+        now: Instant,
+        result: &CheckResult,
+        driver: &mut impl Driver,
+    ) -> Next {
+        let Some(&check) = self.status_check() else { return self.end_unknown(now) };
+        let has_stored_response =
+            result.has_unclear_answer || matches!(result.found, Found::Applied | Found::Refused);
+        if check.kind == CheckKind::Guard && has_stored_response {
+            self.progress.state = State::Fetching(result.found);
+            if check.may_send && driver.is_replayable() && !self.spare_time(now).is_zero() {
+                return Next::Retry(Duration::ZERO);
             }
+            return self.stop(now, StopReason::BodyNotReplayable);
+        }
+        let retention = self.key_lifetime().or(self.params.key.retention);
+        let is_key_expired = retention.is_some_and(|time| now >= self.after_first_sent(time));
+        match (check.kind, result.found) {
             (_, Found::Applied) => self.end(Outcome::Applied),
-            (_, Found::Absent | Found::Cancelled) if is_forgotten => {
+            // The server may have applied the write and forgotten it since.
+            (_, Found::Absent | Found::Cancelled) if is_key_expired => {
                 Next::End(self.give_up(now, StopReason::KeyExpired))
             }
-            (CheckKind::Guard, Found::Cancelled) if !inquiry.is_witnessed => {
-                self.clear(now, driver)
+            (CheckKind::Guard, Found::Cancelled) if !check.saw_success_head => {
+                self.clear_doubt(now, driver)
             }
+            // What counts is when the check was sent, since its response may have been slow.
             (CheckKind::Status { .. }, Found::Absent)
-                if !inquiry.is_witnessed && inquiry.asked_at >= inquiry.settled_at =>
+                if !check.saw_success_head && check.checked_at >= check.absence_counts_from =>
             {
-                self.clear(now, driver)
+                self.clear_doubt(now, driver)
             }
+            // A key that the guard has not cancelled can still arrive and run.
             (CheckKind::Guard, Found::Absent | Found::Cancelled) | (_, Found::Unknown) => {
-                self.stay_unknown(now)
+                self.end_unknown(now)
             }
-            (_, Found::Absent) if !(will_settle || inquiry.may_send) => self.stay_unknown(now),
-            _ if !seen.may_ask_again => self.stay_unknown(now),
+            (_, Found::Absent) if !check.may_send && !self.will_absence_count() => {
+                self.end_unknown(now)
+            }
+            _ if !result.may_ask_again => self.end_unknown(now),
             _ => {
-                let pause = self.pause_between_checks(now, seen, driver);
-                self.plan_check(now, pause, seen.found == Found::Absent)
+                let pause = self.pause_between_checks(now, result.found, result.hint, driver);
+                self.plan_check(now, pause, result.found == Found::Absent)
             }
         }
     }
 
-    pub(super) fn is_inquiring(&self) -> bool {
-        self.inquiry.as_ref().is_some_and(|inquiry| inquiry.stage != Stage::Attempts)
-    }
-
-    pub(super) fn can_ask(&self) -> bool {
+    pub(super) fn has_checks_left(&self) -> bool {
         self.checks_left() > 0
     }
 
-    /// The end of the call's time, which attempts may not use.
-    pub(super) fn kept_for_asking(&self) -> Duration {
-        if self.can_ask() && !self.is_inquiring() {
-            (self.deadline.saturating_duration_since(self.started) / 5).min(MAX_KEPT)
-        } else {
-            Duration::ZERO
+    /// The last part of the call's time, which attempts may not use.
+    pub(super) fn time_reserved_for_checks(&self) -> Duration {
+        if !self.has_checks_left() || self.progress.state != State::Attempting {
+            return Duration::ZERO;
         }
+        let whole = self.progress.deadline.saturating_duration_since(self.progress.started);
+        (whole / 5).min(MAX_RESERVED)
     }
 
-    /// The next step, once the attempts have stopped. Neither a shared pause nor the breaker stands
-    /// in its way: they are about the write's endpoint.
-    pub(super) fn inquire(&mut self, now: Instant) -> Result<Step, StopReason> {
-        let is_asking = self.inquiry.as_ref().is_some_and(|inquiry| inquiry.stage == Stage::Asking);
-        let end = if is_asking { self.deadline } else { self.last_moment().0 };
+    /// The next step once the attempts have stopped. Neither a shared pause nor the breaker stands
+    /// in its way, since those are about the write's endpoint.
+    pub(super) fn next_check_or_fetch(&mut self, now: Instant) -> Result<Step<'a>, StopReason> {
+        let is_checking = self.progress.state == State::Checking;
+        // A fetch resends the write, so it must end before the key expires.
+        let end = if is_checking { self.progress.deadline } else { self.attempts_deadline().0 };
         if now >= end {
             return Err(StopReason::DeadlineExhausted);
         }
-        if now < self.wake {
-            return Ok(Step::Wait(self.wake.min(end)));
+        if now < self.progress.next_at {
+            return Ok(Step::Wait(self.progress.next_at.min(end)));
         }
-        if !self.pass_gate()? {
+        if !self.acquire_slot()? {
             return Ok(Step::Queue(end));
         }
-        // Half is left for whatever may follow.
-        let is_last = self.checks_left() <= u32::from(is_asking);
-        let limits = self.terms.limits;
-        let share =
-            if is_last { end - now } else { ((end - now) / 2).max(limits.min_attempt_time) };
-        let until =
-            later(now, limits.attempt_timeout.map_or(share, |limit| limit.min(share))).min(end);
-        (self.is_trial, self.has_fair_time) = (false, false);
-        let Some(inquiry) = self.inquiry.as_mut().filter(|_| is_asking) else {
-            return Ok(self.send(until));
-        };
-        (inquiry.checks, inquiry.asked_at) = (inquiry.checks + 1, now);
-        let cancels = inquiry.cancels && inquiry.how == CheckKind::Guard;
-        Ok(Step::Check(Ask { number: inquiry.checks, until, cancels }))
+        let policy = self.params.policy;
+        let mut timeout = end - now;
+        // Unless this is the last request, half of the time is left for those that follow.
+        if self.checks_left() > u32::from(is_checking) {
+            timeout = (timeout / 2).max(policy.min_attempt_time);
+        }
+        let until = later(now, timeout.min(policy.attempt_timeout.unwrap_or(timeout))).min(end);
+        match &mut self.progress.status_check {
+            Some(check) if is_checking => {
+                check.checks += 1;
+                check.checked_at = now;
+                self.progress.in_flight += 1;
+                let cancels = check.cancels && check.kind == CheckKind::Guard;
+                let (number, _slot) = (check.checks, self.slot.take());
+                Ok(Step::Check(CheckPermit { number, until, cancels, _slot }))
+            }
+            _ => Ok(Step::Send(self.permit_attempt(until))),
+        }
     }
 
-    /// The stored answer did not arrive. Another try counts as a check.
-    pub(super) fn fetch_again(&mut self, now: Instant, driver: &mut impl Driver) -> Next {
-        let last = self.inquiry.as_ref().and_then(|inquiry| inquiry.last);
-        if let Some(last) = last.filter(|last| last.transient && !last.signal.refused) {
-            let pause = self.pause_between_checks(now, &CheckResult::nothing(&last.signal), driver);
-            if self.can_ask()
-                && pause < self.room(now)
+    /// The stored response did not arrive. Another try counts as a check.
+    pub(super) fn fetch_again(
+        &mut self,
+        now: Instant,
+        failed: &FailedAttempt,
+        driver: &mut impl Driver,
+    ) -> Next {
+        if failed.is_transient && !failed.forbids_retry {
+            let pause = self.pause_between_checks(now, Found::Nothing, failed.hint, driver);
+            if self.has_checks_left()
+                && pause < self.spare_time(now)
                 && driver.is_replayable()
                 && self.spend_token()
-                && let Some(inquiry) = &mut self.inquiry
+                && let Some(check) = &mut self.progress.status_check
             {
-                inquiry.checks += 1;
-                self.wake = now + pause;
+                check.checks += 1;
+                self.progress.next_at = now + pause;
                 return Next::Retry(pause);
             }
         }
         self.stop(now, StopReason::NotTransient)
     }
 
+    fn status_check(&self) -> Option<&StatusCheckState> {
+        self.progress.status_check.as_deref()
+    }
+
     fn checks_left(&self) -> u32 {
-        let made = self.inquiry.as_ref().map(|inquiry| inquiry.checks);
-        made.map_or(0, |made| self.terms.limits.max_attempts.saturating_sub(made))
+        let Some(check) = self.status_check() else { return 0 };
+        self.params.policy.max_attempts.saturating_sub(check.checks)
     }
 
-    fn room_to_ask(&self, from: Instant) -> Duration {
-        self.deadline
-            .saturating_duration_since(from)
-            .saturating_sub(self.terms.limits.min_attempt_time)
+    /// How long the call could wait from `from` and still have time for a check.
+    fn spare_time_for_checks(&self, from: Instant) -> Duration {
+        let left = self.progress.deadline.saturating_duration_since(from);
+        left.saturating_sub(self.params.policy.min_attempt_time)
     }
 
-    fn can_ask_at(&self, at: Instant) -> bool {
-        !self.room_to_ask(at).is_zero()
+    fn can_check_at(&self, at: Instant) -> bool {
+        !self.spare_time_for_checks(at).is_zero()
     }
 
-    /// Whether absence will count before the deadline.
-    fn will_settle(&self) -> bool {
-        self.inquiry
-            .as_ref()
-            .is_some_and(|inquiry| !inquiry.is_witnessed && self.can_ask_at(inquiry.settled_at))
+    /// Whether a check before the deadline could prove that the write is absent.
+    fn will_absence_count(&self) -> bool {
+        self.status_check().is_some_and(|check| {
+            !check.saw_success_head && self.can_check_at(check.absence_counts_from)
+        })
     }
 
     fn pause_between_checks(
         &self,
         now: Instant,
-        seen: &CheckResult,
+        found: Found,
+        hint: Option<Duration>,
         driver: &mut impl Driver,
     ) -> Duration {
-        let (limits, left, room) = (self.terms.limits, self.checks_left(), self.room_to_ask(now));
-        let step = (limits.max_attempts - left).saturating_sub(1);
-        let ceiling = limits.backoff.ceiling(step);
-        if let Some(hint) = seen.hint {
-            let spare = room.saturating_sub(hint) / 2;
-            return hint + backoff::spread(hint, ceiling, spare, driver.random_unit());
+        let (policy, left) = (self.params.policy, self.checks_left());
+        let spare = self.spare_time_for_checks(now);
+        let retry = (policy.max_attempts - left).saturating_sub(1);
+        let ceiling = policy.backoff.ceiling(retry);
+        if let Some(hint) = hint {
+            let after_hint = spare.saturating_sub(hint) / 2;
+            return hint + backoff::spread(hint, ceiling, after_hint, driver.random_unit());
         }
-        let jitter = limits.backoff.draw(step, ceiling, driver.random_unit());
-        // A write that is under way needs time more than checks, so the few that are left reach
-        // further and further into what remains.
-        let reach = match seen.found {
+        let jitter = policy.backoff.draw(retry, ceiling, driver.random_unit());
+        let extra = match found {
             Found::Nothing => Duration::ZERO,
-            Found::Absent if self.will_settle() => return Duration::ZERO,
-            _ => room / 2 / 4u32.saturating_pow(left.saturating_sub(1)),
+            // `plan_check` moves the next one to when absence counts.
+            Found::Absent if self.will_absence_count() => return Duration::ZERO,
+            // A running write needs time more than checks, so the few checks that are left are
+            // spread over the remaining time, each pause longer than the last.
+            _ => spare / 2 / 4u32.saturating_pow(left.saturating_sub(1)),
         };
-        (jitter + reach).min(room / 2)
+        (jitter + extra).min(spare / 2)
     }
 
-    /// Plans a check for `pause` from now. The last one that the policy or the budget allows
-    /// is kept for when absence counts, and so is this one if it `needs_absence`.
-    fn plan_check(&mut self, now: Instant, pause: Duration, needs_absence: bool) -> Next {
+    /// Plans a check for `pause` from now. The last check that the policy or the budget allows is
+    /// put off until absence counts, and so is this one if the call `expects_absence`.
+    fn plan_check(&mut self, now: Instant, pause: Duration, expects_absence: bool) -> Next {
+        let Some(&check) = self.status_check() else { return self.end_unknown(now) };
         let (left, mut at) = (self.checks_left(), later(now, pause));
-        let Some(Inquiry { settled_at, checks, .. }) = self.inquiry.as_deref() else {
-            return self.stay_unknown(now);
+        let is_last = left == 1 || self.upstream.budget.is_empty();
+        if (is_last || expects_absence) && self.can_check_at(check.absence_counts_from) {
+            at = at.max(check.absence_counts_from);
+        }
+        let is_allowed = if check.checks == 0 {
+            // The first check is free, and is worth trying however little time is left.
+            left > 0 && at < self.progress.deadline
+        } else {
+            left > 0 && self.can_check_at(at) && self.spend_token()
         };
-        let is_last = left == 1 || self.storm.budget.is_empty();
-        if (is_last || needs_absence) && self.can_ask_at(*settled_at) {
-            at = at.max(*settled_at);
+        if !is_allowed {
+            return self.end_unknown(now);
         }
-        let is_first = *checks == 0;
-        // The first is worth trying however little time is left.
-        let fits = if is_first { at < self.deadline } else { self.can_ask_at(at) };
-        if left == 0 || !fits || !(is_first || self.spend_token()) {
-            return self.stay_unknown(now);
-        }
-        self.wake = at;
+        self.progress.next_at = at;
         Next::Check(at - now)
     }
 
-    /// No attempt so far was applied, or ever will be.
-    fn clear(&mut self, now: Instant, driver: &mut impl Driver) -> Next {
-        // A certain failure is worth more than a late attempt that could not be looked up.
-        let may_go_on =
-            self.can_ask() || self.attempts < 2 || self.terms.safety != Safety::StatusCheck;
-        let Some(inquiry) = &mut self.inquiry else { return self.stay_unknown(now) };
-        let Inquiry { how, last, stop, may_send, .. } = **inquiry;
-        (inquiry.stage, inquiry.was_cleared, self.arrived) = (Stage::Attempts, true, false);
+    /// A check has proved that no attempt so far was applied, or ever will be.
+    fn clear_doubt(&mut self, now: Instant, driver: &mut impl Driver) -> Next {
+        let Some(check) = &mut self.progress.status_check else { return self.end_unknown(now) };
+        check.was_cleared = true;
+        let StatusCheckState { kind, last_attempt, stop, may_send, .. } = **check;
+        self.progress.state = State::Attempting;
+        self.progress.may_have_arrived = false;
         if self.has_started_afresh() {
-            self.age = Duration::ZERO;
+            self.progress.age = Duration::ZERO;
         }
-        match last {
-            Some(last) if last.is_rejection => self.answered(),
-            // A cancelled key never runs, and `never` is not overruled by a check.
-            _ if !may_send || how == CheckKind::Guard || self.terms.safety == Safety::Never => {
-                self.fail(now, stop)
+        if last_attempt.is_some_and(|last| last.is_rejection) {
+            return self.end_answered();
+        }
+        // A cancelled key never runs, and a check does not overrule `never`.
+        if !may_send || kind == CheckKind::Guard || self.params.safety == Safety::Never {
+            return self.end_failed(now, stop);
+        }
+        // A certain failure is worth more than a late attempt that could not be looked up.
+        if self.params.safety == Safety::StatusCheck
+            && !self.has_checks_left()
+            && self.progress.attempts >= 2
+        {
+            return self.end_failed(now, StopReason::MaxAttempts);
+        }
+        match last_attempt {
+            Some(last) => {
+                let failed = FailedAttempt { ended: now, hint: last.hint_left(now), ..last };
+                self.retry(now, &failed, driver)
             }
-            _ if !may_go_on => self.fail(now, StopReason::MaxAttempts),
-            Some(last) => self.retry(
-                now,
-                &Signal { hint: last.hint(now), ..last.signal },
-                last.transient,
-                driver,
-            ),
+            // The write was resumed, and this call has not sent it yet.
             None => Next::Retry(Duration::ZERO),
         }
     }
 
     /// Ends a call whose write is now known not to have been applied.
-    fn fail(&mut self, now: Instant, reason: StopReason) -> Next {
-        self.arrived = false;
-        match reason {
-            _ if self.inquiry.as_ref().is_some_and(|inquiry| !inquiry.may_send) => {
-                self.end(Outcome::Failed)
-            }
-            StopReason::UnknownResult => Next::End(self.give_up(now, StopReason::NotTransient)),
-            reason => Next::End(self.give_up(now, reason)),
+    fn end_failed(&mut self, now: Instant, reason: StopReason) -> Next {
+        self.progress.may_have_arrived = false;
+        // A call that only looks a write up has done its job, and has not given up.
+        if self.status_check().is_some_and(|check| !check.may_send) {
+            return self.end(Outcome::Failed);
         }
+        let reason =
+            if reason == StopReason::UnknownResult { StopReason::NotTransient } else { reason };
+        Next::End(self.give_up(now, reason))
     }
 
-    fn stay_unknown(&mut self, now: Instant) -> Next {
-        let stop = self.inquiry.as_ref().map(|inquiry| inquiry.stop);
-        Next::End(self.give_up(now, stop.unwrap_or(StopReason::UnknownResult)))
+    fn end_unknown(&mut self, now: Instant) -> Next {
+        let reason = self.status_check().map_or(StopReason::UnknownResult, |check| check.stop);
+        Next::End(self.give_up(now, reason))
     }
 }

@@ -6,7 +6,7 @@ use http::{HeaderMap, HeaderName, StatusCode};
 
 use crate::{Signal, config::policy::StatusSet, http::wire};
 
-/// What an upstream's answers mean beyond the usual. The fields are described on
+/// What an upstream's responses mean beyond the usual. The fields are described on
 /// [`Upstream`](crate::Upstream).
 #[derive(Clone, Debug, Default, PartialEq)]
 #[allow(missing_docs)]
@@ -30,7 +30,10 @@ impl Dialect {
 
     /// Adds to `signal`, which was read from `headers`, what only this upstream means by them.
     pub fn read(&self, mut signal: Signal, headers: &HeaderMap) -> Signal {
-        let Some(status) = signal.status().filter(|_| !signal.is_success()) else { return signal };
+        let Some(status) = signal.status() else { return signal };
+        if signal.is_success() {
+            return signal;
+        }
         if let Some(name) = &self.should_retry_header {
             signal.refused |= wire::has_member(headers, name, "false");
             let is_advised = signal.transient.is_some() || wire::has_member(headers, name, "true");

@@ -129,7 +129,7 @@ impl KeyTerms {
     }
 
     /// The statuses with which the server says that another request with the key is still running.
-    /// They are never a final answer to a key that the caller chose. Without this, only a 409 that
+    /// They are never a final response to a key that the caller chose. Without this, only a 409 that
     /// has a hint, or that follows a doubtful attempt, is taken to say so.
     pub fn in_use(self, statuses: impl IntoIterator<Item = u16>) -> Self {
         Self { in_use: Some(statuses.into_iter().collect()), ..self }

@@ -15,7 +15,7 @@ const WINDOW: usize = 100;
 
 /// A circuit breaker: while an upstream is failing, calls are refused without being sent.
 ///
-/// It opens when enough of the last 100 attempts have failed: a 5xx, a 408, or no answer. After
+/// It opens when enough of the last 100 attempts have failed: a 5xx, a 408, or no response. After
 /// `open_for`, one attempt goes through as a trial, and closes it or opens it again.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[must_use]

@@ -4,9 +4,9 @@ use std::{collections::BTreeMap, sync::Mutex, task::Waker};
 
 use super::lock;
 
-/// A limit on an upstream's attempts that are waiting for their answer.
+/// A limit on an upstream's attempts that are waiting for their response.
 ///
-/// Further calls wait for a turn, first come first served, in a queue of bounded length. A call
+/// Further calls wait for a slot, first come first served, in a queue of bounded length. A call
 /// that finds the queue full, or whose deadline comes first, stops as `too-many-in-flight`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
@@ -27,9 +27,12 @@ impl InFlightLimit {
     }
 }
 
-/// A call's claim on a [`ConcurrencyLimiter`]: a turn, or a place in the queue for one.
+/// A slot under a [`ConcurrencyLimiter`], or a place in the queue for one. Dropping it gives it up.
 #[derive(Debug)]
-pub(crate) struct LimiterPermit(u64);
+pub(crate) struct LimiterPermit<'a> {
+    limiter: &'a ConcurrencyLimiter,
+    ticket: u64,
+}
 
 /// The state of an [`InFlightLimit`].
 #[derive(Debug)]
@@ -38,7 +41,7 @@ pub struct ConcurrencyLimiter {
     state: Mutex<State>,
 }
 
-/// A place that is not in the queue has a turn.
+/// A permit whose ticket is not in the queue has a slot.
 #[derive(Debug, Default)]
 struct State {
     in_flight: u32,
@@ -57,37 +60,41 @@ impl ConcurrencyLimiter {
         (state.in_flight, state.queue.len())
     }
 
-    /// A place, unless the queue is full.
-    pub(crate) fn enter(&self) -> Option<LimiterPermit> {
+    /// A slot or a place in the queue, unless the queue is full.
+    pub(crate) fn acquire(&self) -> Option<LimiterPermit<'_>> {
         let mut state = lock(&self.state);
         state.issued += 1;
-        let number = state.issued;
+        let ticket = state.issued;
         if state.in_flight < self.limit.attempts {
             state.in_flight += 1;
         } else if state.queue.len() < self.limit.queue as usize {
-            state.queue.insert(number, None);
+            state.queue.insert(ticket, None);
         } else {
             return None;
         }
-        Some(LimiterPermit(number))
+        Some(LimiterPermit { limiter: self, ticket })
     }
+}
 
-    /// Whether `place` has its turn. If not, `waker` is woken when it does.
-    pub(crate) fn has_turn(&self, place: &LimiterPermit, waker: Option<&Waker>) -> bool {
-        let mut state = lock(&self.state);
-        let Some(waiting) = state.queue.get_mut(&place.0) else { return true };
+impl LimiterPermit<'_> {
+    /// Whether it has its slot. If not, `waker` is woken when it does.
+    pub(crate) fn is_granted(&self, waker: Option<&Waker>) -> bool {
+        let mut state = lock(&self.limiter.state);
+        let Some(waiting) = state.queue.get_mut(&self.ticket) else { return true };
         if waker.is_some() {
             *waiting = waker.cloned();
         }
         false
     }
+}
 
-    /// Gives a place up. Its turn passes straight to the head of the queue, so none can jump it.
-    pub(crate) fn leave(&self, place: LimiterPermit) {
-        let mut state = lock(&self.state);
-        if state.queue.remove(&place.0).is_some() {
+impl Drop for LimiterPermit<'_> {
+    fn drop(&mut self) {
+        let mut state = lock(&self.limiter.state);
+        if state.queue.remove(&self.ticket).is_some() {
             return;
         }
+        // The slot passes straight to the head of the queue, so that no new call can jump it.
         let Some((_, next)) = state.queue.pop_first() else {
             state.in_flight -= 1;
             return;

@@ -60,7 +60,7 @@ impl UpstreamState {
     /// The state under new `settings`. Each part whose settings are unchanged stays shared with
     /// this one, so that a reload in an outage does not hand out a full budget.
     #[must_use]
-    pub fn under(&self, settings: &Settings) -> Self {
+    pub fn reconfigured(&self, settings: &Settings) -> Self {
         fn pick<T: Clone>(is_unchanged: bool, old: &T, new: T) -> T {
             if is_unchanged { old.clone() } else { new }
         }

@@ -101,7 +101,7 @@ impl Pauses {
     }
 
     /// The pause that a scope is under at `now`.
-    pub(crate) fn holding(&self, now: Instant, scope: impl FnOnce(bool) -> u64) -> Option<Pause> {
+    pub(crate) fn active(&self, now: Instant, scope: impl FnOnce(bool) -> u64) -> Option<Pause> {
         if self.are_over(now) {
             return None;
         }
@@ -138,8 +138,8 @@ mod tests {
             pauses.start(now, Duration::from_secs(5), |_| scope);
             assert!(lock(&pauses.table).scopes.len() <= MAX_SCOPES);
         }
-        assert!(pauses.holding(now + Duration::from_secs(49), |_| 0).is_some());
-        assert!(pauses.holding(now + Duration::from_secs(50), |_| 0).is_none());
+        assert!(pauses.active(now + Duration::from_secs(49), |_| 0).is_some());
+        assert!(pauses.active(now + Duration::from_secs(50), |_| 0).is_none());
         assert!(lock(&pauses.table).scopes.is_empty());
     }
 }

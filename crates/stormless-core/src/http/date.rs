@@ -8,7 +8,7 @@ const EPOCH: DateTime = DateTime::constant(1970, 1, 1, 0, 0, 0, 0);
 
 /// Reads an HTTP date in any of its three forms, or an RFC 2822 or RFC 3339 time.
 ///
-/// The weekday may be wrong or missing, since it adds nothing. `now` settles the century of a
+/// The weekday may be wrong or missing, since it adds nothing. `now` decides the century of a
 /// two-digit year. Times before 1970 read as 1970.
 pub fn parse(text: &str, now: SystemTime) -> Option<SystemTime> {
     let text = text.trim();
@@ -63,6 +63,19 @@ fn in_nearest_century(date: DateTime, now: SystemTime) -> Option<DateTime> {
 /// is allowed for another machine's clock.
 pub fn is_future(time: SystemTime, now: SystemTime) -> bool {
     time.duration_since(now).is_ok_and(|ahead| ahead.as_secs() >= 60)
+}
+
+/// Reads a time that a caller says has passed, such as when a write was first sent.
+///
+/// # Errors
+///
+/// A sentence that says what is wrong. It does not repeat the text.
+pub fn parse_past(text: &str, now: SystemTime) -> Result<SystemTime, &'static str> {
+    match parse(text, now) {
+        None => Err("expected a time with a zone, such as 2026-03-01T12:00:00Z"),
+        Some(time) if is_future(time, now) => Err("this time is in the future; check its zone"),
+        Some(time) => Ok(time),
+    }
 }
 
 #[cfg(test)]

@@ -33,6 +33,8 @@ pub fn read(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
         lines(name).flat_map(|line| line.split(',')).filter_map(|one| clocks.wait(one, unit)).max()
     };
     let none_left = |name| lines(name).any(|line| line.trim().parse() == Ok(0.0));
+    let reset_if_used_up =
+        |reset, remaining| if none_left(remaining) { longest(reset, 1.0) } else { None };
 
     let stated = [
         longest("retry-after", 1.0),
@@ -42,8 +44,8 @@ pub fn read(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
     longest_above_zero(stated).or_else(|| {
         longest_above_zero([
             lines("ratelimit").filter_map(used_up_window).max(),
-            longest("x-ratelimit-reset", 1.0).filter(|_| none_left("x-ratelimit-remaining")),
-            longest("ratelimit-reset", 1.0).filter(|_| none_left("ratelimit-remaining")),
+            reset_if_used_up("x-ratelimit-reset", "x-ratelimit-remaining"),
+            reset_if_used_up("ratelimit-reset", "ratelimit-remaining"),
         ])
     })
 }

@@ -1,7 +1,7 @@
 //! Reads or sets one value of a JSON document, and leaves every other byte as it is.
 //!
 //! A general parser would respell numbers and reorder members when it wrote a body back, and would
-//! take the tower face past its limit of dependencies.
+//! take the tower adapter past its limit of dependencies.
 
 use std::{fmt, ops::Range, str::FromStr};
 
@@ -71,8 +71,10 @@ impl Pointer {
 
     /// `document` with the string `value` here, if the place is [vacant](Value::Vacant).
     pub fn fill(&self, document: &[u8], value: &str) -> Option<Vec<u8>> {
-        let text =
-            str::from_utf8(document).ok().filter(|_| self.read(document) == Value::Vacant)?;
+        if self.read(document) != Value::Vacant {
+            return None;
+        }
+        let text = str::from_utf8(document).ok()?;
         let (span, missing) = self.follow(text)?;
         let (mut place, mut new) = (span.clone(), quote(value));
         if let Some((first, deeper)) = missing.split_first() {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use http::{HeaderMap, HeaderName, HeaderValue, header};
 
-/// Request: fresh for each attempt of a write, so that an answer can refer to it.
+/// Request: fresh for each attempt of a write, so that a response can refer to it.
 pub const ATTEMPT_ID: HeaderName = HeaderName::from_static("stormless-attempt-id");
 /// Request: the milliseconds that the caller will wait.
 pub const TIMEOUT_MS: HeaderName = HeaderName::from_static("stormless-timeout-ms");
@@ -26,9 +26,9 @@ pub const STOP: HeaderName = HeaderName::from_static("stormless-stop");
 pub const ATTEMPTS: HeaderName = HeaderName::from_static("stormless-attempts");
 /// Request: the usual place for a key.
 pub const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
-/// Response: this is the stored answer to an earlier request with the same key.
+/// Response: this is the stored response to an earlier request with the same key.
 pub const REPLAYED: HeaderName = HeaderName::from_static("idempotent-replayed");
-/// Response: the stored answer's body was too large to keep.
+/// Response: the stored response's body was too large to keep.
 pub const BODY_OMITTED: HeaderName = HeaderName::from_static("stormless-body-omitted");
 /// Response: whether another attempt could help.
 pub const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");

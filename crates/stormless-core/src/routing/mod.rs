@@ -7,6 +7,7 @@ use std::{
     borrow::Cow,
     cmp::{Ordering, Reverse},
     net::{IpAddr, SocketAddr},
+    sync::Arc,
 };
 
 use http::{Method, Uri, uri::Scheme};
@@ -26,8 +27,8 @@ pub const UNLISTED: &str = "unlisted";
 /// A configuration, checked and made ready for matching.
 #[derive(Debug)]
 pub struct Routes {
-    upstreams: Vec<ResolvedUpstream>,
-    unlisted: ResolvedUpstream,
+    upstreams: Vec<Arc<ResolvedUpstream>>,
+    unlisted: Arc<ResolvedUpstream>,
     /// Whether loosening changes no base path or template, so that a plain path has one reading.
     are_all_plain: bool,
 }
@@ -57,9 +58,9 @@ pub struct Origin<'a> {
 #[derive(Clone, Copy, Debug)]
 pub struct Route<'a> {
     /// Its upstream.
-    pub upstream: &'a ResolvedUpstream,
+    pub upstream: &'a Arc<ResolvedUpstream>,
     /// Its endpoint.
-    pub contract: &'a Contract,
+    pub contract: &'a Arc<Contract>,
     /// Its safety, which is stricter than the contract's where the path is ambiguous.
     pub safety: Safety,
     /// The statuses that prove that nothing changed.
@@ -103,18 +104,22 @@ impl Routes {
         let are_all_plain = upstreams.iter().all(|upstream| upstream.is_plain);
         Ok(Self {
             are_all_plain,
-            upstreams,
-            unlisted: ResolvedUpstream::new(None, &Upstream::named(UNLISTED), &config.policies)?,
+            upstreams: upstreams.into_iter().map(Arc::new).collect(),
+            unlisted: Arc::new(ResolvedUpstream::new(
+                None,
+                &Upstream::named(UNLISTED),
+                &config.policies,
+            )?),
         })
     }
 
     /// The listed upstreams, in their order.
-    pub fn upstreams(&self) -> &[ResolvedUpstream] {
+    pub fn upstreams(&self) -> &[Arc<ResolvedUpstream>] {
         &self.upstreams
     }
 
     /// The upstream called `name`, or else the one that stands for all others.
-    pub fn upstream_named(&self, name: &str) -> &ResolvedUpstream {
+    pub fn upstream_named(&self, name: &str) -> &Arc<ResolvedUpstream> {
         self.upstreams.iter().find(|upstream| *upstream.name == *name).unwrap_or(&self.unlisted)
     }
 
@@ -123,7 +128,7 @@ impl Routes {
     /// # Errors
     ///
     /// If there is none.
-    pub fn listed_upstream(&self, name: &str) -> Result<&ResolvedUpstream, ConfigError> {
+    pub fn listed_upstream(&self, name: &str) -> Result<&Arc<ResolvedUpstream>, ConfigError> {
         Some(self.upstream_named(name)).filter(|upstream| upstream.index.is_some()).ok_or_else(
             || ConfigError::new(format!("the configuration has no upstream named `{name}`")),
         )
@@ -152,7 +157,7 @@ impl Routes {
                 found.reduce(|best, other| match rank(other.upstream).cmp(&rank(best.upstream)) {
                     Ordering::Less => other,
                     Ordering::Greater => best,
-                    Ordering::Equal => best.or_twins(other),
+                    Ordering::Equal => best.or_same_url(other),
                 });
             best.unwrap_or_else(|| self.unlisted.unlisted_route(Safety::of_method(method)))
         };
@@ -218,7 +223,7 @@ impl Route<'_> {
     }
 
     /// Two upstreams with one URL speak of one server, so what either says of an endpoint counts.
-    fn or_twins(self, other: Self) -> Self {
+    fn or_same_url(self, other: Self) -> Self {
         match (&self.contract.name, &other.contract.name) {
             (_, None) => self,
             (None, _) => other,
@@ -229,7 +234,7 @@ impl Route<'_> {
     /// Only the server knows which of two readings of a path it follows. Where they reach
     /// different contracts, keep only what both promise.
     fn or_stricter(self, other: Self) -> Self {
-        if std::ptr::eq(self.contract, other.contract) {
+        if Arc::ptr_eq(self.contract, other.contract) {
             return self;
         }
         let safety = match (self.safety, other.safety) {

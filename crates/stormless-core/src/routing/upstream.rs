@@ -31,7 +31,7 @@ const CREDENTIAL_HEADERS: [HeaderName; 5] = [
 /// One upstream's contracts.
 #[derive(Debug)]
 pub struct ResolvedUpstream {
-    /// Its place in the configuration. The site for all other origins has none.
+    /// Its place in the configuration. The entry that stands for all unlisted origins has none.
     pub index: Option<usize>,
     /// Its name in logs and metrics.
     pub name: Arc<str>,
@@ -39,7 +39,7 @@ pub struct ResolvedUpstream {
     pub control: control::Settings,
     /// The request headers that tell its callers apart.
     pub credential_headers: Vec<HeaderName>,
-    /// What its answers mean beyond the usual.
+    /// What its responses mean beyond the usual.
     pub dialect: Dialect,
     /// Whether a hop on the way to it may send one request more than once.
     pub retrying_hop: bool,
@@ -49,10 +49,10 @@ pub struct ResolvedUpstream {
     /// Whether loosening changes neither its base path nor any template.
     pub(super) is_plain: bool,
     methods: Vec<MethodRoutes>,
-    contracts: Vec<Contract>,
+    contracts: Vec<Arc<Contract>>,
     /// What its preset says of whole methods.
-    preset: Vec<(Method, Contract)>,
-    fallback: Contract,
+    preset: Vec<(Method, Arc<Contract>)>,
+    fallback: Arc<Contract>,
 }
 
 #[derive(Debug)]
@@ -63,7 +63,7 @@ struct MethodRoutes {
 }
 
 /// An endpoint with every layer applied.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Contract {
     /// The method and the path's template, unless the endpoint is not listed.
     pub name: Option<Arc<str>>,
@@ -77,7 +77,8 @@ pub struct Contract {
     pub on_unknown: Option<Arc<str>>,
     safety: Option<Safety>,
     not_applied: StatusSet,
-    status_check: Option<StatusCheck>,
+    /// Where its writes can be looked up. A request may use it only if its [`Route`] has it too.
+    pub status_check: Option<StatusCheck>,
     /// Its own path alone, if its status check names a parameter.
     parameters: Option<Router<()>>,
 }
@@ -195,7 +196,7 @@ impl ResolvedUpstream {
             methods: Vec::new(),
             contracts: Vec::new(),
             preset: Vec::new(),
-            fallback: Contract {
+            fallback: Arc::new(Contract {
                 name: None,
                 label: None,
                 key: upstream.key.over(&preset.key),
@@ -205,12 +206,14 @@ impl ResolvedUpstream {
                 not_applied: upstream.not_applied.or(preset.not_applied).unwrap_or_default(),
                 status_check: None,
                 parameters: None,
-            },
+            }),
         };
         resolved.fallback.key.check().map_err(refuse)?;
         for endpoint in &preset.endpoints {
             let contract = resolved.fallback.under(endpoint, &endpoint.path).map_err(refuse)?;
-            resolved.preset.push((endpoint.method.clone(), Contract { name: None, ..contract }));
+            resolved
+                .preset
+                .push((endpoint.method.clone(), Arc::new(Contract { name: None, ..contract })));
         }
         for endpoint in &upstream.endpoints {
             resolved.add(endpoint).map_err(|problem| {
@@ -252,17 +255,17 @@ impl ResolvedUpstream {
             .and_then(|()| routes.loose.insert(path::loosen(&path), index))
             .map_err(explain)?;
         self.is_plain &= path::is_plain(&path) && encoded(&path) == path;
-        self.contracts.push(contract);
+        self.contracts.push(Arc::new(contract));
         Ok(())
     }
 
     /// What applies to a request for `path`, which is below the upstream's URL.
-    pub fn route(&self, method: &Method, path: &str) -> Route<'_> {
+    pub fn route(self: &Arc<Self>, method: &Method, path: &str) -> Route<'_> {
         Route::strictest(path, |reading, path| self.lookup(reading, method, path))
     }
 
     /// What applies to an operation with no contract of its own.
-    pub fn unlisted_route(&self, safety: Safety) -> Route<'_> {
+    pub fn unlisted_route(self: &Arc<Self>, safety: Safety) -> Route<'_> {
         Route {
             upstream: self,
             contract: &self.fallback,
@@ -272,12 +275,17 @@ impl ResolvedUpstream {
         }
     }
 
-    fn unlisted(&self, method: &Method) -> &Contract {
+    fn unlisted(&self, method: &Method) -> &Arc<Contract> {
         let preset = self.preset.iter().find(|(covered, _)| covered == method);
         preset.map_or(&self.fallback, |(_, contract)| contract)
     }
 
-    pub(super) fn lookup(&self, reading: Reading, method: &Method, path: &str) -> Route<'_> {
+    pub(super) fn lookup(
+        self: &Arc<Self>,
+        reading: Reading,
+        method: &Method,
+        path: &str,
+    ) -> Route<'_> {
         let find = |method: &Method| {
             let routes = self.methods.iter().find(|routes| routes.method == method)?;
             let router = if reading == Reading::Exact { &routes.exact } else { &routes.loose };
@@ -285,17 +293,21 @@ impl ResolvedUpstream {
         };
         // Servers run the GET handler for HEAD, side effects included.
         let contract = find(method)
-            .or_else(|| (method == Method::HEAD).then(|| find(&Method::GET))?)
+            .or_else(|| if method == Method::HEAD { find(&Method::GET) } else { None })
             .unwrap_or_else(|| self.unlisted(method));
         self.route_under(contract, method)
     }
 
     /// What applies to its endpoint at `index`, from 0, which has `method`.
-    pub fn listed_route(&self, index: usize, method: &Method) -> Option<Route<'_>> {
+    pub fn listed_route(self: &Arc<Self>, index: usize, method: &Method) -> Option<Route<'_>> {
         Some(self.route_under(self.contracts.get(index)?, method))
     }
 
-    fn route_under<'a>(&'a self, contract: &'a Contract, method: &Method) -> Route<'a> {
+    fn route_under<'a>(
+        self: &'a Arc<Self>,
+        contract: &'a Arc<Contract>,
+        method: &Method,
+    ) -> Route<'a> {
         let safety = contract.safety.unwrap_or_else(|| Safety::of_method(method));
         Route {
             upstream: self,

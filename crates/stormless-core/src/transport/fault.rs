@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-/// How an attempt failed without an answer.
+/// How an attempt failed without a response.
 ///
 /// A fault alone does not say whether the request arrived: a client that follows redirects can
 /// fail to connect after its POST has run. See [`Signal::not_applied`].
@@ -23,7 +23,7 @@ pub enum Fault {
     StreamRefused,
     /// The attempt's time ran out.
     Timeout,
-    /// The connection broke before the answer came.
+    /// The connection broke before the response came.
     ConnectionLost,
     /// The response's body broke off.
     ResponseCut,

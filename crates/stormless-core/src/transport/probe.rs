@@ -77,7 +77,7 @@ impl Probe {
         let _ = self.0.delivery.fetch_update(SeqCst, SeqCst, |state| state.checked_sub(SEND));
     }
 
-    /// The request got a redirect. If some layer follows it, the answer that reaches the engine is
+    /// The request got a redirect. If some layer follows it, the response that reaches the engine is
     /// then known not to be the request's own.
     pub fn note_redirect(&self) {
         self.0.redirected.store(true, SeqCst);
@@ -104,7 +104,7 @@ pub trait ProbeInternals: Sized {
     /// What the request is sent for.
     fn purpose(&self) -> &Purpose;
 
-    /// Whether the previous attempt got no answer, which makes pooled connections suspect.
+    /// Whether the previous attempt got no response, which makes pooled connections suspect.
     fn follows_fault(&self) -> bool;
 
     /// The transport is about to get the request, and will want to know whether its body was polled.

@@ -58,7 +58,7 @@ pub fn after_success(fault: Signal) -> Signal {
     Signal { saw_success_head: true, ..fault }
 }
 
-/// The signal for an answer to a write that may, or is known to (`is_redirected`), come from where
+/// The signal for a response to a write that may, or is known to (`is_redirected`), come from where
 /// the write was redirected to. It then proves nothing about the write.
 pub fn possibly_redirected(signal: Signal, is_redirected: bool) -> Signal {
     match signal.delivery {

@@ -10,7 +10,7 @@ use crate::time::FOREVER;
 /// What happened in one attempt: a status or a fault, and what else is known about it.
 ///
 /// A signal states facts. Whether to retry is still decided from the call's safety, deadline and
-/// budget. Unless a signal says otherwise, a write that got no final answer is in doubt.
+/// budget. Unless a signal says otherwise, a write that got no final response is in doubt.
 ///
 /// ```
 /// # use stormless_core::{Fault, Signal};
@@ -82,7 +82,7 @@ impl Signal {
         Self::new(Kind::Status(status))
     }
 
-    /// The attempt got no answer.
+    /// The attempt got no response.
     pub const fn from_fault(fault: Fault) -> Self {
         Self::new(Kind::Fault(fault))
     }
@@ -110,7 +110,7 @@ impl Signal {
         Self { hint: Some(wait.min(FOREVER)).filter(|wait| !wait.is_zero()), ..self }
     }
 
-    /// This is the stored answer to an earlier request with the same key.
+    /// This is the stored response to an earlier request with the same key.
     pub const fn replayed(self) -> Self {
         Self { replayed: true, ..self }
     }
@@ -123,7 +123,7 @@ impl Signal {
         }
     }
 
-    /// The fault, if there was no whole answer.
+    /// The fault, if there was no whole response.
     pub const fn fault(&self) -> Option<Fault> {
         match self.kind {
             Kind::Fault(fault) => Some(fault),

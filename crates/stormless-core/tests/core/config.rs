@@ -15,7 +15,7 @@ use stormless_core::{
     routing::Routes,
 };
 
-use crate::rig::ms;
+use crate::support::ms;
 
 const FULL: &str = r#"
 [policy]
@@ -68,17 +68,17 @@ fn assert_reads_as_full(bytes: &[u8]) {
     assert_eq!(upstream.base_url().unwrap().to_string(), "https://orders.example/v1");
     assert_eq!(upstream.network().ca_file.as_deref(), Some(Path::new("etc/certs/ca.pem")));
     let routes = Routes::new(&config).unwrap();
-    let storm = Settings {
+    let upstream = Settings {
         shared_pause: SharedPause::Upstream,
         breaker: Some(Breaker::new().failure_rate(0.25).min_calls(5).open_for(ms(1000))),
         in_flight: Some(InFlightLimit::new(100).max_queued(0)),
         ..Settings::default()
     };
-    assert_eq!(routes.upstream_named("orders").control, storm);
+    assert_eq!(routes.upstream_named("orders").control, upstream);
     let orders = routes.upstream_named("orders").route(&Method::POST, "/orders");
-    let limits = orders.contract.policy;
+    let policy = orders.contract.policy;
     assert_eq!(
-        (orders.safety, limits.deadline, limits.backoff.jitter),
+        (orders.safety, policy.deadline, policy.backoff.jitter),
         (Safety::Key, ms(1500), Jitter::Equal)
     );
     assert!(orders.not_applied.contains(StatusCode::TOO_MANY_REQUESTS));
@@ -121,13 +121,13 @@ fn storm_control_is_switched_with_true_and_false() {
         "[[upstream]]\nname = 'a'\nbudget = false\nshared_pause = false\nbreaker = true",
     )
     .unwrap();
-    let storm = Settings {
+    let upstream = Settings {
         budget: Budget::unlimited(),
         shared_pause: SharedPause::Off,
         breaker: Some(Breaker::new()),
         in_flight: None,
     };
-    assert_eq!(Routes::new(&config).unwrap().upstream_named("a").control, storm);
+    assert_eq!(Routes::new(&config).unwrap().upstream_named("a").control, upstream);
 }
 
 #[test]

@@ -11,7 +11,7 @@ use stormless_core::{
     transport,
 };
 
-use crate::rig::{Setup, ms, status};
+use crate::support::{Setup, ms, status};
 
 const LOST: Signal = Signal::from_fault(Fault::ConnectionLost);
 const REFUSED: Signal = Signal::from_fault(Fault::Connect).not_applied();
@@ -163,7 +163,7 @@ fn a_key_protects_only_on_its_terms() {
 #[test]
 fn a_call_that_takes_up_a_write_starts_in_doubt() {
     let after = |safety, secs: u64, signal| {
-        Setup { taken_up_after: Some(ms(secs * 1000)), ..Setup::new(safety) }
+        Setup { resumed_after: Some(ms(secs * 1000)), ..Setup::new(safety) }
             .run(&[signal])
             .summary()
     };
@@ -175,21 +175,22 @@ fn a_call_that_takes_up_a_write_starts_in_doubt() {
 
 #[test]
 fn a_body_that_is_gone_stops_a_retry_without_spending_a_token() {
-    let storm = UpstreamState::new(&Settings::default());
-    let run = Setup { replayable: false, ..Setup::new(Idempotent) }.run_in(&storm, &[status(503)]);
+    let upstream = UpstreamState::new(&Settings::default());
+    let run =
+        Setup { replayable: false, ..Setup::new(Idempotent) }.run_in(&upstream, &[status(503)]);
     assert_eq!(run.summary(), "1 unknown body-not-replayable");
-    assert_eq!(storm.budget.tokens(), Some(50.0));
+    assert_eq!(upstream.budget.tokens(), Some(50.0));
 }
 
 #[test]
 fn an_empty_budget_stops_retries_but_not_first_attempts() {
-    let storm =
+    let upstream =
         UpstreamState::new(&Settings { budget: Budget::new().tokens(1), ..Settings::default() });
     let setup = Setup::new(Read);
-    assert_eq!(setup.run_in(&storm, &[status(503)]).summary(), "2 failed budget-exhausted");
-    assert_eq!(setup.run_in(&storm, &[status(503)]).summary(), "1 failed budget-exhausted");
-    assert_eq!(setup.run_in(&storm, &[status(200)]).summary(), "1 answered -");
-    assert_eq!(storm.budget.tokens(), Some(0.1));
+    assert_eq!(setup.run_in(&upstream, &[status(503)]).summary(), "2 failed budget-exhausted");
+    assert_eq!(setup.run_in(&upstream, &[status(503)]).summary(), "1 failed budget-exhausted");
+    assert_eq!(setup.run_in(&upstream, &[status(200)]).summary(), "1 answered -");
+    assert_eq!(upstream.budget.tokens(), Some(0.1));
 }
 
 #[test]

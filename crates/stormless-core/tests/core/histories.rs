@@ -16,12 +16,12 @@ use stormless_core::{
     control::{Settings, UpstreamState},
 };
 
-use crate::rig::{Run, Setup, ms, status};
+use crate::support::{Run, Setup, ms, status};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Truth {
     Succeeded,
-    /// The stored answer to an earlier attempt, and not a 5xx.
+    /// The stored response to an earlier attempt, and not a 5xx.
     Replayed,
     Rejected,
     Untouched,
@@ -99,7 +99,7 @@ prop_compose! {
             key: KeyTerms::new().retention(ms(retention)).concurrent(concurrent),
             not_applied: vec![429],
             policy,
-            taken_up_after: age.map(ms),
+            resumed_after: age.map(ms),
             replayable,
             seed,
             latency: ms(latency),
@@ -113,13 +113,14 @@ impl History {
         self.run_in(&UpstreamState::new(&Settings::default()))
     }
 
-    fn run_in(&self, storm: &UpstreamState) -> Run {
-        self.setup.run_in(storm, &self.events.iter().map(|(signal, _)| *signal).collect::<Vec<_>>())
+    fn run_in(&self, upstream: &UpstreamState) -> Run {
+        self.setup
+            .run_in(upstream, &self.events.iter().map(|(signal, _)| *signal).collect::<Vec<_>>())
     }
 
     fn assert_no_unprotected_repeat(&self, run: &Run) {
         for (before, sent) in run.sent.iter().enumerate() {
-            let age = self.setup.taken_up_after.unwrap_or_default() + sent.limit;
+            let age = self.setup.resumed_after.unwrap_or_default() + sent.limit;
             let protected = match self.setup.safety {
                 Safety::Idempotent => true,
                 Safety::Key => !self.may_run && age <= self.retention,
@@ -144,7 +145,7 @@ impl History {
     /// Whether a write may have happened once `attempts` have been made.
     fn in_doubt_after(&self, attempts: usize) -> bool {
         let doubted = self.events[..attempts].iter().any(|(_, truth)| *truth == Truth::Perhaps);
-        self.setup.safety != Safety::Read && (doubted || self.setup.taken_up_after.is_some())
+        self.setup.safety != Safety::Read && (doubted || self.setup.resumed_after.is_some())
     }
 }
 
@@ -163,13 +164,13 @@ proptest! {
 
     #[test]
     fn nothing_starts_before_a_hint_or_lasts_past_the_deadline(history in history()) {
-        let (run, limits) = (history.run(), history.setup.limits());
-        prop_assert!(run.sent.len() <= limits.max_attempts as usize);
+        let (run, policy) = (history.run(), history.setup.resolved_policy());
+        prop_assert!(run.sent.len() <= policy.max_attempts as usize);
         prop_assert!(history.setup.replayable || run.sent.len() <= 1);
-        prop_assert!(run.ended <= limits.deadline + history.setup.lateness);
+        prop_assert!(run.ended <= policy.deadline + history.setup.lateness);
         for sent in &run.sent {
-            prop_assert!(sent.start < limits.deadline && sent.limit <= limits.deadline);
-            prop_assert!(sent.limit - sent.start <= limits.attempt_timeout.unwrap());
+            prop_assert!(sent.start < policy.deadline && sent.limit <= policy.deadline);
+            prop_assert!(sent.limit - sent.start <= policy.attempt_timeout.unwrap());
         }
         for (pair, (signal, _)) in run.sent.windows(2).zip(&history.events) {
             prop_assert!(pair[1].start >= pair[0].end + signal.hint().unwrap_or_default());
@@ -183,17 +184,17 @@ proptest! {
 
     #[test]
     fn storm_control_only_ever_delays_or_refuses(earlier in history(), mut history in history(), min_calls in 1..4u32) {
-        let storm = UpstreamState::new(&Settings {
+        let upstream = UpstreamState::new(&Settings {
             budget: Budget::new().tokens(3),
             breaker: Some(Breaker::new().min_calls(min_calls).open_for(ms(300))),
             in_flight: Some(InFlightLimit::new(1)),
             ..Settings::default()
         });
-        history.setup.origin = earlier.setup.origin + earlier.run_in(&storm).ended;
-        let run = history.run_in(&storm);
+        history.setup.origin = earlier.setup.origin + earlier.run_in(&upstream).ended;
+        let run = history.run_in(&upstream);
         history.assert_no_unprotected_repeat(&run);
         history.assert_outcome_is_exact(&run);
-        prop_assert_eq!(storm.limiter.as_ref().unwrap().load(), (0, 0));
+        prop_assert_eq!(upstream.limiter.as_ref().unwrap().load(), (0, 0));
     }
 
     #[test]

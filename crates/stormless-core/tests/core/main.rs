@@ -6,10 +6,11 @@
 mod config;
 mod decisions;
 mod histories;
-mod inquiries;
 #[cfg(feature = "config")]
 mod presets;
-mod rig;
+mod restoring;
+mod status_checks;
 #[cfg(feature = "config")]
 mod status_paths;
-mod storm;
+mod storm_control;
+mod support;

@@ -3,7 +3,7 @@
 use http::Method;
 use stormless_core::{__private::KeyTermsInternals, Config, Safety, routing::Routes};
 
-use crate::rig::ms;
+use crate::support::ms;
 
 fn routes(preset: &str, above: &str, below: &str) -> Routes {
     let file = format!(

@@ -63,7 +63,7 @@ impl Subject {
             .and(essence)
             .and(parameters);
         let is_json = essence == "application/json" || essence.ends_with("+json");
-        let fields = if let Some(canonical) = is_json.then(|| json::canonical(body)).flatten() {
+        let fields = if is_json && let Some(canonical) = json::canonical(body) {
             fields.and("json").and(canonical)
         } else if let Some(boundary) = boundary {
             parts(fields.and("multipart"), body, boundary)

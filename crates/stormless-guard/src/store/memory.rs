@@ -11,7 +11,7 @@ use stormless_core::time::FOREVER;
 use tokio::time::Instant;
 
 use super::{Claim, KeyId, Page, Record, Store, StoreError, Token, async_trait, row};
-use crate::answer::{Answer, is_doubtful};
+use crate::record::{StoredResponse, is_doubtful};
 
 /// Keys in this process's memory, for tests. **A restart forgets them**, which brings duplicates
 /// back. When it is full it refuses new claims; it never evicts a live key. Clones share the keys.
@@ -156,7 +156,7 @@ impl Store for MemoryStore {
     async fn list_doubtful(&self, _cursor: Option<&str>) -> Result<Page, StoreError> {
         let entries = self.entries();
         let listed = entries.iter().filter(|(_, entry)| {
-            entry.answer.as_deref().and_then(Answer::status_of).is_some_and(is_doubtful)
+            entry.answer.as_deref().and_then(StoredResponse::status_of).is_some_and(is_doubtful)
         });
         Ok(Page::new(listed.map(|(id, _)| *id).collect(), None))
     }

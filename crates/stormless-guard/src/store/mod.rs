@@ -1,7 +1,7 @@
 //! Where keys are kept.
 //!
 //! A [`Store`] is a table of records with a handful of atomic operations. It need not look inside a
-//! request's summary or an answer. To write your own, implement the trait and run the
+//! request's summary or a response. To write your own, implement the trait and run the
 //! `conformance` checks on it.
 
 mod error;
@@ -14,20 +14,19 @@ mod pool;
 pub(crate) mod postgres;
 #[cfg(feature = "redis")]
 mod redis;
+/// What the stores of this crate have in common.
+#[cfg(any(feature = "sqlite", feature = "postgres", feature = "redis", feature = "memory"))]
+#[allow(dead_code, reason = "each store uses a part")]
+mod row;
 #[cfg(feature = "sqlite")]
 mod sqlite;
 mod supervisor;
+mod types;
 
-use std::{
-    fmt,
-    str::FromStr,
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{sync::Arc, time::Duration};
 
 /// The attribute to put on an implementation of [`Store`].
 pub use async_trait::async_trait;
-use bytes::Bytes;
 
 #[cfg(feature = "memory")]
 pub use self::memory::MemoryStore;
@@ -38,10 +37,13 @@ pub use self::redis::RedisStore;
 #[cfg(feature = "sqlite")]
 pub use self::sqlite::SqliteStore;
 #[cfg(feature = "postgres")]
-pub(crate) use self::supervisor::timed;
+pub(crate) use self::supervisor::with_timeout;
 pub(crate) use self::{error::Kind, supervisor::Supervisor};
-pub use self::{error::StoreError, history::History};
-use crate::hash::hex;
+pub use self::{
+    error::StoreError,
+    history::History,
+    types::{Claim, KeyId, Page, Record, State, Token},
+};
 
 /// An operation that takes longer than this has failed.
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(5);
@@ -99,7 +101,7 @@ pub trait Store: Send + Sync + 'static {
         Err(StoreError::of(Kind::Unsupported, "it cannot replace a record"))
     }
 
-    /// As [`list`](Self::list), for the done records whose answer leaves their write in doubt. An
+    /// As [`list`](Self::list), for the done records whose response leaves their write in doubt. An
     /// answer starts with its status, in two bytes, big-endian, and these have 307, 308, 408, 429 or
     /// any from 500. It must be quick however many other records there are.
     ///
@@ -180,70 +182,6 @@ impl<S: Store + ?Sized> Store for Arc<S> {
     }
 }
 
-/// A hash of a key and its scope. It displays as hex. It gives neither away unless both can be
-/// guessed, so it may be logged.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct KeyId([u8; 32]);
-
-impl KeyId {
-    /// The id with these bytes.
-    pub fn from_bytes(bytes: [u8; 32]) -> Self {
-        Self(bytes)
-    }
-
-    /// Its bytes.
-    pub fn as_bytes(&self) -> &[u8; 32] {
-        &self.0
-    }
-}
-
-impl fmt::Display for KeyId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&hex(&self.0))
-    }
-}
-
-impl FromStr for KeyId {
-    type Err = StoreError;
-
-    fn from_str(text: &str) -> Result<Self, StoreError> {
-        let digits: Option<Vec<_>> = text.chars().map(|digit| digit.to_digit(16)).collect();
-        let digits = digits
-            .filter(|digits| digits.len() == 64)
-            .ok_or_else(|| StoreError::new("an id is 64 hex digits"))?;
-        Ok(Self(std::array::from_fn(|at| (digits[2 * at] << 4 | digits[2 * at + 1]) as u8)))
-    }
-}
-
-impl fmt::Debug for KeyId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
-}
-
-/// The fencing token of one claim. An owner that wakes after its key was released and claimed anew
-/// holds the wrong one, and can change nothing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Token([u8; 16]);
-
-impl Token {
-    /// The token with these bytes.
-    pub fn from_bytes(bytes: [u8; 16]) -> Self {
-        Self(bytes)
-    }
-
-    /// Its bytes.
-    pub fn as_bytes(&self) -> &[u8; 16] {
-        &self.0
-    }
-
-    /// A new token, unless the system's generator fails.
-    pub(crate) fn random() -> Option<Self> {
-        let mut bytes = [0; 16];
-        getrandom::fill(&mut bytes).ok().map(|()| Self(bytes))
-    }
-}
-
 /// Whether a server that holds no store is given one.
 #[cfg(any(feature = "postgres", feature = "redis"))]
 #[derive(Clone, Copy, PartialEq)]
@@ -263,115 +201,3 @@ impl Opening {
         }
     }
 }
-
-/// One page of [`Store::list`].
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Page {
-    /// Its ids. There may be none, though more follow.
-    pub ids: Vec<KeyId>,
-    /// Where the next page starts, unless this is the last.
-    pub next: Option<String>,
-}
-
-impl Page {
-    /// A page with these fields.
-    pub fn new(ids: Vec<KeyId>, next: Option<String>) -> Self {
-        Self { ids, next }
-    }
-}
-
-/// A record to be stored.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Claim {
-    /// Where it is stored.
-    pub id: KeyId,
-    /// What its owner must show to change it.
-    pub token: Token,
-    /// A summary of the request, to be returned as it is.
-    pub request: String,
-    /// Whether it is stored as cancelled, and not as running.
-    pub is_cancellation: bool,
-    /// The lease of a running record, or the retention of a cancelled one.
-    pub lasts: Duration,
-}
-
-impl Claim {
-    /// A claim for a run.
-    pub fn running(id: KeyId, token: Token, request: String, lease: Duration) -> Self {
-        Self { id, token, request, is_cancellation: false, lasts: lease }
-    }
-
-    /// A record that keeps its key from ever running, for `retention`.
-    pub fn cancelled(id: KeyId, token: Token, request: String, retention: Duration) -> Self {
-        Self { id, token, request, is_cancellation: true, lasts: retention }
-    }
-
-    /// The stored state's name.
-    #[cfg(any(feature = "sqlite", feature = "postgres", feature = "redis", feature = "memory"))]
-    fn state(&self) -> &'static str {
-        if self.is_cancellation { "cancelled" } else { "running" }
-    }
-}
-
-/// What a store holds for one key.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Record {
-    /// The claim's token.
-    pub token: Token,
-    /// The claim's summary of the request.
-    pub request: String,
-    /// When it was claimed.
-    pub claimed_at: SystemTime,
-    /// When its lease or its retention ends.
-    pub ends_at: SystemTime,
-    /// How far it has come.
-    pub state: State,
-}
-
-impl Record {
-    /// A record with these fields.
-    pub fn new(
-        token: Token,
-        request: String,
-        claimed_at: SystemTime,
-        ends_at: SystemTime,
-        state: State,
-    ) -> Self {
-        Self { token, request, claimed_at, ends_at, state }
-    }
-}
-
-/// How far a key has come.
-#[derive(Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum State {
-    /// It is claimed, and its lease holds.
-    Running,
-    /// It is claimed, and its lease has ended.
-    Unknown,
-    /// It has this answer.
-    Done(Bytes),
-    /// It will never run.
-    Cancelled,
-}
-
-impl State {
-    /// The name that the status routes and `stormless keys` use.
-    pub fn as_str(&self) -> &'static str {
-        crate::keys::KeyState::of(self).as_str()
-    }
-}
-
-impl fmt::Debug for State {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.as_str())
-    }
-}
-
-/// What the stores of this crate have in common.
-#[cfg(any(feature = "sqlite", feature = "postgres", feature = "redis", feature = "memory"))]
-#[allow(dead_code, reason = "each store uses a part")]
-mod row;

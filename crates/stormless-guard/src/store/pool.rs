@@ -50,7 +50,7 @@ pub(crate) trait Connector: Send + Sync + 'static {
 pub(crate) struct Pool<C: Connector> {
     connector: C,
     /// One is held while a connection is opened, and while one that is not shared is in use.
-    places: Arc<Semaphore>,
+    slots: Arc<Semaphore>,
     state: Mutex<State<C::Connection>>,
 }
 
@@ -70,14 +70,14 @@ pub(crate) struct InUse<C: Connector> {
     generation: u64,
     since: Instant,
     /// None for a shared connection.
-    place: Option<OwnedSemaphorePermit>,
+    slot: Option<OwnedSemaphorePermit>,
 }
 
 impl<C: Connector> Pool<C> {
     pub(crate) fn new(connector: C, size: u32) -> Arc<Self> {
         Arc::new(Self {
             connector,
-            places: Arc::new(Semaphore::new(size as usize)),
+            slots: Arc::new(Semaphore::new(size as usize)),
             state: Mutex::new(State { idle: Vec::new(), generation: 0, last_failure: None }),
         })
     }
@@ -92,14 +92,14 @@ impl<C: Connector> Pool<C> {
         if let Some(shared) = self.take_shared() {
             return Ok(shared);
         }
-        let place = self.places.clone().acquire_owned().await.map_err(StoreError::new)?;
+        let slot = self.slots.clone().acquire_owned().await.map_err(StoreError::new)?;
         if let Some(shared) = self.take_shared() {
             return Ok(shared);
         }
         {
             let mut state = self.state();
             if let Some((connection, _)) = state.idle.pop() {
-                return Ok(self.lend(connection, state.generation, Some(place)));
+                return Ok(self.lend(connection, state.generation, Some(slot)));
             }
             if let Some((failed_at, error)) = &state.last_failure
                 && *failed_at + RECONNECT_PAUSE > asked
@@ -109,19 +109,19 @@ impl<C: Connector> Pool<C> {
         }
         // In a task of its own, which keeps the place. Otherwise each waiter that gave up would leave
         // a half-open connection at a stalled server, and let the next one open another.
-        tokio::spawn(self.clone().connect(place)).await.map_err(StoreError::new)?
+        tokio::spawn(self.clone().connect(slot)).await.map_err(StoreError::new)?
     }
 
-    async fn connect(self: Arc<Self>, place: OwnedSemaphorePermit) -> Result<InUse<C>, StoreError> {
+    async fn connect(self: Arc<Self>, slot: OwnedSemaphorePermit) -> Result<InUse<C>, StoreError> {
         let connected = timeout(SILENCE, self.connector.connect()).await;
         let mut state = self.state();
         let connection = connected
             .unwrap_or_else(|_| Err(StoreError::timed_out()))
             .inspect_err(|error| state.last_failure = Some((Instant::now(), error.clone())))?;
         let shared = C::share(&connection);
-        let place = shared.is_none().then_some(place);
+        let slot = shared.is_none().then_some(slot);
         state.idle.extend(shared.map(|shared| (shared, Instant::now())));
-        Ok(self.lend(connection, state.generation, place))
+        Ok(self.lend(connection, state.generation, slot))
     }
 
     /// Also closes the connections that have been idle for too long.
@@ -138,10 +138,10 @@ impl<C: Connector> Pool<C> {
         self: &Arc<Self>,
         connection: C::Connection,
         generation: u64,
-        place: Option<OwnedSemaphorePermit>,
+        slot: Option<OwnedSemaphorePermit>,
     ) -> InUse<C> {
         let (pool, since) = (self.clone(), Instant::now());
-        InUse { connection: Some(connection), pool, generation, since, place }
+        InUse { connection: Some(connection), pool, generation, since, slot }
     }
 
     /// Closes the connections that are as old as one of `generation` that has failed. Whatever broke
@@ -169,7 +169,9 @@ impl<C: Connector> InUse<C> {
         let connection = self.connection.take();
         if result.as_ref().is_err_and(StoreError::spoils_connection) {
             self.pool.discard(self.generation);
-        } else if let Some(kept) = connection.filter(|_| self.place.is_some()).and_then(C::keep) {
+        } else if self.slot.is_some()
+            && let Some(kept) = connection.and_then(C::keep)
+        {
             let mut state = self.pool.state();
             if state.generation == self.generation {
                 state.idle.push((kept, Instant::now()));
@@ -185,14 +187,14 @@ impl<C: Connector> Drop for InUse<C> {
     /// within the pool's size.
     fn drop(&mut self) {
         let Some(mut connection) = self.connection.take() else { return };
-        let (pool, generation, place) = (self.pool.clone(), self.generation, self.place.take());
+        let (pool, generation, slot) = (self.pool.clone(), self.generation, self.slot.take());
         let silent_at = self.since + SILENCE;
         match tokio::runtime::Handle::try_current() {
             Ok(runtime) if Instant::now() < silent_at => drop(runtime.spawn(async move {
                 if timeout_at(silent_at, C::wait_for_server(&mut connection)).await.is_err() {
                     pool.discard(generation);
                 }
-                drop((connection, place));
+                drop((connection, slot));
             })),
             _ => pool.discard(generation),
         }

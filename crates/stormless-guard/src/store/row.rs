@@ -6,10 +6,10 @@ use stormless_core::time::FOREVER;
 
 use super::{KeyId, Page, Record, State, StoreError, Token};
 
-/// The version of everything that is stored: the tables, the summary, the answer and the hashes.
+/// The version of everything that is stored: the tables, the summary, the response and the hashes.
 pub(super) const FORMAT: i64 = 1;
 
-/// The token, the summary, the claim's time, the state's name, the answer, the end of the lease or
+/// The token, the summary, the claim's time, the state's name, the response, the end of the lease or
 /// the retention, and whether that has passed. Times are in milliseconds since 1970.
 pub(super) type Row = (Vec<u8>, String, i64, String, Option<Vec<u8>>, i64, bool);
 
@@ -28,7 +28,8 @@ pub(super) fn after(cursor: Option<&str>) -> Result<Vec<u8>, StoreError> {
 pub(super) fn page(ids: Vec<Vec<u8>>) -> Result<Page, StoreError> {
     let ids = ids.into_iter().map(|id| id.try_into().map(KeyId::from_bytes).map_err(|_| damaged()));
     let ids = ids.collect::<Result<Vec<_>, _>>()?;
-    let next = ids.last().filter(|_| ids.len() as i64 == PAGE_SIZE).map(ToString::to_string);
+    let is_full = ids.len() as i64 == PAGE_SIZE;
+    let next = if is_full { ids.last().map(ToString::to_string) } else { None };
     Ok(Page::new(ids, next))
 }
 

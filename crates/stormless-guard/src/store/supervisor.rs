@@ -71,7 +71,7 @@ impl Supervisor {
     {
         self.admit()?;
         let (started, successes) = (Instant::now(), self.successes.load(Relaxed));
-        let result = timed(operation, repeated(work)).await;
+        let result = with_timeout(operation, retry_on_disconnect(work)).await;
         if result.is_ok() {
             self.successes.fetch_add(1, Relaxed);
         } else if started.elapsed() >= SLOW
@@ -84,9 +84,9 @@ impl Supervisor {
         result
     }
 
-    /// As [`run`](Self::run), for upkeep. That can be slow, or succeed, whatever becomes of
+    /// As [`run`](Self::run), for maintenance. That can be slow, or succeed, whatever becomes of
     /// requests, so it says nothing about a stall.
-    pub(crate) async fn run_upkeep<T, F>(
+    pub(crate) async fn run_maintenance<T, F>(
         &self,
         operation: &str,
         work: impl Fn() -> F,
@@ -95,7 +95,7 @@ impl Supervisor {
         F: Future<Output = Result<T, StoreError>>,
     {
         self.admit()?;
-        timed(operation, repeated(work)).await
+        with_timeout(operation, retry_on_disconnect(work)).await
     }
 
     /// Whether the store takes a write now.
@@ -128,7 +128,7 @@ impl Supervisor {
 async fn end_stall(supervisor: Weak<Supervisor>) {
     while let Some(supervisor) = supervisor.upgrade() {
         let started = Instant::now();
-        let written = timeout(TIMEOUT, repeated(|| supervisor.test_write())).await;
+        let written = timeout(TIMEOUT, retry_on_disconnect(|| supervisor.test_write())).await;
         if matches!(written, Ok(Ok(()))) || started.elapsed() < SLOW {
             supervisor.is_stalled.store(false, Relaxed);
             tracing::info!(target: TARGET, "the key store is no longer stalled");
@@ -140,7 +140,7 @@ async fn end_stall(supervisor: Weak<Supervisor>) {
 }
 
 /// Runs one operation of a store under its time limit, and reports a failure.
-pub(crate) async fn timed<T>(
+pub(crate) async fn with_timeout<T>(
     operation: &str,
     work: impl Future<Output = Result<T, StoreError>>,
 ) -> Result<T, StoreError> {
@@ -151,8 +151,9 @@ pub(crate) async fn timed<T>(
     })
 }
 
-/// A whole pool can have died while its server is well.
-async fn repeated<T, F>(work: impl Fn() -> F) -> Result<T, StoreError>
+/// Repeats `work` after a lost connection or a conflict. Every connection of a pool may be dead
+/// while the server is well, so it can take many tries.
+async fn retry_on_disconnect<T, F>(work: impl Fn() -> F) -> Result<T, StoreError>
 where
     F: Future<Output = Result<T, StoreError>>,
 {

@@ -5,11 +5,11 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use crate::rig::{Rig, in_memory, ms, post, reply};
+use crate::support::{Setup, in_memory, ms, post, reply};
 
 /// A service that runs one request at a time, for a second.
-fn slow(max_queued: u32) -> Rig {
-    Rig::new(in_memory().max_in_flight(1).max_queued(max_queued), |run, _| async move {
+fn slow(max_queued: u32) -> Setup {
+    Setup::new(in_memory().max_in_flight(1).max_queued(max_queued), |run, _| async move {
         sleep(ms(1000)).await;
         reply(200, &run.to_string())
     })
@@ -17,9 +17,8 @@ fn slow(max_queued: u32) -> Rig {
 
 #[tokio::test(start_paused = true)]
 async fn requests_take_turns_in_order_and_a_full_queue_refuses_with_proof() {
-    let rig = slow(2);
-    let answers =
-        tokio::join!(biased; rig.post(""), rig.post(""), rig.post(""), rig.post(""), rig.post("k"));
+    let support = slow(2);
+    let answers = tokio::join!(biased; support.post(""), support.post(""), support.post(""), support.post(""), support.post("k"));
     assert_eq!(
         <[String; 5]>::from(answers),
         ["200 0", "200 1", "200 2", "503 overloaded proof", "503 overloaded proof"]
@@ -29,18 +28,17 @@ async fn requests_take_turns_in_order_and_a_full_queue_refuses_with_proof() {
 #[tokio::test(start_paused = true)]
 async fn a_request_whose_caller_has_given_up_is_dropped_unrun_keyed_or_not() {
     for key in ["", "k"] {
-        let rig = slow(10);
-        let out_of_time = rig.send(post(key).header("stormless-timeout-ms", 500), "sku");
-        let (_, late, hung_up) =
-            tokio::join!(biased; rig.post("first"), out_of_time, timeout(ms(500), rig.post(key)));
+        let support = slow(10);
+        let out_of_time = support.send(post(key).header("stormless-timeout-ms", 500), "sku");
+        let (_, late, hung_up) = tokio::join!(biased; support.post("first"), out_of_time, timeout(ms(500), support.post(key)));
         sleep(ms(5000)).await;
         assert_eq!(
-            (late.summary().as_str(), hung_up.is_err(), rig.runs()),
+            (late.summary().as_str(), hung_up.is_err(), support.runs()),
             ("504 caller-timeout proof", true, 1)
         );
-        assert_eq!(rig.post(key).await, "200 1", "the key was not claimed");
+        assert_eq!(support.post(key).await, "200 1", "the key was not claimed");
         assert_eq!(
-            rig.send(post("new").header("stormless-timeout-ms", 0), "").await.summary(),
+            support.send(post("new").header("stormless-timeout-ms", 0), "").await.summary(),
             "504 caller-timeout proof"
         );
     }
@@ -48,45 +46,46 @@ async fn a_request_whose_caller_has_given_up_is_dropped_unrun_keyed_or_not() {
 
 #[tokio::test(start_paused = true)]
 async fn a_key_that_is_taken_is_answered_without_a_turn() {
-    let rig = slow(0);
-    rig.post("done").await;
-    let (_, others) = tokio::join!(rig.post("running"), async {
+    let support = slow(0);
+    support.post("done").await;
+    let (_, others) = tokio::join!(support.post("running"), async {
         sleep(ms(1)).await;
-        [rig.post("done").await, rig.post("running").await]
+        [support.post("done").await, support.post("running").await]
     });
     assert_eq!(others, ["200 0 replayed", "409 key-in-use"]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_caller_that_leaves_does_not_free_the_turn_while_the_service_still_works() {
-    let (rig, started) = (slow(1), Instant::now());
-    assert!(timeout(ms(10), rig.post("")).await.is_err());
-    rig.post("").await;
+    let (support, started) = (slow(1), Instant::now());
+    assert!(timeout(ms(10), support.post("")).await.is_err());
+    support.post("").await;
     assert_eq!(started.elapsed(), ms(2000));
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_backlog_of_expired_work_does_not_delay_fresh_work() {
-    let rig = slow(1000);
+    let support = slow(1000);
     let backlog: JoinSet<_> =
-        (0..500).map(|_| rig.send(post("").header("stormless-timeout-ms", 2500), "")).collect();
+        (0..500).map(|_| support.send(post("").header("stormless-timeout-ms", 2500), "")).collect();
     sleep(ms(3000)).await;
-    assert_eq!(timeout(ms(1100), rig.post("fresh")).await.unwrap(), "200 3");
+    assert_eq!(timeout(ms(1100), support.post("fresh")).await.unwrap(), "200 3");
     assert_eq!(backlog.join_all().await.iter().filter(|answer| answer.status == 504).count(), 497);
 }
 
 #[tokio::test(start_paused = true)]
 async fn answers_that_are_not_yet_sent_count_against_max_buffered() {
     let guard = in_memory().max_body(10).max_buffered(1000);
-    let rig = Rig::new(guard, |_, _| async { reply(200, &"x".repeat(600)) });
+    let support = Setup::new(guard, |_, _| async { reply(200, &"x".repeat(600)) });
     // A run, and then a replay that takes it past the limit.
-    let unsent = [rig.open(post("a")).await, rig.open(post("a")).await];
+    let unsent = [support.open(post("a")).await, support.open(post("a")).await];
     for key in ["a", "b"] {
-        assert_eq!(rig.post(key).await, "503 overloaded proof");
+        assert_eq!(support.post(key).await, "503 overloaded proof");
     }
-    assert_eq!(rig.runs(), 1);
+    assert_eq!(support.runs(), 1);
     drop(unsent);
     assert!(
-        rig.post("a").await.ends_with("x replayed") && rig.post("b").await.starts_with("200 x")
+        support.post("a").await.ends_with("x replayed")
+            && support.post("b").await.starts_with("200 x")
     );
 }

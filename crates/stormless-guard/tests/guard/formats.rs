@@ -9,7 +9,7 @@ use stormless_guard::{
     store::{Claim, MemoryStore, SqliteStore, State, Store, Token},
 };
 
-use crate::rig::{Rig, anyone, ms, post, reply};
+use crate::support::{Setup, anyone, ms, post, reply};
 
 const ID: &str = "f79259481caf894e0d7b2634e044020546546d2169970fe675a591ba29591806";
 const SUMMARY: &str = r#"{"fingerprint":"b948c25b3fb340e68d42fbcc78c2d7a2e414c4b4f357f2d98273c36f800bd482","method":"POST","path":"/orders"}"#;
@@ -29,7 +29,7 @@ async fn stored(
             .body(Body::from("made"))
             .unwrap()
     };
-    Rig::new(Guard::builder(store.clone(), move |_: &_| Some(scope.clone())), answer)
+    Setup::new(Guard::builder(store.clone(), move |_: &_| Some(scope.clone())), answer)
         .send(request, body)
         .await;
     store.get(&id).await.unwrap().map(|record| (record.request, record.state)).unwrap()
@@ -102,11 +102,11 @@ async fn a_sqlite_file_of_format_1_replays() {
     .unwrap();
     drop(old);
 
-    let rig =
-        Rig::new(Guard::builder(SqliteStore::open(path).await.unwrap(), anyone), |_, _| async {
+    let support =
+        Setup::new(Guard::builder(SqliteStore::open(path).await.unwrap(), anyone), |_, _| async {
             reply(500, "ran")
         });
-    assert_eq!(rig.post("k1").await, "201 made replayed");
+    assert_eq!(support.post("k1").await, "201 made replayed");
 }
 
 #[tokio::test]
@@ -117,7 +117,7 @@ async fn a_record_that_cannot_be_read_is_never_taken_for_an_absent_one() {
         let (store, token) = (MemoryStore::new(1), Token::from_bytes([0; 16]));
         store.claim(&Claim::running(id, token, summary.into(), ms(9000))).await.unwrap();
         store.finish(&id, &token, answer, ms(9000)).await.unwrap();
-        let rig = Rig::new(Guard::builder(store, anyone), |_, _| async { reply(201, "ran") });
-        assert_eq!(rig.post("k1").await, "500 record-damaged unknown");
+        let support = Setup::new(Guard::builder(store, anyone), |_, _| async { reply(201, "ran") });
+        assert_eq!(support.post("k1").await, "500 record-damaged unknown");
     }
 }

@@ -7,6 +7,6 @@
 mod admission;
 mod formats;
 mod layer;
-mod rig;
 mod stores;
+mod support;
 mod transaction;

@@ -267,7 +267,7 @@ fn audit_status_check(entry: &EndpointEntry<'_>, findings: &mut Findings<'_>) {
         return;
     };
     let (settle, deadline) = (duration(settle), duration(route.contract.policy.deadline));
-    let (code, when, help) = match dry_run::settles(route) {
+    let (code, when, help) = match dry_run::proves_absence(route) {
         (false, _) => (
             Code::SettleTooLong,
             "can never fit",

@@ -1,6 +1,6 @@
 //! Finds the differences between a `stormless.toml` and the API's OpenAPI document.
 
-use std::{collections::HashMap, ptr};
+use std::{collections::HashMap, ptr, sync::Arc};
 
 use indexmap::IndexMap;
 use stormless_core::{
@@ -66,7 +66,7 @@ impl<'a> Drift<'a> {
         let mut mapped = IndexMap::<&str, Vec<_>>::new();
         for (server, operations) in &groups {
             let servers = server.map_or(&api.servers[..], std::slice::from_ref);
-            let has_url = |upstream: &ResolvedUpstream| {
+            let has_url = |upstream: &Arc<ResolvedUpstream>| {
                 let url = upstream.url.as_ref().map(ToString::to_string);
                 // A server that some operations name as their own is not the URL of the other
                 // operations.
@@ -82,7 +82,7 @@ impl<'a> Drift<'a> {
                 candidates.retain(|(upstream, _)| has_url(upstream));
             } else {
                 let is_plausible =
-                    |upstream: &ResolvedUpstream, mapped_there: &[MappedOperation<'_>]| {
+                    |upstream: &Arc<ResolvedUpstream>, mapped_there: &[MappedOperation<'_>]| {
                         upstreams.len() == 1
                             || count_listed(mapped_there) > 0
                             || mapped.contains_key(&*upstream.name)
@@ -141,7 +141,7 @@ impl<'a> Drift<'a> {
 /// may use a different one. So each base path is tried, and the one that matches the most
 /// operations wins.
 fn map_operations<'a>(
-    upstream: &'a ResolvedUpstream,
+    upstream: &'a Arc<ResolvedUpstream>,
     servers: &[Server],
     operations: &[&'a Operation],
 ) -> Vec<MappedOperation<'a>> {
@@ -153,7 +153,7 @@ fn map_operations<'a>(
             let path = path::below(&whole, own_base).map_or(relative, str::to_owned);
             let contract = upstream.route(&operation.method, &template::sample(&path)).contract;
             // Only a listed endpoint has a name.
-            let matched = if contract.name.is_some() { Some(contract) } else { None };
+            let matched = if contract.name.is_some() { Some(&**contract) } else { None };
             MappedOperation { operation, path, matched }
         };
         operations.iter().map(map_one).collect()

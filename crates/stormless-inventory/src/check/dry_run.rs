@@ -83,49 +83,53 @@ impl Scenario {
         Self { signal, last: None, takes: Duration::ZERO, found, unit: 0.5 }
     }
 
-    /// Makes a call to `route`, whose upstream's storm control is fresh and set by `settings`.
+    /// Makes a call to `route`, whose upstream's upstream control is fresh and set by `settings`.
     pub fn play(mut self, route: Route<'_>, settings: &Settings) -> DryRun {
-        let (key, limits) = (&route.contract.key, &route.contract.policy);
-        let terms = CallParams {
+        let (key, policy) = (&route.contract.key, &route.contract.policy);
+        let params = CallParams {
             safety: route.safety,
             key,
             not_applied: route.not_applied,
             retrying_hop: route.upstream.retrying_hop,
             is_key_given: false,
-            limits,
+            policy,
         };
-        let (storm, start) = (UpstreamState::new(settings), Instant::now());
-        let mut call = Call::new(terms, &storm, start, later(start, limits.deadline));
-        if let Some(check) = route.status_check.filter(|_| route.safety.is_write()) {
+        let (upstream, start) = (UpstreamState::new(settings), Instant::now());
+        let mut call = Call::new(params, &upstream, start, later(start, policy.deadline));
+        if route.safety.is_write()
+            && let Some(check) = route.status_check
+        {
             call.check_with(check.kind());
         }
         let (mut now, mut first, mut ending) = (start, None, None);
         let (mut attempts, mut checks, mut was_cleared) = (0, 0, false);
-        let (mut unsettled, mut doubtful) = (0, 0);
+        let (mut in_doubt, mut doubtful) = (0, 0);
         while ending.is_none() && attempts + checks < MAX_REQUESTS {
             match call.next(now, &mut self) {
-                Step::Send(turn) => {
-                    now = later(now, self.takes).min(turn.until);
-                    let last = self.last.filter(|_| turn.number >= limits.max_attempts);
-                    let signal = last.unwrap_or(self.signal);
+                Step::Send(permit) => {
+                    now = later(now, self.takes).min(permit.until);
+                    let signal = match self.last {
+                        Some(last) if permit.number >= policy.max_attempts => last,
+                        _ => self.signal,
+                    };
                     attempts += 1;
-                    unsettled += u32::from(call.may_be_applied(&signal));
-                    doubtful = doubtful.max(unsettled);
-                    first = first.or(Some(match call.record(now, &signal, &mut self) {
+                    in_doubt += u32::from(call.may_be_applied(&signal));
+                    doubtful = doubtful.max(in_doubt);
+                    first = first.or(Some(match call.record(permit, now, &signal, &mut self) {
                         Next::Retry(_) => FirstReaction::Retry,
                         Next::Check(_) => FirstReaction::Check,
                         Next::End(_) => FirstReaction::Stop,
                     }));
                 }
-                Step::Check(_) => {
+                Step::Check(permit) => {
                     checks += 1;
                     let seen = CheckResult::from(self.found);
-                    call.record_check(now, &seen, &mut self);
+                    call.record_check(permit, now, &seen, &mut self);
                     if !call.in_doubt() {
-                        (was_cleared, unsettled) = (true, 0);
+                        (was_cleared, in_doubt) = (true, 0);
                     }
                 }
-                Step::Wait(until) | Step::Hold(until) | Step::Queue(until) => now = until,
+                Step::Wait(until) | Step::SharedPause(until) | Step::Queue(until) => now = until,
                 Step::End(end) => ending = Some(end),
             }
         }
@@ -133,7 +137,7 @@ impl Scenario {
         DryRun { first, attempts, doubtful, checks, was_cleared, took: now - start, ending }
     }
 
-    /// The same, with no storm control to cut it short.
+    /// The same, with no upstream control to cut it short.
     fn play_without_storm_control(self, route: Route<'_>) -> DryRun {
         self.play(route, &Settings { budget: Budget::unlimited(), ..Settings::default() })
     }
@@ -148,7 +152,7 @@ impl Driver for Scenario {
         true
     }
 
-    fn scope(&self, _: bool) -> u64 {
+    fn pause_scope(&self, _: bool) -> u64 {
         0
     }
 }
@@ -163,15 +167,15 @@ pub(super) fn refused_at_once(route: Route<'_>) -> DryRun {
 
 /// Whether a status check can show that a write is absent: when the write was lost at once, and
 /// when it timed out.
-pub(super) fn settles(route: Route<'_>) -> (bool, bool) {
+pub(super) fn proves_absence(route: Route<'_>) -> (bool, bool) {
     let scenario = Scenario { unit: 0.0, ..Scenario::of(route, LOST) };
-    let settles = |takes| {
+    let proves_absence = |takes| {
         let run = Scenario { takes, ..scenario }.play_without_storm_control(route);
         // A read is never looked up, and a forgotten key is not the fault of `settle`.
         let is_expired = run.ending.is_some_and(|end| end.stop == Some(StopReason::KeyExpired));
         run.was_cleared || is_expired || !route.safety.is_write()
     };
-    (settles(Duration::ZERO), settles(Duration::MAX))
+    (proves_absence(Duration::ZERO), proves_absence(Duration::MAX))
 }
 
 impl WorstCase {

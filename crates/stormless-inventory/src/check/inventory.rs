@@ -1,6 +1,6 @@
 //! A `stormless.toml` in two forms: as it is written, and as the engine resolves it.
 
-use std::path::Path;
+use std::{path::Path, sync::Arc};
 
 use http::Method;
 use stormless_core::{
@@ -58,14 +58,14 @@ impl Inventory {
     }
 
     /// The table of `upstream` in the file. The default upstream for unlisted hosts has none.
-    pub(super) fn table_of(&self, upstream: &ResolvedUpstream) -> Option<&Node> {
+    pub(super) fn table_of(&self, upstream: &Arc<ResolvedUpstream>) -> Option<&Node> {
         self.file.root().list("upstream").get(upstream.index?)
     }
 
     /// The endpoints of `upstream`, without those that were left out for a clash.
     pub(super) fn entries_of<'a>(
         &'a self,
-        upstream: &'a ResolvedUpstream,
+        upstream: &'a Arc<ResolvedUpstream>,
     ) -> impl Iterator<Item = EndpointEntry<'a>> {
         let tables = self.table_of(upstream).map_or(&[][..], |table| table.list("endpoint"));
         let in_force = tables.iter().enumerate().filter(move |(index, _)| {
@@ -105,7 +105,7 @@ impl Inventory {
 
     pub(super) fn layers<'a>(
         &'a self,
-        upstream: &ResolvedUpstream,
+        upstream: &Arc<ResolvedUpstream>,
         method: Option<&Method>,
         endpoint: Option<&'a Node>,
     ) -> Layers<'a> {

@@ -150,7 +150,7 @@ impl<'a> SubjectBuilder<'a> {
 
     fn subject(
         &self,
-        upstream: &ResolvedUpstream,
+        upstream: &Arc<ResolvedUpstream>,
         method: &Method,
         path: &str,
     ) -> Result<Subject, Error> {

@@ -46,10 +46,10 @@ impl CallSettings {
         }
     }
 
-    pub(super) fn terms(&self) -> CallParams<'_> {
+    pub(super) fn params(&self) -> CallParams<'_> {
         let Self { safety, not_applied, retrying_hop, .. } = *self;
-        let (key, limits) = (&self.key, &self.policy);
-        CallParams { safety, key, not_applied, retrying_hop, is_key_given: false, limits }
+        let (key, policy) = (&self.key, &self.policy);
+        CallParams { safety, key, not_applied, retrying_hop, is_key_given: false, policy }
     }
 }
 
@@ -103,7 +103,7 @@ impl ComparedPolicy {
         kinds.concat().into_iter().map(|kind| Self::new(kind, user)).collect()
     }
 
-    /// Builds one policy. Every kind but `Stormless` is a plain retry loop with the user's limits.
+    /// Builds one policy. Every kind but `Stormless` is a plain retry loop with the user's policy.
     /// It repeats any request, sends no key, and has no storm control or status check.
     pub fn new(kind: PolicyKind, user: &CallSettings) -> Self {
         let is_harmless = matches!(user.safety, Safety::Read | Safety::Idempotent);

@@ -10,7 +10,7 @@ use fastrand::Rng;
 use http::StatusCode;
 use stormless_core::{
     Outcome, Safety, Signal, StopReason,
-    call::{Ask, Call, CheckResult, Driver, Ending, Found, Next, Step},
+    call::{AttemptPermit, Call, CheckPermit, CheckResult, Driver, Ending, Found, Next, Step},
     control::UpstreamState,
 };
 
@@ -43,13 +43,13 @@ pub(super) fn run(
 ) -> Result<RunStats, InvalidSimulation> {
     let mut seeds = Rng::with_seed(model.seed.wrapping_add(index));
     let processes = (model.processes * model.layers) as usize;
-    let storms: Vec<_> =
+    let upstreams: Vec<_> =
         (0..processes).map(|_| UpstreamState::new(&compared.subject.storm_control)).collect();
     let (mut traffic, (wake_sender, woken)) = (seeds.fork(), mpsc::channel());
     let mut world = World {
         model,
         compared,
-        storms: &storms,
+        upstreams: &upstreams,
         ratios: if compared.kind == PolicyKind::RatioBudget {
             Some(vec![RatioBudget::FULL; processes])
         } else {
@@ -58,7 +58,7 @@ pub(super) fn run(
         server: model.service.map(|service| Server::new(model, service)),
         version: 0,
         rng: seeds.fork(),
-        dice: SimDriver { rng: seeds.fork(), has_jitter: compared.kind != PolicyKind::NoJitter },
+        driver: SimDriver { rng: seeds.fork(), has_jitter: compared.kind != PolicyKind::NoJitter },
         clock: Clock::new(),
         now: 0,
         events: EventQueue::default(),
@@ -99,13 +99,13 @@ struct World<'a> {
     model: &'a Model,
     compared: &'a ComparedPolicy,
     /// One for each process, layer by layer from the top. The same goes for `ratios`.
-    storms: &'a [UpstreamState],
+    upstreams: &'a [UpstreamState],
     ratios: Option<Vec<RatioBudget>>,
     server: Option<Server>,
     /// The version of the row in the `contention` scenario, which has no `server`.
     version: u32,
     rng: Rng,
-    dice: SimDriver,
+    driver: SimDriver,
     clock: Clock,
     now: Time,
     events: EventQueue,
@@ -119,6 +119,9 @@ struct World<'a> {
 /// A call in one layer.
 struct OpenCall<'a> {
     call: Call<'a>,
+    /// The permit of the attempt or the status check that is in flight.
+    attempt: Option<AttemptPermit<'a>>,
+    check: Option<CheckPermit<'a>>,
     id: CallId,
     process: u32,
     started: Time,
@@ -166,7 +169,7 @@ impl Driver for SimDriver {
         true
     }
 
-    fn scope(&self, _: bool) -> u64 {
+    fn pause_scope(&self, _: bool) -> u64 {
         0
     }
 }
@@ -180,7 +183,7 @@ impl Wake for QueueWaker {
     }
 }
 
-impl World<'_> {
+impl<'a> World<'a> {
     fn run_until(&mut self, end: Time) -> Result<(), InvalidSimulation> {
         while let Some((time, event_id)) = self.events.take_before(end) {
             let OpenCall { event_id: latest, event, .. } = self.slots[event_id.slot as usize];
@@ -239,15 +242,20 @@ impl World<'_> {
         let ComparedPolicy { kind, subject, .. } = self.compared;
         let own = self.now + nanos(subject.policy.deadline);
         // Only stormless tells the layer below how long it will wait.
-        let told =
-            caller.filter(|_| *kind == PolicyKind::Stormless).map_or(own, |(_, until)| until);
+        let told = match caller {
+            Some((_, until)) if *kind == PolicyKind::Stormless => until,
+            _ => own,
+        };
         let (now, deadline) = (self.clock.instant(self.now), self.clock.instant(own.min(told)));
-        let mut call = Call::new(subject.terms(), &self.storms[process as usize], now, deadline);
+        let mut call =
+            Call::new(subject.params(), &self.upstreams[process as usize], now, deadline);
         if let Some(checking) = subject.check_kind {
             call.check_with(checking);
         }
         let open = OpenCall {
             call,
+            attempt: None,
+            check: None,
             id,
             process,
             started: self.now,
@@ -269,19 +277,23 @@ impl World<'_> {
 
     fn step(&mut self, slot: u32) {
         let clock = self.clock;
-        match self.slots[slot as usize].call.next(clock.instant(self.now), &mut self.dice) {
-            Step::Send(turn) => self.send(slot, clock.time(turn.until)),
-            Step::Wait(until) | Step::Hold(until) => {
+        match self.slots[slot as usize].call.next(clock.instant(self.now), &mut self.driver) {
+            Step::Send(permit) => {
+                let until = clock.time(permit.until);
+                self.slots[slot as usize].attempt = Some(permit);
+                self.send(slot, until);
+            }
+            Step::Wait(until) | Step::SharedPause(until) => {
                 self.schedule(slot, clock.time(until), Event::Step);
             }
             Step::Queue(until) => {
                 let event_id = self.schedule(slot, clock.time(until), Event::Step);
                 let waker = Waker::from(Arc::new(QueueWaker(self.wake_sender.clone(), event_id)));
-                if self.slots[slot as usize].call.has_turn(&waker) {
+                if self.slots[slot as usize].call.poll_slot(&waker) {
                     self.wake_now(event_id, Event::Step);
                 }
             }
-            Step::Check(ask) => self.check(slot, ask),
+            Step::Check(permit) => self.check(slot, permit),
             Step::End(ending) => self.close(slot, &ending),
         }
     }
@@ -321,9 +333,9 @@ impl World<'_> {
 
     /// A status check is one more request, which every layer sends straight to the server. As the
     /// queue keeps its order, the check sees all that the call sent before.
-    fn check(&mut self, slot: u32, ask: Ask) {
+    fn check(&mut self, slot: u32, permit: CheckPermit<'a>) {
         let (id, now) = (self.slots[slot as usize].id, self.now);
-        let until = self.clock.time(ask.until);
+        let until = self.clock.time(permit.until);
         self.recorder.request(id, now);
         let handling = match &mut self.server {
             Some(server) => server.handle(now, until, &mut self.rng),
@@ -332,17 +344,19 @@ impl World<'_> {
         let (time, signal) = handling.observed_by(until);
         let seen = match signal {
             OK if self.recorder.was_applied(id) => Found::Applied.into(),
-            OK if ask.cancels => Found::Cancelled.into(),
+            OK if permit.cancels => Found::Cancelled.into(),
             OK => Found::Absent.into(),
             _ => CheckResult::nothing(&signal),
         };
         self.recorder.trace(id, now..time, Observed::Check(seen.found));
+        self.slots[slot as usize].check = Some(permit);
         self.schedule(slot, time, Event::CheckResult(seen));
     }
 
     fn record_check(&mut self, slot: u32, seen: &CheckResult) {
-        let now = self.clock.instant(self.now);
-        match self.slots[slot as usize].call.record_check(now, seen, &mut self.dice) {
+        let (open, now) = (&mut self.slots[slot as usize], self.clock.instant(self.now));
+        let Some(permit) = open.check.take() else { return };
+        match open.call.record_check(permit, now, seen, &mut self.driver) {
             Next::Retry(pause) | Next::Check(pause) => {
                 self.schedule(slot, self.now + nanos(pause), Event::Step);
             }
@@ -389,7 +403,8 @@ impl World<'_> {
         let ignores_hints = self.compared.kind == PolicyKind::Immediate;
         let signal = if ignores_hints { signal.retry_after(Duration::ZERO) } else { signal };
         open.last = Some(signal);
-        let ending = match open.call.record(now, &signal, &mut self.dice) {
+        let Some(permit) = open.attempt.take() else { return };
+        let ending = match open.call.record(permit, now, &signal, &mut self.driver) {
             Next::End(ending) => ending,
             Next::Retry(pause) | Next::Check(pause) => {
                 if self.ratios.as_mut().is_none_or(|all| all[open.process as usize].withdraw()) {

@@ -15,7 +15,7 @@ use hyper::body::Incoming;
 use super::{
     http2::Download,
     multiplex::Stream,
-    pool::{Exclusive, Pool},
+    pool::{Http1Connection, Pool},
 };
 use crate::BoxError;
 
@@ -41,7 +41,7 @@ enum Last {
 
 pub(super) enum Lease<B> {
     Http1 {
-        connection: Exclusive<B>,
+        connection: Http1Connection<B>,
         pool: Arc<Pool<B>>,
         /// A server may say yes before it has read the request. Ending the response then would
         /// let the caller leave, and cut the upload of a write that it takes for a success.

@@ -36,8 +36,7 @@ pub(super) async fn exchange<B: Payload>(
         .sender
         .send_request(Request::from_parts(head, ()), has_ended)
         .map_err(|error| Failure::Unprocessed(unopened(&error)))?;
-    let upload =
-        if has_ended { None } else { Upload::new(body, sink).start(tasks, stream.place()) };
+    let upload = if has_ended { None } else { Upload::new(body, sink).start(tasks, stream.slot()) };
     let response = receive(response).await?;
     // A server may answer first and read on, so the upload now outlives the call.
     if let Some(upload) = upload {
@@ -87,14 +86,14 @@ impl<B: Payload> Upload<B> {
 
     /// Sends what can be sent now, and leaves the rest to a task. Dropping the handle that this then
     /// returns, without sending on it, resets the stream. An upload can outlive its response, so it
-    /// keeps the stream's `place` on the connection.
-    fn start(mut self, tasks: &Tasks, place: impl Send + 'static) -> Option<oneshot::Sender<()>> {
+    /// keeps the stream's `slot` on the connection.
+    fn start(mut self, tasks: &Tasks, slot: impl Send + 'static) -> Option<oneshot::Sender<()>> {
         if self.poll(&mut Context::from_waker(Waker::noop())).is_ready() {
             return None;
         }
         let (handle, is_answered) = oneshot::channel();
         tasks.spawn(async move {
-            let _place = place;
+            let _slot = slot;
             tokio::select! {
                 biased;
                 Err(_) = is_answered => self.sink.send_reset(Reason::CANCEL),

@@ -49,7 +49,7 @@ pub use self::body::ClientBody;
 use self::{
     body::{Lease, Received},
     connect::{Connector, Stream},
-    pool::{Exclusive, Pool},
+    pool::{Http1Connection, Pool},
     socket::CertificateRefusal,
     tasks::Tasks,
 };
@@ -106,7 +106,7 @@ struct Inner<B> {
 }
 
 enum Connection<B> {
-    Http1(Exclusive<B>),
+    Http1(Http1Connection<B>),
     Http2(multiplex::Stream),
 }
 
@@ -157,20 +157,25 @@ impl<B: Payload> Client<B> {
     ///
     /// If a certificate file or `HTTPS_PROXY` cannot be used.
     pub fn new(url: &BaseUrl, network: &Network) -> Result<Self, SetupError> {
-        Self::over(Connector::new(url, network, true)?, Pool::new(MAX_IDLE), url, network)
+        Self::with_parts(Connector::new(url, network, true)?, Pool::new(MAX_IDLE), url, network)
     }
 
-    /// A client for the service that this sidecar stands beside. It ignores `HTTPS_PROXY`, and
+    /// A client for the service next to this sidecar. It ignores `HTTPS_PROXY`, and
     /// since connecting is cheap, it keeps no connection long enough for the service to close it.
     ///
     /// # Errors
     ///
     /// If a certificate file cannot be used.
-    pub fn beside(url: &BaseUrl, network: &Network) -> Result<Self, SetupError> {
-        Self::over(Connector::new(url, network, false)?, Pool::new(WRITE_MAX_IDLE), url, network)
+    pub fn local(url: &BaseUrl, network: &Network) -> Result<Self, SetupError> {
+        Self::with_parts(
+            Connector::new(url, network, false)?,
+            Pool::new(WRITE_MAX_IDLE),
+            url,
+            network,
+        )
     }
 
-    fn over(
+    fn with_parts(
         connector: Connector,
         pool: Arc<Pool<B>>,
         url: &BaseUrl,
@@ -219,9 +224,9 @@ impl<B: Payload> Inner<B> {
         let probe = request.extensions_mut().remove().unwrap_or_else(Probe::unwatched);
         probe.hold();
         let is_upgrade = wire::has(request.headers(), &header::UPGRADE);
-        let is_alone = request.extensions().get::<OwnConnection>().is_some();
+        let wants_own_connection = request.extensions().get::<OwnConnection>().is_some();
         let mut response = loop {
-            let (connection, is_new) = match self.pooled(&probe, is_upgrade, is_alone) {
+            let (connection, is_new) = match self.pooled(&probe, is_upgrade, wants_own_connection) {
                 Some(connection) => (connection, false),
                 // Boxed, so that calls which find a connection do not carry this future's bulk.
                 None => Box::pin(self.connect(is_upgrade)).await?,
@@ -229,7 +234,7 @@ impl<B: Payload> Inner<B> {
             let exchanged = match connection {
                 Connection::Http1(connection) => {
                     version::to_http1(&mut request, &self.host);
-                    if is_alone && !is_upgrade {
+                    if wants_own_connection && !is_upgrade {
                         let close = HeaderValue::from_static("close");
                         request.headers_mut().append(header::CONNECTION, close);
                     }
@@ -261,7 +266,7 @@ impl<B: Payload> Inner<B> {
 
     async fn over_http1(
         &self,
-        mut connection: Exclusive<B>,
+        mut connection: Http1Connection<B>,
         request: Request<B>,
         is_upgrade: bool,
         probe: &Probe,
@@ -296,13 +301,18 @@ impl<B: Payload> Inner<B> {
         match http2::exchange(&mut stream, request, &self.tasks).await {
             Ok(response) => {
                 let lease = Lease::Http2 { _stream: stream.answered() };
-                Ok(hold(response.map(Either::Right), Some(lease)))
+                Ok(with_lease(response.map(Either::Right), Some(lease)))
             }
             Err(failure) => Err(failure.or_refusal(stream.certificate_refusal())),
         }
     }
 
-    fn pooled(&self, probe: &Probe, is_upgrade: bool, is_alone: bool) -> Option<Connection<B>> {
+    fn pooled(
+        &self,
+        probe: &Probe,
+        is_upgrade: bool,
+        wants_own_connection: bool,
+    ) -> Option<Connection<B>> {
         if !is_upgrade
             && self.expects_http2.load(Relaxed)
             && let Some(shared) = self.pool.multiplex.take()
@@ -310,7 +320,7 @@ impl<B: Payload> Inner<B> {
             return Some(Connection::Http2(shared));
         }
         // What broke one pooled connection has often broken them all.
-        if is_alone || probe.follows_fault() || self.protocol == Protocol::Http2 {
+        if wants_own_connection || probe.follows_fault() || self.protocol == Protocol::Http2 {
             return None;
         }
         self.pool
@@ -321,9 +331,9 @@ impl<B: Payload> Inner<B> {
     /// A connection, and whether this call opened it.
     async fn connect(&self, is_upgrade: bool) -> Result<(Connection<B>, bool), TransportError> {
         let protocol = if is_upgrade { Protocol::Http1 } else { self.protocol };
-        let mut _turn = None;
+        let mut _connecting = None;
         if !is_upgrade && self.expects_http2.load(Relaxed) {
-            _turn = Some(self.connecting.lock().await);
+            _connecting = Some(self.connecting.lock().await);
             if let Some(shared) = self.pool.multiplex.take() {
                 return Ok((Connection::Http2(shared), false));
             }
@@ -362,20 +372,20 @@ impl<B: Payload> Inner<B> {
             .await
             .map_err(|error| faults::of_http1(&error))?;
         let task = Some(self.tasks.spawn(connection.with_upgrades()));
-        Ok(Connection::Http1(Exclusive { sender, task, refusal }))
+        Ok(Connection::Http1(Http1Connection { sender, task, refusal }))
     }
 
     fn lease(
         &self,
         response: Response<Incoming>,
-        connection: Exclusive<B>,
+        connection: Http1Connection<B>,
         is_upgrade: bool,
         is_sized_upload: bool,
     ) -> Result<Response<ClientBody<B>>, TransportError> {
         let response = response.map(Either::Left);
         if response.status() != StatusCode::SWITCHING_PROTOCOLS {
             let awaits_upload = is_sized_upload && response.status().is_success();
-            return Ok(hold(
+            return Ok(with_lease(
                 response,
                 Some(Lease::Http1 { connection, pool: self.pool.clone(), awaits_upload }),
             ));
@@ -387,7 +397,7 @@ impl<B: Payload> Inner<B> {
         }
         // The task has yet to hand the socket over to the tunnel.
         connection.detach();
-        Ok(hold(response, None))
+        Ok(with_lease(response, None))
     }
 }
 
@@ -401,7 +411,7 @@ fn has_unknown_coding(response: &Response<Incoming>) -> bool {
         && !wire::members(response.headers(), &header::TRANSFER_ENCODING).all(is_known)
 }
 
-fn hold<B>(response: Response<Received>, lease: Option<Lease<B>>) -> Response<ClientBody<B>> {
+fn with_lease<B>(response: Response<Received>, lease: Option<Lease<B>>) -> Response<ClientBody<B>> {
     response.map(|body| ClientBody::new(body, lease))
 }
 

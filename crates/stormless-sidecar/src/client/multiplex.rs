@@ -54,7 +54,7 @@ impl Stream {
     }
 
     /// Keeps this stream counted for as long as the result lives.
-    pub(super) fn place(&self) -> impl Send + use<> {
+    pub(super) fn slot(&self) -> impl Send + use<> {
         self.state.clone()
     }
 

@@ -17,20 +17,20 @@ const MAX_IDLE_CONNECTIONS: usize = 1024;
 
 /// An HTTP/1.1 connection. Dropping it closes the socket at once, even in the middle of a write
 /// that the server does not read.
-pub(super) struct Exclusive<B> {
+pub(super) struct Http1Connection<B> {
     pub sender: http1::SendRequest<B>,
     pub task: Option<AbortHandle>,
     pub refusal: Option<CertificateRefusal>,
 }
 
-impl<B> Exclusive<B> {
+impl<B> Http1Connection<B> {
     /// Leaves the connection to end by itself.
     pub(super) fn detach(mut self) {
         self.task.take();
     }
 }
 
-impl<B> Drop for Exclusive<B> {
+impl<B> Drop for Http1Connection<B> {
     fn drop(&mut self) {
         if let Some(task) = &self.task {
             task.abort();
@@ -40,7 +40,7 @@ impl<B> Drop for Exclusive<B> {
 
 pub(super) struct Pool<B> {
     /// The most recently used is last.
-    idle: Mutex<Vec<(Exclusive<B>, Instant)>>,
+    idle: Mutex<Vec<(Http1Connection<B>, Instant)>>,
     pub multiplex: Multiplex,
     max_idle: Duration,
 }
@@ -76,7 +76,7 @@ impl<B: Payload> Pool<B> {
 
 impl<B> Pool<B> {
     /// The most recently used HTTP/1.1 connection, if it has been idle for less than `max_idle`.
-    pub(super) fn take(&self, max_idle: Duration) -> Option<Exclusive<B>> {
+    pub(super) fn take(&self, max_idle: Duration) -> Option<Http1Connection<B>> {
         let mut idle = lock(&self.idle);
         let found = idle.iter().rposition(|(connection, _)| connection.sender.is_ready())?;
         // One that is too old is closed, as a new one is about to take its place. Otherwise each wave of
@@ -85,7 +85,7 @@ impl<B> Pool<B> {
         (since.elapsed() < max_idle.min(self.max_idle)).then_some(connection)
     }
 
-    pub(super) fn put(&self, connection: Exclusive<B>) {
+    pub(super) fn put(&self, connection: Http1Connection<B>) {
         let mut idle = lock(&self.idle);
         if idle.len() >= MAX_IDLE_CONNECTIONS {
             idle.remove(0);
@@ -101,7 +101,9 @@ impl<B> Drop for Pool<B> {
         let uploading = idle.iter_mut().filter(|(connection, _)| !connection.sender.is_ready());
         let tasks: Vec<_> =
             uploading.filter_map(|(connection, _)| connection.task.take()).collect();
-        if let (false, Ok(runtime)) = (tasks.is_empty(), tokio::runtime::Handle::try_current()) {
+        if !tasks.is_empty()
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
             runtime.spawn(async move {
                 tokio::time::sleep(MAX_UPLOAD_TIME).await;
                 tasks.iter().for_each(AbortHandle::abort);

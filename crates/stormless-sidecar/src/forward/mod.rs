@@ -57,7 +57,7 @@ impl Gateway {
     ///
     /// # Errors
     ///
-    /// The answer to a request that cannot be forwarded.
+    /// The response to a request that cannot be forwarded.
     pub fn request<B: Body>(
         &self,
         mut request: Request<B>,
@@ -65,7 +65,7 @@ impl Gateway {
         check(&request)?;
         let tunnel = Tunnel::asked_for(&mut request);
         let (mut head, body) = request.into_parts();
-        let host = self.keeps_host.then(|| callers_host(&head)).flatten();
+        let host = if self.keeps_host { callers_host(&head) } else { None };
         // The guard stands for its service under any name, so it has no URL to check.
         let base = match head.extensions.get::<AbsoluteForm>() {
             Some(form) if !self.keeps_host => self.base_for_url(&head.uri, *form)?,
@@ -105,7 +105,9 @@ impl Gateway {
             if path::below(url.path(), base).is_some_and(|rest| !path::climbs_out(rest)) {
                 return Ok("");
             }
-        } else if origin.zip(form.local).is_some_and(|(origin, local)| origin.is_at(local)) {
+        } else if let (Some(origin), Some(local)) = (origin, form.local)
+            && origin.is_at(local)
+        {
             return Ok(base);
         }
         let title = "The URL is not one that this proxy serves";
@@ -192,7 +194,9 @@ pub fn response<B: Body>(response: Response<B>, tunnel: Option<Tunnel>) -> Respo
     let version = std::mem::replace(&mut head.version, Version::HTTP_11);
     let body = hop::relay(&mut head.headers, version, body);
     let mut response = Response::from_parts(head, body);
-    if let Some(tunnel) = tunnel.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS) {
+    if response.status() == StatusCode::SWITCHING_PROTOCOLS
+        && let Some(tunnel) = tunnel
+    {
         tunnel.open(&mut response);
     }
     response

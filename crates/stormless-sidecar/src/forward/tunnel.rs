@@ -5,13 +5,13 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use stormless_core::http::wire;
 
-use crate::{BoxError, server::Seat};
+use crate::{BoxError, server::ConnectionPermit};
 
 /// The caller's side of a tunnel that the upstream has yet to agree to.
 #[derive(Debug)]
 pub struct Tunnel {
     caller: OnUpgrade,
-    seat: Option<Seat>,
+    permit: Option<ConnectionPermit>,
 }
 
 impl Tunnel {
@@ -24,7 +24,7 @@ impl Tunnel {
             && wire::is_hop_by_hop(headers, &header::UPGRADE);
         is_asked.then(|| Self {
             caller: hyper::upgrade::on(&mut *request),
-            seat: request.extensions_mut().remove(),
+            permit: request.extensions_mut().remove(),
         })
     }
 
@@ -33,7 +33,7 @@ impl Tunnel {
         announce(response.headers_mut());
         let upstream = hyper::upgrade::on(response);
         tokio::spawn(async move {
-            let Self { caller, seat: _seat } = self;
+            let Self { caller, permit: _seat } = self;
             let (caller, upstream) = tokio::try_join!(caller, upstream)?;
             // Either side sees a failure as its socket closing.
             tokio::io::copy_bidirectional(&mut TokioIo::new(caller), &mut TokioIo::new(upstream))

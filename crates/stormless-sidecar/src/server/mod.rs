@@ -1,7 +1,7 @@
 //! Serves a tower service over HTTP/1.1 and cleartext HTTP/2, within limits, and drains.
 
 mod activity;
-mod seldom;
+mod poll_when_woken;
 
 use std::{
     convert::Infallible, future::poll_fn, io, net::SocketAddr, pin::pin, sync::Arc, task::Poll,
@@ -25,7 +25,7 @@ use tower_service::Service;
 
 use self::{
     activity::{Activity, Awaiting, WatchedBody, WatchedSocket},
-    seldom::seldom,
+    poll_when_woken::poll_only_when_woken,
 };
 use crate::{BoxError, TARGET};
 
@@ -46,7 +46,7 @@ pub struct Limits {
 
 /// A service that a [`Server`] can serve. It always answers: an error would let hyper pass an
 /// upstream's `REFUSED_STREAM` on as its own, though an earlier attempt may have run.
-pub trait Served:
+pub trait HttpService:
     Service<Request<Incoming>, Response = Response<Self::Body>, Error = Infallible, Future: Send>
     + Clone
     + Send
@@ -57,7 +57,7 @@ pub trait Served:
     type Body: Body<Data: Send, Error: Into<BoxError>> + Send + Unpin + 'static;
 }
 
-impl<S, B> Served for S
+impl<S, B> HttpService for S
 where
     S: Service<Request<Incoming>, Response = Response<B>, Error = Infallible, Future: Send>
         + Clone
@@ -69,11 +69,11 @@ where
     type Body = B;
 }
 
-/// A connection's place in its server. It comes as an extension of an upgrade request, so that the
+/// Counts a connection against its server's limit. It comes as an extension of an upgrade request, so that the
 /// tunnel still counts as a connection and is waited for in a drain.
 #[derive(Clone, Debug)]
-pub(crate) struct Seat {
-    _place: Arc<OwnedSemaphorePermit>,
+pub(crate) struct ConnectionPermit {
+    _slot: Arc<OwnedSemaphorePermit>,
     draining: watch::Receiver<bool>,
 }
 
@@ -114,7 +114,7 @@ impl Port {
     }
 
     /// Starts serving.
-    pub fn serve(self, service: impl Served, limits: Limits) -> Server {
+    pub fn serve(self, service: impl HttpService, limits: Limits) -> Server {
         let (drain, draining) = watch::channel(false);
         tokio::spawn(accept_all(self.listener, service, limits, draining));
         Server { addr: self.addr, drain }
@@ -152,11 +152,11 @@ impl Server {
 
 async fn accept_all(
     listener: TcpListener,
-    service: impl Served,
+    service: impl HttpService,
     limits: Limits,
     mut draining: watch::Receiver<bool>,
 ) {
-    let places = Arc::new(Semaphore::new(limits.max_connections.min(Semaphore::MAX_PERMITS)));
+    let slots = Arc::new(Semaphore::new(limits.max_connections.min(Semaphore::MAX_PERMITS)));
     let mut builder = auto::Builder::new(TokioExecutor::new());
     builder.http1().max_buf_size(MAX_HEAD_BYTES as usize).header_read_timeout(None);
     builder.http2().max_header_list_size(MAX_HEAD_BYTES).max_concurrent_streams(MAX_STREAMS);
@@ -168,7 +168,8 @@ async fn accept_all(
             tracing::warn!(target: TARGET, "refusing connections: {why}");
         }
     };
-    // A file to give up when there is no other, so that a caller can be refused and does not hang.
+    // A spare file descriptor. When the process has no other, it is closed to accept and drop a
+    // connection, so that the caller is refused and does not hang.
     let mut spare = None;
     loop {
         spare = spare.or_else(|| TcpSocket::new_v4().ok());
@@ -176,15 +177,15 @@ async fn accept_all(
             accepted = listener.accept() => accepted,
             _ = draining.changed() => return,
         };
-        match (accepted, places.clone().try_acquire_owned()) {
-            (Ok((stream, _)), Ok(place)) => {
-                let seat = Seat { _place: Arc::new(place), draining: draining.clone() };
+        match (accepted, slots.clone().try_acquire_owned()) {
+            (Ok((stream, _)), Ok(slot)) => {
+                let permit = ConnectionPermit { _slot: Arc::new(slot), draining: draining.clone() };
                 tokio::spawn(serve_connection(
                     stream,
                     builder.clone(),
                     service.clone(),
                     limits,
-                    seat,
+                    permit,
                 ));
             }
             (Ok(_), Err(_)) => warn(&format_args!(
@@ -207,9 +208,9 @@ async fn accept_all(
 async fn serve_connection(
     stream: TcpStream,
     builder: Arc<auto::Builder<TokioExecutor>>,
-    service: impl Served,
+    service: impl HttpService,
     limits: Limits,
-    seat: Seat,
+    permit: ConnectionPermit,
 ) {
     // Without it the connection is only slower.
     let _ = stream.set_nodelay(true);
@@ -222,7 +223,7 @@ async fn serve_connection(
             request.extensions_mut().insert(AbsoluteForm { local });
         }
         if wire::has(request.headers(), &header::UPGRADE) {
-            request.extensions_mut().insert(seat.clone());
+            request.extensions_mut().insert(permit.clone());
         }
         async move {
             poll_fn(|cx| service.poll_ready(cx)).await?;
@@ -233,7 +234,7 @@ async fn serve_connection(
     let socket = TokioIo::new(WatchedSocket::new(stream, activity.clone()));
     let mut connection = pin!(builder.serve_connection_with_upgrades(socket, respond));
 
-    let mut draining = seat.draining.clone();
+    let mut draining = permit.draining.clone();
     let must_close = async {
         tokio::select! {
             biased;
@@ -241,11 +242,11 @@ async fn serve_connection(
             awaiting = too_slow(&activity, limits) => awaiting,
         }
     };
-    // A caller's malformed request has had its 4xx, and is no event of ours.
+    // A connection's error is not logged: hyper has already sent a 4xx for a malformed request.
     tokio::select! {
         biased;
         _ = &mut connection => return,
-        awaiting = seldom(must_close) => if awaiting != Awaiting::Request { return },
+        awaiting = poll_only_when_woken(must_close) => if awaiting != Awaiting::Request { return },
     }
     // HTTP/2 callers are told which streams will not be served.
     connection.as_mut().graceful_shutdown();
@@ -259,8 +260,8 @@ async fn serve_connection(
     }
 }
 
-/// Returns when the caller has kept the connection waiting for too long, which it notices at most
-/// two fifths of the shorter limit late.
+/// Returns when the caller has kept the connection waiting for too long. The timeouts are checked
+/// periodically, so with the defaults they can fire up to 4 s late.
 async fn too_slow(activity: &Activity, limits: Limits) -> Awaiting {
     let tick = (limits.header_timeout.min(limits.idle_timeout) / 5).max(Duration::from_millis(10));
     let (mut seen, mut since) = (activity.snapshot(), Instant::now());

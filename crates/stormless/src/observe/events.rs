@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use stormless_core::{__private::SignalInternals, time::millis};
 
-use super::Names;
+use super::names::Names;
 use crate::{AttemptRecord, CheckRecord, Outcome, Report};
 
 const TARGET: &str = "stormless";
@@ -65,7 +65,7 @@ pub(super) fn checked(
 }
 
 /// One 429 can hold thousands of calls, so this is below the default level.
-pub(super) fn held(names: Names<'_>, correlation_id: &str, pause: Duration, left: Duration) {
+pub(super) fn paused(names: Names<'_>, correlation_id: &str, pause: Duration, left: Duration) {
     tracing::debug!(
         target: TARGET,
         pause_ms = millis(pause),

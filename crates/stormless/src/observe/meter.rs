@@ -9,10 +9,10 @@ use metrics::{
 use stormless_core::{
     __private::SignalInternals,
     control::UpstreamState,
-    routing::{ResolvedUpstream, Route, UNLISTED},
+    routing::{ResolvedUpstream, UNLISTED},
 };
 
-use crate::{AttemptRecord, CheckRecord, Outcome, Report};
+use crate::{AttemptRecord, CheckRecord, Outcome, Report, driver::plan::Plan};
 
 const CALLS: &str = "stormless_calls_total";
 const UNKNOWN: &str = "stormless_unknown_total";
@@ -39,51 +39,51 @@ pub(crate) fn describe() {
     describe_histogram!(PAUSES, Unit::Seconds, "Pauses before an attempt");
     describe_gauge!(TOKENS, "Tokens left in the retry budget");
     describe_gauge!(BREAKER, "The circuit breaker: 0 closed, 1 open, 2 on trial");
-    describe_gauge!(IN_FLIGHT, "Attempts that hold a turn under the in-flight limit");
-    describe_gauge!(QUEUED, "Calls that wait for such a turn");
+    describe_gauge!(IN_FLIGHT, "Attempts that hold a slot under the in-flight limit");
+    describe_gauge!(QUEUED, "Calls that wait for such a slot");
 }
 
 /// Records the state of a listed upstream.
-pub(crate) fn state(site: &ResolvedUpstream, storm: &UpstreamState) {
+pub(crate) fn state(upstream: &ResolvedUpstream, state: &UpstreamState) {
     // An alert on a counter's growth misses its first step unless it was there at zero.
-    counter!(UNKNOWN, upstream(site)).increment(0);
-    levels(site, storm);
+    counter!(UNKNOWN, upstream_label(upstream)).increment(0);
+    record_gauges(upstream, state);
 }
 
-fn upstream(site: &ResolvedUpstream) -> Vec<Label> {
+fn upstream_label(upstream: &ResolvedUpstream) -> Vec<Label> {
     let mut labels = Vec::with_capacity(4);
-    labels.push(Label::new("upstream", site.name.clone()));
+    labels.push(Label::new("upstream", upstream.name.clone()));
     labels
 }
 
 /// Unlisted upstreams share one label but not their state, so they have no gauges.
-fn levels(site: &ResolvedUpstream, storm: &UpstreamState) {
-    if site.index.is_none() {
+fn record_gauges(upstream: &ResolvedUpstream, state: &UpstreamState) {
+    if upstream.index.is_none() {
         return;
     }
-    if let Some(tokens) = storm.budget.tokens() {
-        gauge!(TOKENS, upstream(site)).set(tokens);
+    if let Some(tokens) = state.budget.tokens() {
+        gauge!(TOKENS, upstream_label(upstream)).set(tokens);
     }
-    if let Some(circuit) = &storm.circuit {
-        gauge!(BREAKER, upstream(site)).set(circuit.state() as u8);
+    if let Some(circuit) = &state.circuit {
+        gauge!(BREAKER, upstream_label(upstream)).set(circuit.state() as u8);
     }
-    if let Some((in_flight, queued)) = storm.limiter.as_ref().map(|limiter| limiter.load()) {
-        gauge!(IN_FLIGHT, upstream(site)).set(in_flight);
-        gauge!(QUEUED, upstream(site)).set(queued as f64);
+    if let Some((in_flight, queued)) = state.limiter.as_ref().map(|limiter| limiter.load()) {
+        gauge!(IN_FLIGHT, upstream_label(upstream)).set(in_flight);
+        gauge!(QUEUED, upstream_label(upstream)).set(queued as f64);
     }
 }
 
 #[derive(Clone, Copy)]
 pub(super) struct Meter<'a> {
-    pub route: &'a Route<'a>,
-    pub storm: &'a UpstreamState,
+    pub plan: &'a Plan,
+    pub state: &'a UpstreamState,
 }
 
 impl Meter<'_> {
     fn labels<const N: usize>(&self, more: [(&'static str, SharedString); N]) -> Vec<Label> {
         let endpoint =
-            self.route.contract.name.clone().map_or(SharedString::const_str(UNLISTED), Into::into);
-        let mut labels = upstream(self.route.upstream);
+            self.plan.contract.name.clone().map_or(SharedString::const_str(UNLISTED), Into::into);
+        let mut labels = upstream_label(&self.plan.upstream);
         labels.push(Label::new("endpoint", endpoint));
         labels.extend(more.map(|(name, value)| Label::new(name, value)));
         labels
@@ -91,8 +91,8 @@ impl Meter<'_> {
 
     /// A call has taken a place under the in-flight limit, if there is one.
     pub(super) fn load(&self) {
-        if self.storm.limiter.is_some() {
-            levels(self.route.upstream, self.storm);
+        if self.state.limiter.is_some() {
+            record_gauges(&self.plan.upstream, self.state);
         }
     }
 
@@ -111,7 +111,7 @@ impl Meter<'_> {
         counter!(ATTEMPTS, self.labels([("signal", signal.into())])).increment(1);
         if let Some(pause) = record.pause {
             self.paused(if record.signal.hint().is_some() { "hint" } else { "backoff" }, pause);
-            levels(self.route.upstream, self.storm);
+            record_gauges(&self.plan.upstream, self.state);
         }
     }
 
@@ -128,8 +128,8 @@ impl Meter<'_> {
         counter!(CALLS, self.labels([("outcome", outcome.as_str().into()), ("stop", stop.into())]))
             .increment(1);
         if outcome == Outcome::Unknown {
-            counter!(UNKNOWN, upstream(self.route.upstream)).increment(1);
+            counter!(UNKNOWN, upstream_label(&self.plan.upstream)).increment(1);
         }
-        levels(self.route.upstream, self.storm);
+        record_gauges(&self.plan.upstream, self.state);
     }
 }

@@ -4,33 +4,17 @@
 mod events;
 #[cfg(feature = "metrics")]
 pub(crate) mod meter;
+pub(crate) mod names;
 pub(crate) mod span;
 
 use std::time::Duration;
 
-use stormless_core::{
-    control::UpstreamState,
-    routing::{Route, UNLISTED},
+use stormless_core::control::UpstreamState;
+
+use self::names::Names;
+use crate::{
+    AttemptRecord, CheckRecord, Outcome, Report, driver::plan::Plan, ids, report::Identity,
 };
-
-use crate::{AttemptRecord, CheckRecord, Outcome, Report, ids, plan::Plan, report::Identity};
-
-/// The names under which a call is logged.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Names<'a> {
-    pub upstream: &'a str,
-    pub endpoint: &'a str,
-}
-
-impl<'a> Names<'a> {
-    /// An unlisted endpoint's path is left out: it would make labels unbounded, and may be a secret.
-    pub(crate) fn of(route: &Route<'a>) -> Self {
-        Self {
-            upstream: &route.upstream.name,
-            endpoint: route.contract.label.as_deref().unwrap_or(UNLISTED),
-        }
-    }
-}
 
 /// Watches one call. Dropped before the call has ended, it reports the call as abandoned.
 pub(crate) struct Observer<'a> {
@@ -47,32 +31,31 @@ pub(crate) struct Observer<'a> {
 #[cfg_attr(not(feature = "metrics"), allow(unused_variables))]
 impl<'a> Observer<'a> {
     pub(crate) fn new(
-        plan: &'a Plan<'a>,
-        storm: &'a UpstreamState,
+        plan: &'a Plan,
+        state: &'a UpstreamState,
         identity: &'a mut Identity,
         in_doubt: bool,
+        records_metrics: bool,
     ) -> Self {
         Self {
-            names: Names::of(&plan.route),
+            names: Names::of(&plan.upstream, &plan.contract),
             identity,
-            is_write: plan.route.safety.is_write(),
+            is_write: plan.safety.is_write(),
             attempts: 0,
-            if_abandoned: Some(without_answer(in_doubt)),
+            if_abandoned: Some(outcome_without_response(in_doubt)),
             #[cfg(feature = "metrics")]
-            meter: plan
-                .engine
-                .records_metrics
-                .then_some(meter::Meter { route: &plan.route, storm }),
+            meter: records_metrics.then_some(meter::Meter { plan, state }),
         }
     }
 
-    pub(crate) fn held(&mut self, pause: Duration, left: Duration) {
-        events::held(self.names, self.correlation_id(), pause, left);
+    pub(crate) fn paused(&mut self, pause: Duration, left: Duration) {
+        events::paused(self.names, self.correlation_id(), pause, left);
         #[cfg(feature = "metrics")]
         self.meter.inspect(|meter| meter.paused("shared", pause));
     }
 
-    pub(crate) fn queued(&self) {
+    /// The call has joined the queue of the in-flight limit, or has taken a slot.
+    pub(crate) fn load_changed(&self) {
         #[cfg(feature = "metrics")]
         self.meter.inspect(meter::Meter::load);
     }
@@ -82,7 +65,7 @@ impl<'a> Observer<'a> {
         if self.is_write {
             self.if_abandoned = Some(Outcome::Unknown);
         }
-        self.queued();
+        self.load_changed();
     }
 
     /// `left` is given for an attempt that did not answer the call.
@@ -92,7 +75,7 @@ impl<'a> Observer<'a> {
         in_doubt: bool,
         left: Option<Duration>,
     ) {
-        self.if_abandoned = Some(without_answer(in_doubt));
+        self.if_abandoned = Some(outcome_without_response(in_doubt));
         if let Some(left) = left {
             events::attempt_failed(self.names, self.correlation_id(), record, left);
         }
@@ -107,7 +90,7 @@ impl<'a> Observer<'a> {
         in_doubt: bool,
         left: Duration,
     ) {
-        self.if_abandoned = Some(without_answer(in_doubt));
+        self.if_abandoned = Some(outcome_without_response(in_doubt));
         events::checked(self.names, self.correlation_id(), number, record, left);
         #[cfg(feature = "metrics")]
         self.meter.inspect(|meter| meter.checked(record));
@@ -146,6 +129,6 @@ impl Drop for Observer<'_> {
     }
 }
 
-fn without_answer(in_doubt: bool) -> Outcome {
+fn outcome_without_response(in_doubt: bool) -> Outcome {
     if in_doubt { Outcome::Unknown } else { Outcome::Failed }
 }

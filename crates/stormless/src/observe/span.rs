@@ -5,27 +5,22 @@ use std::fmt;
 use http::{Method, StatusCode, Version};
 use stormless_core::{
     config::url::default_port,
-    routing::{Origin, Route, Target},
+    routing::{Origin, Target},
 };
 use tracing::{Span, field::Empty};
 
-use crate::Fault;
+use crate::{Fault, driver::plan::Plan};
 
 const KNOWN_METHODS: [&str; 10] =
     ["GET", "POST", "PUT", "DELETE", "PATCH", "HEAD", "OPTIONS", "TRACE", "CONNECT", "QUERY"];
 
 /// The fields are computed only if a subscriber wants the span.
-pub(crate) fn of_attempt(
-    route: &Route<'_>,
-    method: &Method,
-    target: Target<'_>,
-    number: u32,
-) -> Span {
+pub(crate) fn of_attempt(plan: &Plan, method: &Method, target: Target<'_>, number: u32) -> Span {
     let known = || KNOWN_METHODS.into_iter().find(|known| *known == method);
-    let origin = || target.origin.or_else(|| route.upstream.url.as_ref().map(Origin::of));
+    let origin = || target.origin.or_else(|| plan.upstream.url.as_ref().map(Origin::of));
     let template = || {
-        let (_, path) = route.contract.name.as_deref()?.split_once(' ')?;
-        Some(format!("{}{path}", route.upstream.url.as_ref().map_or("", |url| url.path())))
+        let (_, path) = plan.contract.name.as_deref()?.split_once(' ')?;
+        Some(format!("{}{path}", plan.upstream.url.as_ref().map_or("", |url| url.path())))
     };
     let name = fmt::from_fn(|f| {
         f.write_str(known().unwrap_or("HTTP"))?;

@@ -1,4 +1,4 @@
-//! The faces agree on which keys and first-sent times they take.
+//! The adapters agree on which keys and first-sent times they take.
 
 use std::time::{Duration, SystemTime};
 
@@ -28,7 +28,7 @@ async fn reports(engine: &Engine, overrides: Overrides, status: u16) -> [Report;
 }
 
 #[tokio::test(start_paused = true)]
-async fn each_face_refuses_a_long_key_and_a_first_sent_time_in_the_future() {
+async fn each_adapter_refuses_a_long_key_and_a_first_sent_time_in_the_future() {
     let (engine, hour) = (engine(Upstream::endpoint), Duration::from_secs(3600));
     let key = |length| Overrides::new().key("k".repeat(length).parse().unwrap());
     for (overrides, expected, why) in [

@@ -1,4 +1,4 @@
-//! The closure face.
+//! The closure adapter.
 
 use std::{
     future::{pending, ready},

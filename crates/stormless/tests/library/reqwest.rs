@@ -1,4 +1,4 @@
-//! The reqwest face, on real sockets.
+//! The reqwest adapter, on real sockets.
 
 use std::{io, time::Instant};
 

@@ -18,7 +18,7 @@ pub fn printed(error: &(dyn Error + 'static)) -> String {
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_tower_face_gives_no_secret_away() {
+async fn the_tower_adapter_gives_no_secret_away() {
     let config =
         Config::new().upstream(Upstream::new("orders", "http://ann:hunter2@orders.example"));
     let engine = Engine::new(config.clone()).unwrap();

@@ -158,7 +158,7 @@ async fn what_cannot_be_drilled_is_an_error() {
         (&["--", "./missing", "{url}"], "cannot run `./missing`"),
         (&["/bin/true", "--retry", "3"], "needs {url}"),
         (&["--", "/bin/sh", "-c", &twice], "must make one call"),
-        (&["--only", "replay", "--", "/bin/true", "{url}"], "replay is no part of this drill"),
+        (&["--only", "replay", "--", "/bin/true", "{url}"], "replay is not part of this drill"),
         (&["--only", "jitter"], "expected one of retry-after,"),
         (&["--config", "a.toml", "--", "/bin/true", "{url}"], "cannot be used with"),
         (&["--html", "missing/page.html"], "--html: cannot write"),
@@ -205,7 +205,7 @@ async fn a_command_stays_text_and_keeps_its_secrets() {
     );
     assert!(page.contains("<svg") && page.contains("&#60;b&#62;") && !page.contains("<b>"));
     for output in [ran.text(), &page] {
-        assert!(output.contains("its connection closed with no answer"));
+        assert!(output.contains("its connection closed with no response"));
         assert!(!output.contains("hunter2") && !output.contains('\x1b'));
     }
 }

@@ -27,18 +27,18 @@ enum Flaw {
     StopsWithCaller,
     /// The same, but the key is freed, after the write.
     ForgetsWithCaller,
-    /// It ignores keys, and its answers have no id.
+    /// It ignores keys, and its responses have no id.
     SaysNothing,
-    /// It ignores keys, and its answers have only a clock that ticks after its first write.
+    /// It ignores keys, and its responses have only a clock that ticks after its first write.
     SaysTheTime,
-    /// A twin writes too, and its answer is lost at a gateway.
+    /// A twin writes too, and its response is lost at a gateway.
     LosesTwins,
 }
 
 #[derive(Default)]
 struct Books {
     writes: usize,
-    /// The body, and the answer once there is one.
+    /// The body, and the response once there is one.
     keys: HashMap<String, (String, Option<String>)>,
 }
 

@@ -19,7 +19,7 @@ use tokio::{
     task::JoinSet,
 };
 
-use super::rig::{Keys, Kind, on_stores};
+use super::setup::{Keys, Kind, on_stores};
 use crate::support::{Answer, Proxy, ms, until};
 
 const CLIENTS: usize = 16;

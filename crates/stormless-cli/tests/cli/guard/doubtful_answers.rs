@@ -3,8 +3,8 @@
 use stormless_faults::Step;
 
 use super::{
-    rig::{Keys, Kind, on_stores, verdict},
-    settling::{ask, json, operate},
+    setup::{Keys, Kind, on_stores, verdict},
+    status_checks::{ask, json, operate},
 };
 use crate::support::server;
 

@@ -3,8 +3,8 @@
 use stormless_faults::{Server, Step};
 
 use super::{
-    rig::{Keys, Kind, verdict},
-    settling::ask,
+    setup::{Keys, Kind, verdict},
+    status_checks::ask,
 };
 use crate::support::{Sandbox, closed, contract, server};
 

@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 use stormless_faults::Step;
 
-use super::rig::{Keys, Kind};
+use super::setup::{Keys, Kind};
 use crate::support::{
     Proxy, Sandbox, ms,
     processes::{Process, private_address},

@@ -8,8 +8,8 @@ use stormless_guard::store::PostgresStore;
 use tokio::time::sleep;
 
 use super::{
-    rig::{Keys, Kind, on_servers, verdict},
-    settling::{ask, json, operate},
+    setup::{Keys, Kind, on_servers, verdict},
+    status_checks::{ask, json, operate},
     store_faults::{created, until_serving},
 };
 use crate::support::{

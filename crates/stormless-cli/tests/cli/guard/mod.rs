@@ -1,6 +1,6 @@
 //! `stormless guard`, on every store.
 
-mod cases;
+mod contract;
 mod crashes;
 mod doubtful_answers;
 mod hops;
@@ -9,7 +9,7 @@ mod lost_keys;
 mod reconciling;
 mod redirects;
 mod released_stores;
-mod rig;
-mod settling;
+mod setup;
 mod sidecar;
+mod status_checks;
 mod store_faults;

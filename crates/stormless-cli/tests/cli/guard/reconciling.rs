@@ -6,7 +6,7 @@ use stormless::{Config, Engine, Outcome, UnknownWrite};
 use stormless_faults::{Fault, Proxy as Network, Server, Step};
 use tokio::task::JoinSet;
 
-use super::rig::{Keys, Kind, on_stores};
+use super::setup::{Keys, Kind, on_stores};
 use crate::support::{Proxy, Ran, Sandbox, ms, server, until};
 
 fn config(url: &str, lines: &str) -> String {

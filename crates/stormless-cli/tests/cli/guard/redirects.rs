@@ -4,8 +4,8 @@ use stormless_faults::Step;
 use stormless_guard::scope::Scope;
 
 use super::{
-    rig::{Keys, Kind, on_stores, verdict},
-    settling::{ask, json, operate},
+    setup::{Keys, Kind, on_stores, verdict},
+    status_checks::{ask, json, operate},
 };
 use crate::support::{Proxy, Sandbox, server};
 

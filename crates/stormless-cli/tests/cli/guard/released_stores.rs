@@ -3,8 +3,8 @@
 use stormless_faults::Step;
 
 use super::{
-    rig::{Keys, on_servers, verdict},
-    settling::json,
+    setup::{Keys, on_servers, verdict},
+    status_checks::json,
 };
 use crate::support::{
     Proxy, server,

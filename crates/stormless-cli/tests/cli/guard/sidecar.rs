@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 use stormless_faults::{Server, Step};
 
-use super::rig::{Keys, Kind, server_url, verdict};
+use super::setup::{Keys, Kind, server_url, verdict};
 use crate::support::{Authority, Proxy, Sandbox, closed, keyed, ms, noise, server, until};
 
 #[tokio::test]

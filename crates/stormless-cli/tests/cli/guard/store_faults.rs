@@ -8,8 +8,8 @@ use tokio::{task::JoinSet, time::sleep};
 use tower::{Layer, ServiceExt};
 
 use super::{
-    rig::{Keys, on_servers},
-    settling::{ask, json},
+    setup::{Keys, on_servers},
+    status_checks::{ask, json},
 };
 use crate::support::{
     Authority, Proxy, Sandbox, ms,
@@ -396,7 +396,7 @@ async fn a_full_sqlite_disk_recovers_once_its_keys_expire() {
             assert!(count < 5000, "the disk does not fill");
         }
         assert!(count >= 50, "only {count} answers fit");
-        // The answers that did not fit are recorded as room comes, and then expire in their turn.
+        // The responses that did not fit are recorded as room comes, and then expire in their turn.
         let started = Instant::now();
         while json(&keys, &["list"]).await != serde_json::json!([]) {
             assert!(started.elapsed() < ms(90_000), "{}", guard.process.stderr());

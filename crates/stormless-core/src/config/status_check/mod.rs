@@ -61,7 +61,7 @@ impl StatusCheck {
     }
 
     /// The status routes of the stormless guard, which must cover the endpoint. A call that would
-    /// stop in doubt cancels its key there, and so ends with the real answer or as `failed`.
+    /// stop in doubt cancels its key there, and so ends with the real response or as `failed`.
     pub fn guard() -> Self {
         Self { kind: CheckKind::Guard, ..Self::new("/.stormless/keys/{key}", Duration::ZERO) }
     }

@@ -34,7 +34,7 @@ pub struct Values<'a> {
     pub body: &'a [u8],
 }
 
-/// How far the answer to a status check can be believed. A hop such as nginx decodes a path and
+/// How far the response to a status check can be believed. A hop such as nginx decodes a path and
 /// merges its slashes, so the server may be asked about another value than the write's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Trust {

@@ -6,7 +6,7 @@ use sqlx::{AssertSqlSafe, PgConnection, Row};
 
 use crate::store::{Claim, KeyId, Page, Record, StoreError, Token, row, row::millis};
 
-/// The records whose answer starts with the status 307, 308, 408, 429, or any from 500. The schema's
+/// The records whose response starts with the status 307, 308, 408, 429, or any from 500. The schema's
 /// index has the same condition.
 pub(super) const IS_DOUBTFUL: &str = r"(substr(answer, 1, 2) >= '\x01f4' OR substr(answer, 1, 2) IN ('\x0133', '\x0134', '\x0198', '\x01ad'))";
 

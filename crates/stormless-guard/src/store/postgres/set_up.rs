@@ -26,7 +26,7 @@ const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED;
 
 /// Which of the optional parts can be used.
 pub(super) struct Tables {
-    /// Without their index, only an operator's tool reads the whole table for the doubtful answers.
+    /// Without their index, only an operator's tool reads the whole table for the doubtful responses.
     pub lists_doubtful: bool,
     /// The id in `stormless_history`.
     pub store_id: Option<String>,
@@ -73,7 +73,7 @@ pub(super) async fn run(db: &mut PgConnection, opening: Opening) -> Result<Table
     Ok(tables)
 }
 
-/// Adds the index of doubtful answers to tables that an older version made, if that is quick and the
+/// Adds the index of doubtful responses to tables that an older version made, if that is quick and the
 /// role may do it. Returns whether the index is there.
 async fn index_doubtful(db: &mut PgConnection) -> Result<bool, StoreError> {
     let index = format!("stormless_keys_doubtful ON stormless_keys (id) WHERE {IS_DOUBTFUL}");

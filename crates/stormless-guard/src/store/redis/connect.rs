@@ -28,7 +28,7 @@ use crate::{
 
 pub(super) const FORMAT_KEY: &str = "stormless:format";
 pub(super) const HISTORY_KEY: &str = "stormless:history";
-/// The names of the records whose answer leaves a write in doubt, sorted by when they expire.
+/// The names of the records whose response leaves a write in doubt, sorted by when they expire.
 pub(super) const DOUBTFUL_KEY: &str = "stormless:doubtful";
 const REPLICA: &str = "the server is a replica; give the primary's address";
 
@@ -99,7 +99,14 @@ impl Identity {
             // All zeros, unless this server took over from another.
             ("promoted_from", told("master_replid2").trim_start_matches('0').to_owned()),
             ("evicted", told("evicted_keys")),
-            ("durable_at", connection.address.clone().filter(|_| is_durable).unwrap_or_default()),
+            (
+                "durable_at",
+                if is_durable {
+                    connection.address.clone().unwrap_or_default()
+                } else {
+                    String::new()
+                },
+            ),
         ])
     }
 
@@ -318,7 +325,7 @@ fn error_code(error: &RedisError) -> Option<String> {
 
 pub(super) fn failed(error: RedisError) -> StoreError {
     match (error.kind(), error_code(&error).as_deref()) {
-        // A reply of the wrong type is quoted in its error, and may be a stored answer.
+        // A reply of the wrong type is quoted in its error, and may be a stored response.
         (ErrorKind::Parse | ErrorKind::UnexpectedReturnType, _) => {
             StoreError::new("a record is damaged")
         }

@@ -33,7 +33,7 @@ CREATE TABLE keys (
 CREATE INDEX keys_by_expiry ON keys (ends_at) WHERE state <> 'running';
 CREATE INDEX keys_claimed ON keys (id) WHERE state = 'running';";
 
-/// The records whose answer starts with the status 307, 308, 408, 429, or any from 500.
+/// The records whose response starts with the status 307, 308, 408, 429, or any from 500.
 pub(super) const IS_DOUBTFUL: &str =
     "(answer >= x'01f4' OR substr(answer, 1, 2) IN (x'0133', x'0134', x'0198', x'01ad'))";
 
@@ -144,17 +144,4 @@ fn make_private(path: &Path) -> io::Result<()> {
         }
     }
     Ok(())
-}
-
-/// What tells the file at `path` from another that has taken its name.
-pub(super) fn identity(path: &str) -> Option<(u64, u64)> {
-    #[cfg(unix)]
-    use std::os::unix::fs::MetadataExt;
-
-    let about = fs::metadata(path).ok()?;
-    #[cfg(unix)]
-    return Some((about.dev(), about.ino()));
-    // Elsewhere an open file cannot be replaced.
-    #[cfg(not(unix))]
-    return about.is_file().then_some((0, 0));
 }

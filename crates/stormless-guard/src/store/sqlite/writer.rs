@@ -56,7 +56,7 @@ impl Writer {
         // SQLite goes on committing to a file that has been deleted.
         let paths =
             db.path().map(|path| [path.to_owned(), format!("{path}-wal")]).unwrap_or_default();
-        let identities = move || paths.each_ref().map(|path| super::open::identity(path));
+        let identities = move || paths.each_ref().map(|path| file_identity(path));
         commit(&mut db, &mut []).map_err(failed)?;
         let (opened, mut space) = (identities(), Space::default());
         let serve = move || {
@@ -114,4 +114,17 @@ fn commit(db: &mut Connection, group: &mut [Box<dyn Job>]) -> rusqlite::Result<(
     let transaction = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
     group.iter_mut().try_for_each(|job| job.run(&transaction))?;
     transaction.commit()
+}
+
+/// What tells the file at `path` from another that has taken its name.
+fn file_identity(path: &str) -> Option<(u64, u64)> {
+    #[cfg(unix)]
+    use std::os::unix::fs::MetadataExt;
+
+    let metadata = std::fs::metadata(path).ok()?;
+    #[cfg(unix)]
+    return Some((metadata.dev(), metadata.ino()));
+    // Elsewhere an open file cannot be replaced.
+    #[cfg(not(unix))]
+    return metadata.is_file().then_some((0, 0));
 }

@@ -43,7 +43,7 @@ impl Endpoint {
         // whatever a request names, so nothing can reach the real upstream.
         let url: BaseUrl =
             format!("http://{}", fault_server.addr).parse().map_err(Error::unusable)?;
-        let client = Client::beside(&url, &Network::default()).map_err(Error::unusable)?;
+        let client = Client::local(&url, &Network::default()).map_err(Error::unusable)?;
         let layer = engine.layer().upstream(&self.upstream).map_err(Error::unusable)?;
 
         let request = Request::builder()

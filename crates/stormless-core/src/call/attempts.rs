@@ -1,0 +1,260 @@
+//! The `Attempting` state: when an attempt may be sent, and what follows from its result.
+
+use std::time::{Duration, Instant};
+
+use http::StatusCode;
+
+use super::{
+    AttemptPermit, Call, Driver, FailedAttempt, Next, State, Step, StopReason,
+    params::Verdict,
+    rule::{self, Situation},
+};
+use crate::{Safety, Signal, config::CheckKind, control::backoff, time::later};
+
+/// An attempt that times out sooner, because its own caller was in a hurry, must not open the
+/// breaker for everyone.
+const FAIR_TIME: Duration = Duration::from_secs(1);
+
+impl<'a> Call<'a> {
+    /// Records the `signal` of an attempt that ended at `now`.
+    pub fn record(
+        &mut self,
+        permit: AttemptPermit<'a>,
+        now: Instant,
+        signal: &Signal,
+        driver: &mut impl Driver,
+    ) -> Next {
+        if signal.effective_status() == Some(StatusCode::TOO_MANY_REQUESTS)
+            && !signal.replayed
+            && let Some(hint) = signal.hint
+        {
+            self.upstream.pauses.start(now, hint, |scope| driver.pause_scope(scope));
+        }
+        if let Some(circuit) = &self.upstream.circuit
+            && let Some(has_failed) = signal.is_unhealthy(permit.has_fair_time)
+        {
+            circuit.record(now, permit.is_trial, has_failed);
+        }
+        // The slot is freed only now, so that the call which gets it meets the pause or the open
+        // circuit.
+        drop(permit);
+        self.progress.in_flight = self.progress.in_flight.saturating_sub(1);
+        self.after_attempt(now, signal, driver)
+    }
+
+    /// Gives back a permit under which **nothing was sent**, and makes no more attempts.
+    pub fn cancel(&mut self, permit: AttemptPermit<'a>, now: Instant, reason: StopReason) -> Next {
+        drop(permit);
+        self.progress.in_flight = self.progress.in_flight.saturating_sub(1);
+        self.stop(now, reason)
+    }
+
+    /// Whether `signal` would be a final response.
+    pub fn is_final(&self, signal: &Signal) -> bool {
+        !matches!(self.params.judge(signal, self.in_doubt()), Verdict::Failed { .. })
+    }
+
+    /// Whether the attempt that brought `signal` may have been applied.
+    pub fn may_be_applied(&self, signal: &Signal) -> bool {
+        let verdict = self.params.judge(signal, self.in_doubt());
+        !matches!(verdict, Verdict::Failed { may_have_arrived: false, .. })
+    }
+
+    /// Everything is checked afresh after each wait, since any of it may have changed.
+    pub(super) fn next_attempt(
+        &mut self,
+        now: Instant,
+        driver: &mut impl Driver,
+    ) -> Result<Step<'a>, StopReason> {
+        if !self.is_safe_to_send() {
+            return Err(StopReason::UnknownResult);
+        }
+        let (end, too_late) = self.attempts_deadline();
+        // A slot that comes with no time to use it would only put a write in doubt.
+        if self.slot.is_some() && self.spare_time(now).is_zero() {
+            return Err(StopReason::TooManyInFlight);
+        }
+        if now >= end {
+            return Err(too_late);
+        }
+        if now < self.progress.next_at {
+            return Ok(Step::Wait(self.progress.next_at));
+        }
+        if let Some(pause) = self.upstream.pauses.active(now, |scope| driver.pause_scope(scope)) {
+            self.slot = None;
+            self.progress.blocked_until = Some(pause.until);
+            let spare = self.spare_time(pause.until);
+            if spare.is_zero() {
+                return Err(too_late);
+            }
+            let backoff = self.params.policy.backoff.ceiling(0);
+            let spread = backoff::spread(pause.length, backoff, spare, driver.random_unit());
+            self.progress.next_at = pause.until + spread;
+            return Ok(Step::SharedPause(self.progress.next_at));
+        }
+        // The breaker is checked before queueing, so that the call fails fast. It is asked again
+        // afterwards, so that its one trial goes to a call that is about to send.
+        self.check_circuit(now)?;
+        if !self.acquire_slot()? {
+            return Ok(Step::Queue(now + self.spare_time(now)));
+        }
+        let until = self.attempt_timeout(now).map_or(end, |timeout| later(now, timeout).min(end));
+        let (mut is_trial, mut has_fair_time) = (false, true);
+        if let Some(circuit) = &self.upstream.circuit {
+            is_trial = circuit.admit(now).map_err(|until| self.circuit_open(until))?;
+            has_fair_time = until - now >= self.fair_time();
+        }
+        Ok(Step::Send(AttemptPermit { is_trial, has_fair_time, ..self.permit_attempt(until) }))
+    }
+
+    /// Counts an attempt as in flight. Its timeout will not count against the breaker.
+    pub(super) fn permit_attempt(&mut self, until: Instant) -> AttemptPermit<'a> {
+        self.progress.attempts += 1;
+        self.progress.in_flight += 1;
+        AttemptPermit {
+            number: self.progress.attempts,
+            until,
+            in_doubt: self.in_doubt(),
+            is_trial: false,
+            has_fair_time: false,
+            _slot: self.slot.take(),
+        }
+    }
+
+    fn attempt_timeout(&self, now: Instant) -> Option<Duration> {
+        match self.params.policy.attempt_timeout {
+            // The other half is left for checking what became of the attempt.
+            None if self.has_checks_left() => Some((self.progress.deadline - now) / 2),
+            timeout => timeout,
+        }
+    }
+
+    /// The time that an attempt must have had for its timeout to count against the breaker.
+    fn fair_time(&self) -> Duration {
+        let policy = self.params.policy;
+        let by_deadline =
+            if self.has_checks_left() { policy.deadline / 2 } else { policy.deadline };
+        FAIR_TIME.min(policy.attempt_timeout.unwrap_or(by_deadline) / 2)
+    }
+
+    pub(super) fn after_attempt(
+        &mut self,
+        now: Instant,
+        signal: &Signal,
+        driver: &mut impl Driver,
+    ) -> Next {
+        let verdict = self.params.judge(signal, self.in_doubt());
+        let (may_have_arrived, is_transient) = match verdict {
+            // A retrying hop may have had another copy applied. One more attempt can tell for a
+            // keyed write, since a replayed response speaks for every copy.
+            Verdict::Rejected if self.params.may_have_copies() => {
+                (true, self.params.safety == Safety::Key && !self.progress.may_have_arrived)
+            }
+            // This attempt did nothing, but that says nothing about the earlier one.
+            Verdict::Rejected if self.in_doubt() => (false, false),
+            Verdict::Final | Verdict::Rejected => return self.end_answered(),
+            Verdict::Failed { may_have_arrived, transient } => {
+                self.progress.is_write |= signal.says_unknown;
+                (may_have_arrived, transient)
+            }
+        };
+        self.progress.may_have_arrived |= may_have_arrived;
+
+        let shared_pause = self.upstream.pauses.active(now, |scope| driver.pause_scope(scope));
+        let hint = signal.hint.max(shared_pause.map(|pause| pause.until - now));
+        self.progress.blocked_until = hint.map(|hint| later(now, hint));
+        let attempt = FailedAttempt {
+            ended: now,
+            hint,
+            is_transient,
+            forbids_retry: signal.refused,
+            is_rejection: verdict == Verdict::Rejected,
+        };
+        if let Some(check) = &mut self.progress.status_check {
+            if may_have_arrived && let CheckKind::Status { settle } = check.kind {
+                check.absence_counts_from = later(now, settle);
+            }
+            check.saw_success_head |= signal.saw_success_head;
+            check.was_rejected |= attempt.is_rejection;
+            check.last_attempt = Some(attempt);
+        }
+        if self.progress.state == State::Attempting {
+            self.retry(now, &attempt, driver)
+        } else {
+            self.fetch_again(now, &attempt, driver)
+        }
+    }
+
+    /// Plans another attempt after `failed`, or stops if none is allowed.
+    pub(super) fn retry(
+        &mut self,
+        now: Instant,
+        failed: &FailedAttempt,
+        driver: &mut impl Driver,
+    ) -> Next {
+        match self.pause_before_retry(now, failed, driver) {
+            Ok(pause) => {
+                self.progress.next_at = now + pause;
+                Next::Retry(pause)
+            }
+            Err(reason) => self.stop(now, reason),
+        }
+    }
+
+    fn pause_before_retry(
+        &mut self,
+        now: Instant,
+        failed: &FailedAttempt,
+        driver: &mut impl Driver,
+    ) -> Result<Duration, StopReason> {
+        let (policy, hint) = (self.params.policy, failed.hint);
+        let (retry, spare) = (self.progress.attempts.saturating_sub(1), self.spare_time(now));
+        let jitter =
+            policy.backoff.draw(retry, self.progress.previous_jitter, driver.random_unit());
+        self.progress.previous_jitter = jitter;
+
+        let mut pause = rule::decide(Situation {
+            repeatable: self.is_safe_to_send(),
+            transient: failed.is_transient && !failed.forbids_retry,
+            attempts_left: self.progress.attempts < policy.max_attempts,
+            now: Duration::ZERO,
+            deadline: spare,
+            // If the server has said when to come back, a backoff that does not fit is dropped.
+            jitter: if hint.is_some() && jitter >= spare { Duration::ZERO } else { jitter },
+            hint,
+        })
+        .map_err(|reason| match reason {
+            StopReason::NotTransient if failed.forbids_retry => StopReason::ServerRefused,
+            StopReason::DeadlineExhausted => self.attempts_deadline().1,
+            other => other,
+        })?;
+        if let Some(hint) = hint {
+            let backoff = policy.backoff.ceiling(retry);
+            let spread = backoff::spread(hint, backoff, spare - hint, driver.random_unit());
+            pause = pause.max(hint + spread);
+        }
+        if !driver.is_replayable() {
+            return Err(StopReason::BodyNotReplayable);
+        }
+        self.check_circuit(now + pause)?;
+        // The budget comes last, so that a token is spent only on a retry that will be made.
+        if self.spend_token() { Ok(pause) } else { Err(StopReason::BudgetExhausted) }
+    }
+
+    /// Whether sending now cannot repeat the write's effect.
+    fn is_safe_to_send(&self) -> bool {
+        !self.in_doubt() || self.params.permits_repeat()
+    }
+
+    fn check_circuit(&mut self, at: Instant) -> Result<(), StopReason> {
+        match self.upstream.circuit.as_ref().and_then(|circuit| circuit.refuses_until(at)) {
+            Some(until) => Err(self.circuit_open(until)),
+            None => Ok(()),
+        }
+    }
+
+    fn circuit_open(&mut self, until: Instant) -> StopReason {
+        self.progress.blocked_until = Some(until);
+        StopReason::CircuitOpen
+    }
+}

@@ -1,0 +1,225 @@
+//! Runs the service once, and stores what came of it.
+
+pub(crate) mod keyed_request;
+pub(crate) mod service;
+
+use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header};
+use stormless_core::http::wire;
+use tokio::time::Instant;
+
+use self::{
+    keyed_request::KeyedRequest,
+    service::{InnerService, call, catch_panic_with_timeout},
+};
+use crate::{
+    Body, NotApplied, RetryingHop,
+    admission::RunPermit,
+    body::InnerBody,
+    buffers::Reservation,
+    claims::{ActiveClaim, ClaimOutcome, RunResult},
+    handler::InDoubt,
+    hash::hex,
+    observe,
+    record::StoredResponse,
+    refusal::{Refusal, mark_final, mark_unknown},
+    state::GuardState,
+    store::Token,
+};
+
+/// What came of a run, with the response that its caller is to get.
+enum RunEnd<R> {
+    /// The service responded, and may have done its work.
+    Responded(Response<Body<R>>),
+    /// Nothing changed, so the key may run again.
+    NotApplied(Response<Body<R>>),
+    /// The run broke off, and may or may not have done its work.
+    Lost(Response<Body<R>>),
+}
+
+impl<R> From<Refusal> for RunEnd<R> {
+    fn from(refusal: Refusal) -> Self {
+        let response = refusal.into_response();
+        if response.extensions().get::<NotApplied>().is_some() {
+            Self::NotApplied(response)
+        } else {
+            Self::Lost(response)
+        }
+    }
+}
+
+/// A request that holds its key, or its transaction.
+pub(crate) struct Run<'a> {
+    pub guard: &'a GuardState,
+    pub keyed: Option<&'a KeyedRequest>,
+    pub active: Box<dyn ActiveClaim>,
+    pub permit: RunPermit,
+}
+
+impl Run<'_> {
+    /// Runs the request, and returns its response once the store has recorded what became of the key.
+    pub(crate) async fn complete<S: InnerService<B>, B: InnerBody>(
+        self,
+        inner: S,
+        mut request: Request<Body<B>>,
+    ) -> Response<Body<S::Body>> {
+        let Self { guard, keyed, active, permit } = self;
+        let (settings, started) = (&guard.settings, Instant::now());
+        active.extend_request(request.extensions_mut());
+        let ran = tokio::select! {
+            biased;
+            ran = catch_panic_with_timeout(settings.run_timeout, capture(guard, &*active, inner, request)) => ran.unwrap_or_else(RunEnd::from),
+            never = active.keep_alive() => match never {},
+        };
+        observe::ran(started.elapsed());
+        drop(permit);
+
+        let mut is_response_doubtful = false;
+        let (result, mut response) = match ran {
+            RunEnd::Responded(response) => {
+                let (mut head, body) = response.into_parts();
+                if head.status.as_u16() >= 500 {
+                    mark_final(&mut head.headers);
+                }
+                let mut answer = StoredResponse::new(&head, body.whole(), &settings.key_header);
+                if let Some(keyed) = keyed {
+                    answer.follow_up = keyed.follow_up(guard, head.status, &head.headers).await;
+                }
+                // A redirect needs nobody's attention while its follow-up is on the way.
+                is_response_doubtful = answer.leaves_key_unknown() && answer.follow_up.is_none();
+                (RunResult::Store(answer.encode()), Response::from_parts(head, body))
+            }
+            RunEnd::NotApplied(response) => (RunResult::Release, response),
+            RunEnd::Lost(response) => (RunResult::Abandon, response),
+        };
+        // The result is stored before the caller gets it. Otherwise a crash could leave a key
+        // unknown whose caller has seen a success.
+        let outcome = active.finish(result).await;
+        observe::request(match outcome {
+            ClaimOutcome::Stored if is_response_doubtful => "unknown",
+            ClaimOutcome::Stored => "ran",
+            ClaimOutcome::Released => "released",
+            ClaimOutcome::Unknown => "unknown",
+            ClaimOutcome::Uncertain => Refusal::CommitUncertain.code(),
+        });
+        match outcome {
+            ClaimOutcome::Stored => {
+                if is_response_doubtful && let Some(keyed) = keyed {
+                    let status = response.status().as_u16();
+                    let what = format!(
+                        "the service answered {status}, which does not say whether it wrote, so the key is unknown"
+                    );
+                    keyed.log_unknown(&what);
+                }
+            }
+            // What was rolled back must not pass for a success.
+            ClaimOutcome::Released
+                if response.status().as_u16() < 400
+                    && response.extensions().get::<NotApplied>().is_none() =>
+            {
+                return Refusal::RolledBack.into_response();
+            }
+            ClaimOutcome::Released => {
+                // A replay that the service relayed from an inner call is none of this key's.
+                response.headers_mut().remove(wire::REPLAYED);
+                response.extensions_mut().insert(NotApplied);
+            }
+            ClaimOutcome::Unknown => {
+                if let Some(keyed) = keyed {
+                    keyed.log_unknown("a run broke off, so its key is unknown");
+                }
+                if response.status().as_u16() < 400 {
+                    response = Refusal::RunFailed.into_response();
+                }
+                response.extensions_mut().remove::<NotApplied>();
+                mark_unknown(response.headers_mut());
+            }
+            ClaimOutcome::Uncertain => return Refusal::CommitUncertain.into_response(),
+        }
+        response
+    }
+}
+
+/// Calls the service, and reads as much of its response as can be stored.
+async fn capture<S: InnerService<B>, B: InnerBody>(
+    guard: &GuardState,
+    active: &dyn ActiveClaim,
+    inner: S,
+    mut request: Request<Body<B>>,
+) -> Result<RunEnd<S::Body>, Refusal> {
+    // The service gets an id of the guard's own to echo, whether or not the caller sent one.
+    let attempt_id = Token::random().and_then(|id| HeaderValue::try_from(hex(id.as_bytes())).ok());
+    let headers = request.headers_mut();
+    headers.remove(wire::ATTEMPT_ID);
+    headers.extend(attempt_id.clone().map(|id| (wire::ATTEMPT_ID, id)));
+    // A retry may not accept what the first request did, and anyone can read this.
+    if headers.contains_key(header::ACCEPT_ENCODING) {
+        headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+    }
+
+    let (mut head, body) = call(inner, request).await?.into_parts();
+    let echo = head.headers.remove(wire::NOT_APPLIED);
+    if head.extensions.get::<InDoubt>().is_some() {
+        return Ok(RunEnd::Lost(Response::from_parts(head, Body::passed(body))));
+    }
+    let may_have_copies = guard.settings.retrying_hop.is_some_and(RetryingHop::is_behind);
+    let gives_proof = echo.is_some() && echo == attempt_id && head.status.as_u16() >= 400;
+    let is_refusal = gives_proof || guard.settings.release_on.contains(&head.status.as_u16());
+    // A refusal must be the service's own, and be about the only copy of this run.
+    if (is_refusal && !is_relayed(&head.headers) && !may_have_copies)
+        || !active.stores_status(head.status)
+    {
+        head.extensions.insert(NotApplied);
+    }
+    if head.extensions.get::<NotApplied>().is_some() {
+        return Ok(RunEnd::NotApplied(Response::from_parts(head, Body::passed(body))));
+    }
+    if may_have_copies && !shows_a_write(head.status) {
+        mark_unknown(&mut head.headers);
+    }
+    let mut memory = Reservation::default();
+    let count = |bytes| {
+        guard.memory.overdraw(&mut memory, bytes);
+        true
+    };
+    let body = Body::read(body, guard.settings.max_stored_body, count)
+        .await
+        .map_err(|_| Refusal::RunFailed)?;
+    Ok(RunEnd::Responded(Response::from_parts(head, body.joined().counted(memory))))
+}
+
+/// Whether `status` shows that the write happened, whatever became of other copies of the request.
+fn shows_a_write(status: StatusCode) -> bool {
+    status.is_informational() || status.is_success() || status == StatusCode::SEE_OTHER
+}
+
+/// Whether the service has passed on the response of a stormless proxy or guard that it called. That
+/// response is only about the inner call, even if it is a 429, or echoes an id that the service handed on.
+fn is_relayed(headers: &HeaderMap) -> bool {
+    headers.contains_key(wire::OUTCOME)
+}
+
+/// Runs a request that holds neither a key nor a transaction.
+pub(crate) async fn unguarded<S: InnerService<B>, B: InnerBody>(
+    guard: &GuardState,
+    inner: S,
+    request: Request<Body<B>>,
+    _permit: RunPermit,
+) -> Response<Body<S::Body>> {
+    observe::request("passed");
+    // With no key to hold them back, the copies from a hop on either side all run.
+    let may_have_copies =
+        guard.settings.retrying_hop.is_some() && !request.method().is_idempotent();
+    match catch_panic_with_timeout(guard.settings.run_timeout, call(inner, request)).await {
+        Ok(mut response) => {
+            if is_relayed(response.headers()) {
+                response.headers_mut().remove(wire::NOT_APPLIED);
+            }
+            let is_unsent = response.extensions().get::<NotApplied>().is_some();
+            if may_have_copies && !is_unsent && !shows_a_write(response.status()) {
+                mark_unknown(response.headers_mut());
+            }
+            response.map(Body::passed)
+        }
+        Err(refusal) => refusal.into_response(),
+    }
+}

@@ -1,0 +1,84 @@
+//! Decides what happens to a request: it is looked up, replayed, refused, run or passed through.
+
+mod keyed;
+mod loss;
+mod receive;
+mod replay;
+mod status;
+mod unkeyed;
+
+use std::sync::Arc;
+
+use http::{HeaderValue, Request, Response};
+use stormless_core::{http::wire, time::FOREVER};
+use tokio::time::Instant;
+
+use crate::{
+    Body, CallerDeadline, InnerService, NotApplied, RetryingHop, body::InnerBody, key, maintenance,
+    observe, refusal::Refusal, state::GuardState,
+};
+
+pub(crate) async fn handle<S: InnerService<B>, B: InnerBody>(
+    guard: Arc<GuardState>,
+    inner: S,
+    mut request: Request<B>,
+) -> Response<Body<S::Body>> {
+    maintenance::start_once(&guard);
+    let attempt_id = request.headers().get(wire::ATTEMPT_ID).cloned();
+    let is_read = request.method().is_safe();
+    if let Some(limit) = wire::caller_timeout(request.headers()) {
+        request.extensions_mut().insert(CallerDeadline(Instant::now() + limit.min(FOREVER)));
+    }
+    let mut response =
+        route(&guard, inner, request).await.unwrap_or_else(|refusal| refuse(&guard, refusal));
+    let (hop, is_not_applied) =
+        (guard.settings.retrying_hop, response.extensions_mut().remove::<NotApplied>().is_some());
+    let headers = response.headers_mut();
+    if hop.is_some() {
+        // The service's own proof, for a request that was passed on, is about one copy too.
+        wire::take(headers, &wire::NOT_APPLIED);
+    }
+    if is_not_applied && hop.is_some_and(RetryingHop::is_in_front) {
+        // Another copy of this attempt may be running at another guard.
+        if attempt_id.is_some() || !is_read {
+            headers.insert(wire::OUTCOME, HeaderValue::from_static("unknown"));
+        }
+    } else if is_not_applied && let Some(id) = attempt_id {
+        headers.insert(wire::NOT_APPLIED, id);
+        // Lets a guard further out tell this proof from its own service's, should it be relayed.
+        headers.entry(wire::OUTCOME).or_insert(HeaderValue::from_static("failed"));
+    }
+    response
+}
+
+fn refuse<R>(guard: &GuardState, refusal: Refusal) -> Response<Body<R>> {
+    observe::request(refusal.code());
+    match (&guard.settings.scope_advice, refusal) {
+        (Some(advice), Refusal::ScopeMissing) => {
+            refusal.problem().with("detail", advice.as_str()).into_response().map(Body::of_bytes)
+        }
+        _ => refusal.into_response(),
+    }
+}
+
+async fn route<S: InnerService<B>, B: InnerBody>(
+    guard: &Arc<GuardState>,
+    inner: S,
+    request: Request<B>,
+) -> Result<Response<Body<S::Body>>, Refusal> {
+    if status::segment(request.uri().path()).is_some() {
+        let head = request.into_parts().0;
+        let segment = status::segment(head.uri.path()).unwrap_or_default();
+        return status::handle(guard, &head, segment).await;
+    }
+    let settings = &guard.settings;
+    if !settings.methods.contains(request.method()) {
+        return unkeyed::handle(guard, inner, request, false).await;
+    }
+    match key::read(request.headers(), &settings.key_header) {
+        Ok(Some(key)) => keyed::handle(guard, inner, request, &key).await,
+        Ok(None) if settings.require_key => Err(Refusal::KeyMissing),
+        Ok(None) => unkeyed::handle(guard, inner, request, true).await,
+        Err(_) => Err(Refusal::KeyMalformed),
+    }
+}

@@ -1,0 +1,153 @@
+//! A response, as it is stored and replayed.
+
+use bytes::{Buf, BufMut, Bytes};
+use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode, header, response};
+use stormless_core::{call, call::Found, http::wire};
+
+use crate::Body;
+
+/// The header under which [`StoredResponse::follow_up`] is stored.
+const FOLLOW_UP: HeaderName = HeaderName::from_static("stormless-follow-up");
+
+/// Whether a stored answer with this status leaves its key unknown, for an operator to resolve. A
+/// 301 or 302 is left out, as it is the usual answer to a form that was taken.
+///
+/// The stores' indexes of doubtful responses have the same list.
+pub(crate) fn is_doubtful(status: StatusCode) -> bool {
+    matches!(status.as_u16(), 307 | 308 | 408 | 429 | 500..)
+}
+
+/// A service's response, as it is replayed.
+pub(crate) struct StoredResponse {
+    status: StatusCode,
+    headers: HeaderMap,
+    trailers: HeaderMap,
+    /// None if it was too large to store.
+    body: Option<Bytes>,
+    /// For a redirect, the fingerprint of the request that may follow it.
+    pub follow_up: Option<String>,
+}
+
+impl StoredResponse {
+    /// `content` is the whole body and its trailers, if they are small enough.
+    pub(crate) fn new(
+        head: &response::Parts,
+        content: Option<(&Bytes, &HeaderMap)>,
+        key_header: &HeaderName,
+    ) -> Self {
+        let named = wire::named_hop_by_hop(&head.headers);
+        let kept = |fields: &HeaderMap| {
+            let mut fields = fields.clone();
+            wire::remove_hop_by_hop(&mut fields, &named);
+            fields.remove(header::SET_COOKIE);
+            // An echo of the key is left empty, and filled in from the request that it answers.
+            if fields.contains_key(key_header) {
+                fields.insert(key_header, HeaderValue::from_static(""));
+            }
+            fields
+        };
+        let mut headers = kept(&head.headers);
+        headers.remove(FOLLOW_UP);
+        if content.is_none() {
+            for name in [header::CONTENT_LENGTH, header::CONTENT_ENCODING, header::TRAILER] {
+                headers.remove(name);
+            }
+        }
+        let trailers = content.map(|(_, trailers)| kept(trailers)).unwrap_or_default();
+        let body = content.map(|(body, _)| body.clone());
+        Self { status: head.status, headers, trailers, body, follow_up: None }
+    }
+
+    pub(crate) fn status(&self) -> StatusCode {
+        self.status
+    }
+
+    /// The status of an encoded answer, without decoding the rest.
+    pub(crate) fn status_of(mut encoded: &[u8]) -> Option<StatusCode> {
+        StatusCode::from_u16(encoded.try_get_u16().ok()?).ok()
+    }
+
+    /// What it says about its write.
+    pub(crate) fn effect(&self) -> Found {
+        let found = call::judge_stored_status(self.status.as_u16());
+        // An outcome means that the service has relayed the response to a call of its own. That call's
+        // refusal does not say what the service had done by then.
+        let is_relayed = wire::has(&self.headers, &wire::OUTCOME);
+        if self.says_unknown() || (is_relayed && found == Found::Refused) {
+            Found::Unknown
+        } else {
+            found
+        }
+    }
+
+    /// Whether its key counts as unknown to operators.
+    pub(crate) fn leaves_key_unknown(&self) -> bool {
+        is_doubtful(self.status) || self.says_unknown()
+    }
+
+    fn says_unknown(&self) -> bool {
+        wire::has_member(&self.headers, &wire::OUTCOME, "unknown")
+    }
+
+    pub(crate) fn encode(mut self) -> Bytes {
+        if let Some(Ok(fingerprint)) = self.follow_up.map(HeaderValue::try_from) {
+            self.headers.insert(FOLLOW_UP, fingerprint);
+        }
+        let mut bytes = Vec::with_capacity(256 + self.body.as_ref().map_or(0, Bytes::len));
+        bytes.put_u16(self.status.as_u16());
+        bytes.put_u8(self.body.is_some().into());
+        for fields in [&self.headers, &self.trailers] {
+            bytes.put_u32(fields.len() as u32);
+            for piece in
+                fields.iter().flat_map(|(name, value)| [name.as_str().as_bytes(), value.as_bytes()])
+            {
+                bytes.put_u32(piece.len() as u32);
+                bytes.put_slice(piece);
+            }
+        }
+        bytes.put_slice(self.body.as_deref().unwrap_or_default());
+        bytes.into()
+    }
+
+    pub(crate) fn decode(mut bytes: Bytes) -> Option<Self> {
+        fn piece(bytes: &mut Bytes) -> Option<Bytes> {
+            let length = bytes.try_get_u32().ok()? as usize;
+            (length <= bytes.len()).then(|| bytes.split_to(length))
+        }
+        fn fields(bytes: &mut Bytes) -> Option<HeaderMap> {
+            let mut fields = HeaderMap::new();
+            for _ in 0..bytes.try_get_u32().ok()? {
+                let name = HeaderName::from_bytes(&piece(bytes)?).ok()?;
+                fields
+                    .try_append(name, HeaderValue::from_maybe_shared(piece(bytes)?).ok()?)
+                    .ok()?;
+            }
+            Some(fields)
+        }
+        let status = StatusCode::from_u16(bytes.try_get_u16().ok()?).ok()?;
+        let has_body = bytes.try_get_u8().ok()? == 1;
+        let (mut headers, trailers) = (fields(&mut bytes)?, fields(&mut bytes)?);
+        let follow_up = wire::take(&mut headers, &FOLLOW_UP);
+        let follow_up = follow_up.and_then(|value| Some(value.to_str().ok()?.to_owned()));
+        Some(Self { status, headers, trailers, body: has_body.then_some(bytes), follow_up })
+    }
+
+    /// The response to a later request, which has `key_line` in `key_header`.
+    pub(crate) fn replay<B>(
+        self,
+        key_header: &HeaderName,
+        key_line: &HeaderValue,
+    ) -> Response<Body<B>> {
+        let Self { status, mut headers, trailers, body, .. } = self;
+        if let Some(echo) = headers.get_mut(key_header) {
+            *echo = key_line.clone();
+        }
+        headers.insert(wire::REPLAYED, HeaderValue::from_static("true"));
+        if body.is_none() {
+            headers.insert(wire::BODY_OMITTED, HeaderValue::from_static("true"));
+        }
+        let mut response = Response::new(Body::held(body.unwrap_or_default(), trailers, None));
+        (*response.status_mut(), *response.headers_mut()) = (status, headers);
+        response
+    }
+}

@@ -1,0 +1,129 @@
+//! The guarded service, as the guard's layer sees it. Each request is sent once.
+
+use std::{
+    convert::Infallible,
+    pin::{Pin, pin},
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use http::{HeaderName, Request, Response, StatusCode};
+use http_body_util::{Either, Full};
+use hyper::body::Incoming;
+use stormless_core::{
+    __private::ProbeInternals,
+    Fault, Probe, TransportError,
+    config::{network::Network, url::BaseUrl},
+};
+use stormless_guard::{__private::InDoubt, Body, NotApplied};
+use tower::ServiceExt;
+
+use crate::{
+    Problem, StartError,
+    client::{Client, ClientBody, OwnConnection},
+    forward,
+    forward::{Gateway, Relayed},
+};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+
+type ForwardedBody = Relayed<Body<Incoming>>;
+type ServiceResponse = Response<Either<Relayed<ClientBody<ForwardedBody>>, Full<Bytes>>>;
+
+#[derive(Clone)]
+pub(super) struct ServiceClient {
+    gateway: Arc<Gateway>,
+    client: Client<ForwardedBody>,
+    /// A write with this header gets a connection of its own.
+    unpooled_key: Option<HeaderName>,
+    /// Whether a hop stands before the service that may refuse a stream which it has passed on.
+    has_retrying_hop: bool,
+}
+
+impl ServiceClient {
+    pub(super) fn new(
+        url: &BaseUrl,
+        network: &Network,
+        has_retrying_hop: bool,
+    ) -> Result<Self, StartError> {
+        Ok(Self {
+            gateway: Arc::new(Gateway::new(url)?.keeping_host()),
+            client: Client::local(url, network)?,
+            unpooled_key: None,
+            has_retrying_hop,
+        })
+    }
+
+    /// Gives each write that has a key in `header` a new HTTP/1.1 connection. A service that restarts
+    /// closes its idle ones, and a write that meets such a close cannot be told from one that ran.
+    /// HTTP/2 has GOAWAY for that, so its connections are still shared.
+    pub(super) fn use_new_connections_for(&mut self, header: HeaderName) {
+        self.unpooled_key = Some(header);
+    }
+
+    async fn forward(self, request: Request<Body<Incoming>>) -> ServiceResponse {
+        let (mut request, tunnel) = match self.gateway.request(request) {
+            Ok(ready) => ready,
+            Err(problem) => return own_response(problem, true),
+        };
+        let has_key = self.unpooled_key.is_some_and(|name| request.headers().contains_key(name));
+        if has_key && !request.method().is_safe() {
+            request.extensions_mut().insert(OwnConnection);
+        }
+        let probe = Probe::unwatched();
+        request.extensions_mut().insert(probe.clone());
+        let mut sent = pin!(self.client.oneshot(request));
+        let result = match tokio::time::timeout(CONNECT_TIMEOUT, &mut sent).await {
+            Ok(result) => result,
+            Err(_) if probe.revoke() => Err(TransportError::new(Fault::ConnectTimeout)),
+            Err(_) => sent.await,
+        };
+        match result {
+            Ok(response) => forward::response(response, tunnel).map(Either::Left),
+            Err(error) => {
+                tracing::warn!(
+                    signal = error.fault().as_str(),
+                    "the service gave no answer: {error}"
+                );
+                let problem = Problem::new(
+                    StatusCode::BAD_GATEWAY,
+                    "upstream-failed",
+                    "The upstream gave no answer",
+                );
+                let may_be_from_hop =
+                    self.has_retrying_hop && error.fault() == Fault::StreamRefused;
+                // Revoking succeeds only if the request was never handed to a connection, or was refused
+                // unprocessed. That proof is what frees the key.
+                let is_unsent = probe.revoke() && !may_be_from_hop;
+                own_response(problem.with("detail", error.fault().to_string()), is_unsent)
+            }
+        }
+    }
+}
+
+fn own_response(problem: Problem, is_unsent: bool) -> ServiceResponse {
+    let mut response = problem.into_response().map(|body| Either::Right(Full::new(body)));
+    if is_unsent {
+        response.extensions_mut().insert(NotApplied);
+    } else {
+        response.extensions_mut().insert(InDoubt);
+    }
+    response
+}
+
+impl tower::Service<Request<Body<Incoming>>> for ServiceClient {
+    type Response = ServiceResponse;
+    type Error = Infallible;
+    type Future = Pin<Box<dyn Future<Output = Result<ServiceResponse, Infallible>> + Send>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<Body<Incoming>>) -> Self::Future {
+        let service = self.clone();
+        Box::pin(async move { Ok(service.forward(request).await) })
+    }
+}

@@ -1,0 +1,25 @@
+//! What only the other stormless crates may use. Nothing here is public API, and any release may
+//! change it.
+
+use http::HeaderName;
+use stormless_core::routing::Routes;
+
+#[cfg(feature = "tower")]
+pub use crate::adapters::tower::call::TowerCall;
+pub use crate::ids::new_key;
+use crate::{Engine, Key, Report};
+
+/// The engine's upstreams and contracts.
+pub fn routes(engine: &Engine) -> &Routes {
+    &engine.0.routes
+}
+
+/// Whether some attempt without a final response may have been applied, even if it was a read.
+pub fn may_have_arrived(report: &Report) -> bool {
+    report.may_have_arrived
+}
+
+/// The key and its header, if the engine generated the key.
+pub fn generated_key(report: &Report) -> Option<(&HeaderName, &Key)> {
+    Some((report.identity.generated_in.as_ref()?, report.key()?))
+}

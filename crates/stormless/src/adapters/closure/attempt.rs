@@ -1,0 +1,79 @@
+//! What the user's closures are given, and what a status check's closure returns.
+
+use std::{fmt, time::Duration};
+
+use http::{HeaderMap, StatusCode};
+use stormless_core::config::dialect::Dialect;
+
+use crate::{Key, ResponseHead, Signal, hooks::Hooks, observe::names::Names};
+
+/// One attempt of an [`Operation`](crate::Operation), or one of its status checks.
+#[derive(Clone)]
+pub struct Attempt<'a> {
+    pub(super) number: u32,
+    pub(super) time_limit: Duration,
+    pub(super) key: Option<Key>,
+    pub(super) hooks: &'a Hooks,
+    pub(super) names: Names<'a>,
+    pub(super) dialect: &'a Dialect,
+}
+
+impl Attempt<'_> {
+    /// Its number, from 1.
+    pub fn number(&self) -> u32 {
+        self.number
+    }
+
+    /// How long it may take, from its start. Pass that on to the transport.
+    pub fn time_limit(&self) -> Duration {
+        self.time_limit
+    }
+
+    /// The key to send, which is the same for every attempt. Under [`Safety::Key`](crate::Safety::Key) there is always
+    /// one, and a repeat is safe only if you send it.
+    pub fn key(&self) -> Option<&Key> {
+        self.key.as_ref()
+    }
+
+    /// The signal for an HTTP response that an SDK shows you, with its hints and the engine's
+    /// classifier applied.
+    pub fn read_head(&self, status: StatusCode, headers: &HeaderMap) -> Signal {
+        self.hooks
+            .read(&ResponseHead { names: self.names, dialect: self.dialect, status, headers }, None)
+    }
+}
+
+impl fmt::Debug for Attempt<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Attempt")
+            .field("number", &self.number)
+            .field("time_limit", &self.time_limit)
+            .finish_non_exhaustive()
+    }
+}
+
+/// What your own status check found out about a write.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CheckAnswer<T> {
+    /// It was applied. The call ends as `applied`, with this value.
+    Applied(T),
+    /// The service **answered** that it has no such write. A check that failed is `Nothing`.
+    Absent,
+    /// The check failed, or the write is still under way.
+    Nothing,
+    /// The same, and the service asked for this wait.
+    RetryAfter(Duration),
+}
+
+impl<T> CheckAnswer<T> {
+    /// The same answer, with its value as the result of an attempt.
+    pub(super) fn into_result<E>(self) -> CheckAnswer<Result<T, E>> {
+        match self {
+            Self::Applied(value) => CheckAnswer::Applied(Ok(value)),
+            Self::Absent => CheckAnswer::Absent,
+            Self::Nothing => CheckAnswer::Nothing,
+            Self::RetryAfter(wait) => CheckAnswer::RetryAfter(wait),
+        }
+    }
+}

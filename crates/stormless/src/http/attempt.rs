@@ -1,0 +1,223 @@
+//! One attempt over HTTP.
+
+use std::{
+    future::poll_fn,
+    pin::pin,
+    task::Poll,
+    time::{Instant, SystemTime},
+};
+
+use http::{HeaderMap, HeaderValue, Response};
+use http_body::Body;
+use stormless_core::{
+    __private::{KeyTermsInternals, ProbeInternals},
+    Purpose,
+    call::{AttemptPermit, Call},
+    http::wire,
+    time::later,
+    transport,
+};
+use tracing::Instrument;
+
+use super::{
+    client::{Client, ClientResponse, OutgoingParts},
+    exchange::{Exchange, with_timeouts},
+    send_error::SendError,
+};
+use crate::{
+    Fault, Probe, ResponseBody, ResponseHead, StopReason, TransportError,
+    driver::{adapter::AttemptResult, clock::timeout_at},
+    ids,
+    observe::{names::Names, span},
+};
+
+impl<C: Client> Exchange<'_, C> {
+    pub(super) async fn make_attempt(
+        &mut self,
+        permit: &AttemptPermit<'_>,
+        mut now: Instant,
+        call: &Call<'_>,
+        slot: &mut Option<ClientResponse<C>>,
+    ) -> Result<AttemptResult, StopReason> {
+        // The original is sent and the copy is kept, since only the original has spare capacity.
+        let mut headers = {
+            let copy = self.message.headers.clone();
+            std::mem::replace(&mut self.message.headers, copy)
+        };
+        let sends_own = self.engine.sends_own_headers;
+        if sends_own {
+            wire::set_timeout(&mut headers, permit.until - now);
+        }
+        if self.key.is_some() && !permit.in_doubt {
+            self.first_sent = Some(SystemTime::now());
+        } else if self.key.is_some() && sends_own {
+            self.add_first_sent(&mut headers);
+        }
+        // An id that the caller passed on belongs to another request, and so does its proof.
+        let attempt_id =
+            (sends_own && self.plan.safety.is_write() && !self.message.may_be_redirected)
+                .then(ids::new_id);
+        match &attempt_id {
+            Some(id) => headers.insert(wire::ATTEMPT_ID, id.clone()),
+            None => wire::take(&mut headers, &wire::ATTEMPT_ID),
+        };
+        if let Some(failure) = self.broken_body() {
+            return Ok(failure.into_result(true));
+        }
+        let readiness = poll_fn(|cx| Poll::Ready(self.client.poll_ready(cx))).await;
+        match readiness {
+            Poll::Ready(Err(cause)) => return Ok(SendError::of_unready(cause).into_result(true)),
+            Poll::Ready(Ok(())) if self.engine.hooks.before_attempt.is_empty() => {}
+            // Boxed, as few attempts need it.
+            _ => match Box::pin(self.get_ready(permit.number, permit.until, &mut headers, None))
+                .await
+            {
+                Ok(ready_at) => now = ready_at,
+                Err(failure) => return Ok(failure.into_result(true)),
+            },
+        }
+        self.check_credentials(permit, &headers)?;
+
+        let span = span::of_attempt(self.plan, &self.message.method, *self.target, permit.number);
+        let result = pin!(self.send_attempt(
+            &mut headers,
+            attempt_id.as_ref(),
+            now,
+            permit.until,
+            call,
+            slot
+        ))
+        .instrument(span.clone())
+        .await;
+        let version = if result.has_response { slot.as_ref().map(Response::version) } else { None };
+        span::finish(&span, result.status, version, result.signal.fault());
+        Ok(result)
+    }
+
+    /// A server that keeps keys for each credential would take a repeat under a new one for a new
+    /// write.
+    fn check_credentials(
+        &mut self,
+        permit: &AttemptPermit<'_>,
+        headers: &HeaderMap,
+    ) -> Result<(), StopReason> {
+        if !(self.plan.key_terms().is_per_credential() && self.plan.wants_key()) {
+            return Ok(());
+        }
+        if permit.in_doubt && self.changes_credentials(headers) {
+            return Err(StopReason::UnknownResult);
+        }
+        self.credentials = Some(self.credentials_in(headers));
+        Ok(())
+    }
+
+    async fn send_attempt(
+        &mut self,
+        headers: &mut HeaderMap,
+        attempt_id: Option<&HeaderValue>,
+        now: Instant,
+        until: Instant,
+        call: &Call<'_>,
+        slot: &mut Option<ClientResponse<C>>,
+    ) -> AttemptResult {
+        let policy = self.plan.policy();
+        let purpose = if self.plan.safety.is_write() {
+            Purpose::Write(self.key.clone())
+        } else {
+            Purpose::Read
+        };
+        let probe = Probe::new(purpose, self.after_fault, policy.idle_timeout);
+        let connect_by = later(now, policy.connect_timeout).min(until);
+        let parts = OutgoingParts {
+            check: None,
+            headers,
+            body: &self.message.body,
+            probe: &probe,
+            is_repeatable: call.permits_repeat(),
+            connect_timeout: policy.connect_timeout,
+            until,
+        };
+        let sent = with_timeouts(pin!(self.client.send(parts)), &probe, connect_by, until).await;
+        self.after_fault = sent.is_err();
+        let response = match sent {
+            Ok(response) => response,
+            Err(failure) => {
+                // Revoking succeeds only if nothing was sent, and then keeps the client from sending
+                // later. That is the proof for "not sent".
+                let result = self.blame_body(failure).into_result(probe.revoke());
+                let signal = if probe.saw_success() {
+                    transport::after_success(result.signal)
+                } else {
+                    result.signal
+                };
+                return AttemptResult { signal, ..result };
+            }
+        };
+
+        // The earlier response comes back if this one turns out to be cut.
+        let earlier = slot.take().map(Box::new);
+        let response =
+            slot.insert(response.map(|body| ResponseBody::new(body, policy.idle_timeout)));
+        let status = response.status();
+        let head = ResponseHead {
+            names: Names::of(&self.plan.upstream, &self.plan.contract),
+            dialect: &self.plan.upstream.dialect,
+            status,
+            headers: response.headers(),
+        };
+        let mut signal = self.engine.hooks.read(&head, attempt_id);
+        if self.message.may_be_redirected || (probe.is_write() && probe.was_redirected()) {
+            signal = transport::possibly_redirected(signal, probe.was_redirected());
+        }
+        let mut error = None;
+        // A response that may be discarded is not waited for: its head says enough.
+        if self.buffer_limit > 0
+            && call.is_final(&signal)
+            && let Err(cut) = self.buffer(response.body_mut(), until).await
+        {
+            (signal, error) = (transport::cut_short(signal, cut.fault()), Some(cut));
+            *slot = earlier.map(|boxed| *boxed);
+        }
+        AttemptResult {
+            signal,
+            status: Some(status),
+            has_response: error.is_none(),
+            error,
+            cause: None,
+        }
+    }
+
+    /// Reads `body` by `until`, if it is small enough to be buffered.
+    pub(super) async fn buffer(
+        &mut self,
+        body: &mut ResponseBody<C::Body>,
+        until: Instant,
+    ) -> Result<(), TransportError> {
+        if let Some(size) = body.size_hint().exact()
+            && (1..=self.buffer_limit).contains(&size)
+        {
+            timeout_at(until, body.buffer(size, &self.engine.buffers))
+                .await
+                .ok_or(TransportError::new(Fault::Timeout))??;
+        }
+        Ok(())
+    }
+
+    /// Puts a failure down to the caller's own body, if that is what held the attempt up.
+    fn blame_body(&self, failure: SendError) -> SendError {
+        match self.broken_body() {
+            Some(failure) => failure,
+            None if failure.error.fault() == Fault::Timeout && self.message.body.is_stalled() => {
+                TransportError::new(Fault::RequestStalled).into()
+            }
+            None => failure,
+        }
+    }
+
+    fn broken_body(&self) -> Option<SendError> {
+        self.message
+            .body
+            .take_failure()
+            .map(|cause| SendError::of_request("its body broke off", cause))
+    }
+}

@@ -1,0 +1,16 @@
+//! The bodies that pass through the engine.
+
+mod budget;
+mod request;
+mod response;
+
+pub(crate) use budget::BufferBudget;
+use bytes::{Buf, Bytes};
+pub(crate) use request::ReplayableBody;
+pub use request::RequestBody;
+pub use response::ResponseBody;
+
+/// A body's data as `Bytes`. This copies nothing if it already is.
+fn into_bytes(mut data: impl Buf) -> Bytes {
+    data.copy_to_bytes(data.remaining())
+}

@@ -1,0 +1,171 @@
+//! Gives a request its key and its correlation id, before its first attempt.
+
+use std::time::SystemTime;
+
+use bytes::Bytes;
+use http::{HeaderMap, header};
+use stormless_core::{
+    __private::{KeyInternals, KeyTermsInternals},
+    http::{
+        date,
+        json::{Pointer, Value},
+        wire,
+    },
+};
+
+use super::body::ReplayableBody;
+use crate::{Key, driver::plan::Plan, ids, report::Identity};
+
+/// A request's parts that can carry a key.
+pub(super) struct KeyCarriers<'a> {
+    pub headers: &'a mut HeaderMap,
+    pub body: &'a mut ReplayableBody,
+    /// All of the body, if it was needed and could be had.
+    pub whole: &'a mut Option<Bytes>,
+}
+
+/// Puts the key and the correlation id in the request. Also says whether the server will get
+/// exactly one key; if not, that protection is taken out of `plan`.
+pub(super) fn assign(
+    plan: &mut Plan,
+    mut request: KeyCarriers<'_>,
+    sends_own_headers: bool,
+) -> (Identity, bool) {
+    let takes_key = plan.safety.is_write() || plan.overrides().key.is_some();
+    let found = if takes_key { find_key(plan, &request) } else { Ok(FoundKey::Unusable) };
+    let mut identity = match &found {
+        Ok(FoundKey::InBody(key) | FoundKey::Given(key)) => {
+            plan.prepare_key(Some(key.clone()), true)
+        }
+        Ok(FoundKey::None) => plan.prepare_key(None, true),
+        Ok(FoundKey::Unusable) => plan.prepare_key(None, false),
+        Err(refusal) => Identity { refusal: Some((*refusal).into()), ..Identity::default() },
+    };
+    let mut has_key = false;
+    if identity.refusal.is_none() {
+        let is_in_body = matches!(found, Ok(FoundKey::InBody(_)));
+        match put_key(plan, &mut request, &mut identity, is_in_body) {
+            Ok(is_carried) => has_key = is_carried,
+            Err(refusal) => identity.refusal = Some(refusal.into()),
+        }
+    }
+    // A look-up sends no key, and still needs to know for how long the server kept it.
+    if !has_key && plan.overrides().look_up.is_none() {
+        plan.distrust_key();
+    }
+    let headers = request.headers;
+    let keys =
+        wire::lines(headers, plan.key_terms().header_name()).filter_map(|key| key.to_str().ok());
+    let keys = keys.chain(identity.key.as_ref().map(Key::expose));
+    let given =
+        wire::correlation_id(headers).map(|given| (given, wire::loggable(given, keys).is_some()));
+    identity.correlation_id = match given {
+        // The id is logged, so one that holds the key is replaced in the log.
+        Some((given, true)) => Some(given.clone()),
+        Some(_) => Some(ids::new_id()),
+        None if !sends_own_headers => None,
+        None => {
+            let made = ids::new_id();
+            headers.insert(wire::REQUEST_ID, made.clone());
+            Some(made)
+        }
+    };
+    (identity, has_key)
+}
+
+/// What a request and its overrides have by way of a key.
+enum FoundKey {
+    /// A key that is already in its place in the body.
+    InBody(Key),
+    /// A key in the overrides or in the header.
+    Given(Key),
+    /// No key, and room for one.
+    None,
+    /// Two keys, one that is not text, or no room for one.
+    Unusable,
+}
+
+/// Where in the JSON body the key goes, if it does not go in a header.
+fn key_pointer(plan: &Plan) -> Option<&Pointer> {
+    if plan.wants_key() { plan.key_terms().pointer() } else { None }
+}
+
+fn find_key(plan: &Plan, request: &KeyCarriers<'_>) -> Result<FoundKey, &'static str> {
+    let pointer = key_pointer(plan);
+    let in_body = match (pointer, request.whole.as_ref()) {
+        (Some(pointer), Some(body)) => Some(pointer.read(body)),
+        _ => None,
+    };
+    let mut lines = wire::lines(request.headers, plan.key_terms().header_name())
+        .filter(|line| !wire::is_blank(line));
+    Ok(match (&in_body, &plan.overrides().key, lines.next()) {
+        (Some(Value::Text(text) | Value::Number(text)), wanted, _) => {
+            if wanted.as_ref().is_some_and(|key| key.expose() != text) {
+                return Err("the body has another key than the one that was given");
+            }
+            text.parse().map_or(FoundKey::Unusable, FoundKey::InBody)
+        }
+        (_, Some(key), _) => FoundKey::Given(key.clone()),
+        (_, None, Some(first)) if lines.all(|line| line == first) => {
+            Key::from_header(first).map_or(FoundKey::Unusable, FoundKey::Given)
+        }
+        (_, None, Some(_)) => FoundKey::Unusable,
+        (Some(Value::Unusable) | None, None, None) if pointer.is_some() => FoundKey::Unusable,
+        (_, None, None) => FoundKey::None,
+    })
+}
+
+/// Puts the call's key in the request, and says whether it will reach the server.
+fn put_key(
+    plan: &Plan,
+    request: &mut KeyCarriers<'_>,
+    identity: &mut Identity,
+    is_in_body: bool,
+) -> Result<bool, String> {
+    let Some(key) = &identity.key else { return Ok(false) };
+    if plan.overrides().look_up.is_some() {
+        return Ok(true);
+    }
+    let name = plan.key_terms().header_name();
+    let mut is_carried = match key_pointer(plan) {
+        Some(_) if is_in_body => true,
+        Some(pointer) => put_in_body(pointer, key, request).map(|()| true)?,
+        None => {
+            let value = if plan.key_terms().is_quoted() {
+                key.quoted()
+            } else {
+                key.header_value().clone()
+            };
+            request.headers.insert(name, value);
+            !wire::is_hop_by_hop(request.headers, name)
+        }
+    };
+    if plan.wants_key()
+        && let Some(name) = plan.key_terms().first_sent_name()
+    {
+        let time = plan.overrides().first_sent.unwrap_or_else(SystemTime::now);
+        if !request.headers.contains_key(name)
+            && let Ok(value) = date::format_http(time).try_into()
+        {
+            request.headers.insert(name, value);
+            identity.first_sent_header = Some(time);
+        }
+        is_carried &= !wire::is_hop_by_hop(request.headers, name);
+    }
+    Ok(is_carried)
+}
+
+fn put_in_body(pointer: &Pointer, key: &Key, request: &mut KeyCarriers<'_>) -> Result<(), String> {
+    let filled = request.whole.as_ref().and_then(|body| pointer.fill(body, key.expose()));
+    let filled = Bytes::from(filled.ok_or_else(|| {
+        format!(
+            "the key goes at {pointer}, so the body must be a JSON object timeout_at replay_limit"
+        )
+    })?);
+    if let Some(length) = request.headers.get_mut(header::CONTENT_LENGTH) {
+        *length = filled.len().into();
+    }
+    request.body.replace(filled.clone());
+    *request.whole = Some(filled);
+    Ok(())
+}
