@@ -1,5 +1,5 @@
 //! The two values that a store keeps for a key without looking inside them: the request's summary
-//! and the response. Their formats are released, and the manual's page on stores describes them.
+//! and the response. Their formats are released, and `docs/reference/store-format.md` describes them.
 
 pub(crate) mod redirect;
 mod response;
