@@ -367,7 +367,7 @@ async fn what_cannot_be_audited_is_a_usage_error() {
 
 #[test]
 fn the_manual_has_every_code_under_its_severity() {
-    let page = include_str!("../../../../docs/check.md");
+    let page = include_str!("../../../../docs/reference/check.md");
     let (errors, warnings) = page.split_once("| Warning |").unwrap();
     for code in Code::ALL {
         let part = if code.severity().as_str() == "error" { errors } else { warnings };

@@ -21,7 +21,7 @@ impl Severity {
 
 macro_rules! codes {
     ($($code:ident = $name:literal, $severity:ident;)*) => {
-        /// A kind of finding. `docs/check.md` describes each.
+        /// A kind of finding. `docs/reference/check.md` describes each.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[allow(missing_docs)]
         pub enum Code { $($code),* }
