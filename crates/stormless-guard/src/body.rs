@@ -117,7 +117,7 @@ impl<B: InnerBody> Body<B> {
     }
 }
 
-/// Bytes of a length that is not known yet. One buffer that doubled as they came would resume to
+/// Bytes of a length that is not known yet. One buffer that doubled as they came would take up to
 /// twice their size, and leave each smaller copy with the allocator.
 #[derive(Default)]
 struct Blocks {

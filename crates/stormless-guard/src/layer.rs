@@ -26,7 +26,7 @@ impl Guard {
     ///
     /// # Errors
     ///
-    /// If the store does not take writes now. That can resume to 5 s to find out.
+    /// If the store does not take writes now. That can take up to 5 s to find out.
     pub async fn check_store(&self) -> Result<(), StoreError> {
         self.0.strategy.supervisor().check().await
     }

@@ -14,7 +14,7 @@ use crate::{
     tasks::Tasks,
 };
 
-/// The large bodies that are fingerprinted at once. JSON resumes to eight times its size for that.
+/// The large bodies that are fingerprinted at once. JSON takes up to eight times its size for that.
 const MAX_HASHERS: usize = 2;
 
 pub(crate) type ScopeFn = Box<dyn Fn(&Parts) -> Option<Scope> + Send + Sync>;

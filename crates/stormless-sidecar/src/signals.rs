@@ -75,7 +75,7 @@ impl Signals {
 }
 
 /// Whether the process was started with SIGHUP ignored, as by `nohup`. Ask before listening. Where
-/// the system does not tell, the response is yes.
+/// the system does not tell, this returns true.
 pub fn ignores_hang_up() -> bool {
     let mask = || {
         let status = std::fs::read_to_string("/proc/self/status").ok()?;

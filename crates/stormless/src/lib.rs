@@ -1,4 +1,4 @@
-//! HTTP calls that survive failures **without duplicate writes and without retry states**.
+//! HTTP calls that survive failures **without duplicate writes and without retry storms**.
 //!
 //! A client has two decisions to make: *may* this operation be repeated, and *when*. stormless
 //! answers the first from the endpoint's contract ([`Safety`]) and from what is known about the

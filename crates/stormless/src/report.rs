@@ -231,9 +231,6 @@ impl fmt::Display for CheckRecord {
             (Found::Nothing, _, Some(status)) => {
                 write!(f, "{}, which says nothing about the write", status.as_str())
             }
-            (Found::Unknown, _, Some(_)) => f.write_str(
-                "unknown; the guard cannot tell either, so ask its operator to resolve the key",
-            ),
             (found, ..) => f.write_str(found.as_str()),
         }
     }

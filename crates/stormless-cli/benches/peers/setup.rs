@@ -10,7 +10,7 @@ use crate::support::{Process, Result, stormless_binary};
 pub const OWN_CORE: &str = "0";
 pub const OTHER_CORE: &str = "1";
 
-/// A folder, and a service that responses every request with a 200.
+/// A folder, and a service that responds to every request with a 200.
 pub struct Bench {
     pub service: Process,
     folder: TempDir,

@@ -29,7 +29,7 @@ fn methods(server: &Server) -> String {
     server.requests().iter().map(|request| &request.method().as_str()[..1]).collect()
 }
 
-/// A adapter makes the call with a configuration and a URL, and tells the outcome, status and body.
+/// An adapter makes the call with a configuration and a URL, and tells the outcome, status and body.
 async fn run_table(adapter: impl AsyncFn(&str, String) -> String) {
     let (status, lost) = (Step::status, Step::close);
     let found = || status(200).body("found");

@@ -143,6 +143,10 @@ impl<'a> Call<'a> {
         signal: &Signal,
         driver: &mut impl Driver,
     ) -> Next {
+        // The call has given up meanwhile, and its ending has been reported.
+        if let State::Ended(ending) = self.progress.state {
+            return Next::End(ending);
+        }
         let verdict = self.params.judge(signal, self.in_doubt());
         let (may_have_arrived, is_transient) = match verdict {
             // A retrying hop may have had another copy applied. One more attempt can tell for a

@@ -7,7 +7,7 @@ use super::outcome::StopReason;
 /// What the rule needs to know after a failed attempt.
 ///
 /// `T` is a length of time. The engine uses `Duration`; `stormless plan` uses its caller's
-/// milliseconds as they are, so that no rounding comes between its input and its response.
+/// milliseconds as they are, so that no rounding comes between its input and its result.
 #[derive(Clone, Copy, Debug)]
 pub struct Situation<T> {
     /// Sending the operation again cannot repeat its effect.

@@ -59,7 +59,8 @@ impl<'a> Call<'a> {
         let (in_doubt, spare) = (self.in_doubt(), self.spare_time(now));
         let check = match (self.progress.state, &mut self.progress.status_check) {
             (State::Ended(ending), _) => return Next::End(ending),
-            (_, Some(check)) if in_doubt => check,
+            // No check can prove anything about an attempt that is still in flight.
+            (_, Some(check)) if in_doubt && self.progress.in_flight == 0 => check,
             _ => return Next::End(self.give_up(now, reason)),
         };
         match self.progress.state {
@@ -100,6 +101,9 @@ impl<'a> Call<'a> {
         result: &CheckResult,
         driver: &mut impl Driver,
     ) -> Next {
+        if let State::Ended(ending) = self.progress.state {
+            return Next::End(ending);
+        }
         let Some(&check) = self.status_check() else { return self.end_unknown(now) };
         let has_stored_response =
             result.has_unclear_answer || matches!(result.found, Found::Applied | Found::Refused);

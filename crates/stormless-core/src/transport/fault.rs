@@ -5,7 +5,7 @@ use std::fmt;
 /// How an attempt failed without a response.
 ///
 /// A fault alone does not say whether the request arrived: a client that follows redirects can
-/// fail to connect after its POST has run. See [`Signal::not_applied`].
+/// fail to connect after its POST has run. See [`Signal::not_applied`](crate::Signal::not_applied).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Fault {

@@ -68,13 +68,13 @@ fn assert_reads_as_full(bytes: &[u8]) {
     assert_eq!(upstream.base_url().unwrap().to_string(), "https://orders.example/v1");
     assert_eq!(upstream.network().ca_file.as_deref(), Some(Path::new("etc/certs/ca.pem")));
     let routes = Routes::new(&config).unwrap();
-    let upstream = Settings {
+    let control = Settings {
         shared_pause: SharedPause::Upstream,
         breaker: Some(Breaker::new().failure_rate(0.25).min_calls(5).open_for(ms(1000))),
         in_flight: Some(InFlightLimit::new(100).max_queued(0)),
         ..Settings::default()
     };
-    assert_eq!(routes.upstream_named("orders").control, upstream);
+    assert_eq!(routes.upstream_named("orders").control, control);
     let orders = routes.upstream_named("orders").route(&Method::POST, "/orders");
     let policy = orders.contract.policy;
     assert_eq!(
@@ -121,13 +121,13 @@ fn storm_control_is_switched_with_true_and_false() {
         "[[upstream]]\nname = 'a'\nbudget = false\nshared_pause = false\nbreaker = true",
     )
     .unwrap();
-    let upstream = Settings {
+    let control = Settings {
         budget: Budget::unlimited(),
         shared_pause: SharedPause::Off,
         breaker: Some(Breaker::new()),
         in_flight: None,
     };
-    assert_eq!(Routes::new(&config).unwrap().upstream_named("a").control, upstream);
+    assert_eq!(Routes::new(&config).unwrap().upstream_named("a").control, control);
 }
 
 #[test]

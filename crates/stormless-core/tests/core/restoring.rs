@@ -2,7 +2,7 @@
 
 use stormless_core::{
     Fault, Outcome, Safety, Signal, StopReason,
-    call::{Call, Step},
+    call::{Call, Found, Next, Step},
     config::CheckKind,
     control::{Settings, UpstreamState},
 };
@@ -70,4 +70,32 @@ fn a_write_whose_attempt_was_never_recorded_is_not_sent_again_or_called_failed()
     drop(permit_in(call.next(now, &mut driver())));
     assert!(matches!(call.next(now, &mut driver()), Step::Wait(_)));
     assert_eq!(call.give_up(now, StopReason::DeadlineExhausted).outcome, Outcome::Unknown);
+}
+
+#[test]
+fn a_call_that_has_ended_with_a_request_in_flight_stays_ended() {
+    let setup = Setup::new(Safety::StatusCheck);
+    let (policy, now) = (setup.resolved_policy(), setup.origin);
+    let upstream = UpstreamState::new(&Settings::default());
+    let lost = Signal::from_fault(Fault::ConnectionLost);
+    let start = || {
+        let mut call = Call::new(setup.params(&policy), &upstream, now, now + policy.deadline);
+        call.check_with(CheckKind::Status { settle: ms(0) });
+        let permit = permit_in(call.next(now, &mut driver()));
+        (call, permit)
+    };
+
+    let (mut call, permit) = start();
+    let stopped = call.stop(now, StopReason::DeadlineExhausted);
+    assert!(matches!(stopped, Next::End(ending) if ending.outcome == Outcome::Unknown));
+    assert_eq!(call.record(permit, now, &Signal::success(), &mut driver()), stopped);
+
+    let (mut call, permit) = start();
+    call.record(permit, now, &lost, &mut driver());
+    let Step::Check(permit) = after_waits(&mut call) else { panic!("expected a status check") };
+    let ending = call.give_up(now, StopReason::DeadlineExhausted);
+    assert_eq!(
+        call.record_check(permit, now, &Found::Absent.into(), &mut driver()),
+        Next::End(ending)
+    );
 }

@@ -24,7 +24,7 @@ use crate::{
 /// How many claims are remembered, in 4 MiB. Once that many have yet to be looked for, no new claim
 /// is made.
 const CAPACITY: usize = 65_536;
-/// How long a store that responses is watched for a claim that lands late.
+/// How long a store that responds is watched for a claim that lands late.
 const WATCH_TIME: Duration = Duration::from_secs(3600);
 const MIN_PAUSE: Duration = Duration::from_millis(200);
 const MAX_PAUSE: Duration = Duration::from_secs(5);

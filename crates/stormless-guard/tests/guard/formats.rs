@@ -102,11 +102,11 @@ async fn a_sqlite_file_of_format_1_replays() {
     .unwrap();
     drop(old);
 
-    let support =
+    let setup =
         Setup::new(Guard::builder(SqliteStore::open(path).await.unwrap(), anyone), |_, _| async {
             reply(500, "ran")
         });
-    assert_eq!(support.post("k1").await, "201 made replayed");
+    assert_eq!(setup.post("k1").await, "201 made replayed");
 }
 
 #[tokio::test]
@@ -117,7 +117,7 @@ async fn a_record_that_cannot_be_read_is_never_taken_for_an_absent_one() {
         let (store, token) = (MemoryStore::new(1), Token::from_bytes([0; 16]));
         store.claim(&Claim::running(id, token, summary.into(), ms(9000))).await.unwrap();
         store.finish(&id, &token, answer, ms(9000)).await.unwrap();
-        let support = Setup::new(Guard::builder(store, anyone), |_, _| async { reply(201, "ran") });
-        assert_eq!(support.post("k1").await, "500 record-damaged unknown");
+        let setup = Setup::new(Guard::builder(store, anyone), |_, _| async { reply(201, "ran") });
+        assert_eq!(setup.post("k1").await, "500 record-damaged unknown");
     }
 }

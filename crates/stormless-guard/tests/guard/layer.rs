@@ -16,7 +16,7 @@ use crate::support::{Given, Setup, anyone, in_memory, ms, post, reply};
 async fn a_run_that_hangs_or_whose_answer_breaks_is_unknown_and_never_runs_again() {
     for (hangs, expected) in [(true, "504 run-timeout unknown"), (false, "500 run-failed unknown")]
     {
-        let support = Setup::new(in_memory().retention(ms(1000)), move |_, _| async move {
+        let setup = Setup::new(in_memory().retention(ms(1000)), move |_, _| async move {
             if hangs {
                 pending::<()>().await;
             }
@@ -24,12 +24,9 @@ async fn a_run_that_hangs_or_whose_answer_breaks_is_unknown_and_never_runs_again
             sender.abort(io::Error::other("cut"));
             Response::new(Body::new(body))
         });
-        assert_eq!(support.post("k").await, expected);
+        assert_eq!(setup.post("k").await, expected);
         sleep(ms(60_000)).await;
-        assert_eq!(
-            (support.post("k").await.as_str(), support.runs()),
-            ("409 key-unknown unknown", 1)
-        );
+        assert_eq!((setup.post("k").await.as_str(), setup.runs()), ("409 key-unknown unknown", 1));
     }
 }
 
@@ -66,7 +63,7 @@ async fn an_inner_error_is_unknown_unless_the_service_was_never_called() {
 
 #[tokio::test(start_paused = true)]
 async fn a_handler_that_changed_nothing_frees_the_key_and_gives_proof() {
-    let support = Setup::new(in_memory(), |run, _| async move {
+    let setup = Setup::new(in_memory(), |run, _| async move {
         let mut response = reply([503, 503, 201][run], "x");
         if run < 2 {
             response.extensions_mut().insert(NotApplied);
@@ -74,27 +71,22 @@ async fn a_handler_that_changed_nothing_frees_the_key_and_gives_proof() {
         response
     });
     assert_eq!(
-        [
-            support.post("").await,
-            support.post("k").await,
-            support.post("k").await,
-            support.post("k").await
-        ],
+        [setup.post("").await, setup.post("k").await, setup.post("k").await, setup.post("k").await],
         ["503 x proof", "503 x proof", "201 x", "201 x replayed"]
     );
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_handler_is_told_what_is_left_of_the_callers_time_and_may_outlast_it() {
-    let support = Setup::new(in_memory().max_in_flight(1), |_, request| async move {
+    let setup = Setup::new(in_memory().max_in_flight(1), |_, request| async move {
         let left = request.extensions().get().map(CallerDeadline::remaining);
         let told = format!("{left:?} {:?}", request.headers().get("stormless-timeout-ms"));
         sleep(ms(3000)).await;
         reply(200, &told)
     });
     let (first, second) = tokio::join!(
-        support.post("a"),
-        support.send(post("b").header("stormless-timeout-ms", 5000), "sku")
+        setup.post("a"),
+        setup.send(post("b").header("stormless-timeout-ms", 5000), "sku")
     );
     assert_eq!(
         (first.as_str(), second.summary().as_str()),
@@ -104,34 +96,34 @@ async fn the_handler_is_told_what_is_left_of_the_callers_time_and_may_outlast_it
 
 #[tokio::test(start_paused = true)]
 async fn a_shutdown_waits_for_a_run_whose_caller_has_left() {
-    let support = Setup::new(in_memory(), |_, _| async {
+    let setup = Setup::new(in_memory(), |_, _| async {
         sleep(ms(100_000)).await;
         reply(201, "late")
     });
-    assert!(timeout(ms(10), support.post("k")).await.is_err());
-    assert!(timeout(ms(99_000), support.guard.drained()).await.is_err());
-    assert_eq!(support.post("k").await, "409 key-in-use", "the lease was renewed");
-    support.guard.drained().await;
-    assert_eq!((support.post("k").await.as_str(), support.runs()), ("201 late replayed", 1));
+    assert!(timeout(ms(10), setup.post("k")).await.is_err());
+    assert!(timeout(ms(99_000), setup.guard.drained()).await.is_err());
+    assert_eq!(setup.post("k").await, "409 key-in-use", "the lease was renewed");
+    setup.guard.drained().await;
+    assert_eq!((setup.post("k").await.as_str(), setup.runs()), ("201 late replayed", 1));
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_key_runs_anew_only_after_its_retention() {
-    let support = Setup::new(in_memory(), |run, _| async move { reply(201, &run.to_string()) });
-    support.post("k").await;
+    let setup = Setup::new(in_memory(), |run, _| async move { reply(201, &run.to_string()) });
+    setup.post("k").await;
     sleep(ms(86_399_000)).await;
-    assert_eq!(support.post("k").await, "201 0 replayed");
+    assert_eq!(setup.post("k").await, "201 0 replayed");
     sleep(ms(2000)).await;
-    assert_eq!(support.post("k").await, "201 1");
+    assert_eq!(setup.post("k").await, "201 1");
 }
 
 #[tokio::test(start_paused = true)]
 async fn only_the_covered_methods_and_the_named_header_count() {
     let guard =
         in_memory().methods([Method::PUT]).key_header("pay-id".parse().unwrap()).require_key(true);
-    let support = Setup::new(guard, |run, _| async move { reply(200, &run.to_string()) });
+    let setup = Setup::new(guard, |run, _| async move { reply(200, &run.to_string()) });
     let send = async |method, name| {
-        support.send(Request::builder().method(method).header(name, "k"), "").await.summary()
+        setup.send(Request::builder().method(method).header(name, "k"), "").await.summary()
     };
     assert_eq!([send("POST", "pay-id").await, send("POST", "pay-id").await], ["200 0", "200 1"]);
     assert_eq!(
@@ -143,49 +135,48 @@ async fn only_the_covered_methods_and_the_named_header_count() {
 
 #[tokio::test(start_paused = true)]
 async fn a_full_memory_store_refuses_and_keeps_every_live_key() {
-    let support =
+    let setup =
         Setup::new(Guard::builder(MemoryStore::new(2), anyone).retention(ms(5000)), |_, _| async {
             reply(201, "x")
         });
     assert_eq!(
-        [support.post("a").await, support.post("b").await, support.post("c").await],
+        [setup.post("a").await, setup.post("b").await, setup.post("c").await],
         ["201 x", "201 x", "503 store-unavailable proof"]
     );
-    assert_eq!([support.post("a").await, support.post("b").await], ["201 x replayed"; 2]);
+    assert_eq!([setup.post("a").await, setup.post("b").await], ["201 x replayed"; 2]);
     sleep(ms(5001)).await;
-    assert_eq!((support.post("c").await.as_str(), support.runs()), ("201 x", 3));
+    assert_eq!((setup.post("c").await.as_str(), setup.runs()), ("201 x", 3));
 }
 
 #[tokio::test(start_paused = true)]
 async fn uploads_are_bounded_in_size_time_and_total_memory_and_claim_nothing() {
-    let support =
-        Setup::new(in_memory().max_body(10).max_buffered(15), |_, request: Given| async {
-            reply(
-                201,
-                str::from_utf8(&request.into_body().collect().await.unwrap().to_bytes()).unwrap(),
-            )
-        });
+    let setup = Setup::new(in_memory().max_body(10).max_buffered(15), |_, request: Given| async {
+        reply(
+            201,
+            str::from_utf8(&request.into_body().collect().await.unwrap().to_bytes()).unwrap(),
+        )
+    });
     let begun = async |key, bytes: &'static str| {
         let (mut sender, body) = Channel::<Bytes>::new(1);
         sender.send_data(bytes.into()).await.unwrap();
-        let answer = tokio::spawn(support.send(post(key), Body::new(body)));
+        let answer = tokio::spawn(setup.send(post(key), Body::new(body)));
         sleep(ms(1)).await;
         (sender, answer)
     };
-    assert_eq!(support.send(post("a"), "12345678901").await.summary(), "413 body-too-large");
+    assert_eq!(setup.send(post("a"), "12345678901").await.summary(), "413 body-too-large");
     assert_eq!(begun("a", "12345678901").await.1.await.unwrap().summary(), "413 body-too-large");
 
     let (_open, stalled) = begun("a", "12345678").await;
-    assert_eq!(support.send(post("b"), "12345678").await.summary(), "503 overloaded proof");
+    assert_eq!(setup.send(post("b"), "12345678").await.summary(), "503 overloaded proof");
     assert_eq!(
-        (stalled.await.unwrap().summary().as_str(), support.runs()),
+        (stalled.await.unwrap().summary().as_str(), setup.runs()),
         ("408 request-stalled proof", 0)
     );
     for key in ["a", "b"] {
-        assert_eq!(support.send(post(key), "1234567890").await.summary(), "201 1234567890");
+        assert_eq!(setup.send(post(key), "1234567890").await.summary(), "201 1234567890");
     }
     assert_eq!(
-        support.send(post(""), "no key, so no limit").await.summary(),
+        setup.send(post(""), "no key, so no limit").await.summary(),
         "201 no key, so no limit"
     );
 }
@@ -195,11 +186,11 @@ async fn a_handler_runs_within_its_callers_span() {
     use tracing::Instrument;
 
     let _subscriber = tracing::subscriber::set_default(tracing_subscriber::registry());
-    let support = Setup::new(in_memory().max_in_flight(1), |_, _| async {
+    let setup = Setup::new(in_memory().max_in_flight(1), |_, _| async {
         reply(200, tracing::Span::current().metadata().map_or("none", |span| span.name()))
     });
     for key in ["k", ""] {
-        assert_eq!(support.post(key).instrument(tracing::info_span!("caller")).await, "200 caller");
+        assert_eq!(setup.post(key).instrument(tracing::info_span!("caller")).await, "200 caller");
     }
 }
 

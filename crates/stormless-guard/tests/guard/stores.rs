@@ -25,15 +25,15 @@ use crate::support::{Setup, anyone, ms, postgres_url, reply, server_url, sql};
 /// Two handles to the same keys.
 async fn check_store<S: Store + Clone>(first: S, second: S) {
     conformance::check(first.clone(), second).await.unwrap();
-    let support = Setup::new(Guard::builder(first, anyone), |_, _| async {
+    let setup = Setup::new(Guard::builder(first, anyone), |_, _| async {
         std::panic::resume_unwind(Box::new("after the write"))
     });
     let key = fastrand::u64(..).to_string();
     assert_eq!(
-        [support.post(&key).await, support.post(&key).await],
+        [setup.post(&key).await, setup.post(&key).await],
         ["500 run-failed unknown", "409 key-unknown unknown"]
     );
-    assert_eq!(support.runs(), 1);
+    assert_eq!(setup.runs(), 1);
 }
 
 async fn redis(database: u8) -> (String, redis::aio::MultiplexedConnection) {
@@ -179,33 +179,29 @@ async fn a_claim_whose_reply_was_lost_runs_once_or_is_released() {
     for (lost, expected) in
         [(20, ["201 x", "201 x replayed"]), (32, ["503 store-unavailable proof", "201 x"])]
     {
-        let support =
+        let setup =
             Setup::new(Guard::builder(flawed(Flaw::LosesReplies(lost)), anyone), |_, _| async {
                 reply(201, "x")
             });
-        let first = support.post("k").await;
+        let first = setup.post("k").await;
         tokio::time::sleep(ms(1000)).await;
-        assert_eq!(
-            ([first, support.post("k").await], support.runs()),
-            (expected.map(String::from), 1)
-        );
+        assert_eq!(([first, setup.post("k").await], setup.runs()), (expected.map(String::from), 1));
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn claims_that_are_stored_long_after_they_failed_are_withdrawn() {
     let store = flawed(Flaw::StoresLate(1000));
-    let support =
-        Setup::new(Guard::builder(store.clone(), anyone), |_, _| async { reply(201, "x") });
+    let setup = Setup::new(Guard::builder(store.clone(), anyone), |_, _| async { reply(201, "x") });
     for key in 0..1000 {
-        assert_eq!(support.post(&key.to_string()).await, "503 store-unavailable proof");
+        assert_eq!(setup.post(&key.to_string()).await, "503 store-unavailable proof");
     }
     tokio::time::sleep(ms(600_001)).await;
     assert_eq!(store.list(true, None).await.unwrap().ids.len(), 1000);
     // A retry does not have to wait for the sweep.
-    assert_eq!(support.post("7").await, "201 x");
+    assert_eq!(setup.post("7").await, "201 x");
     tokio::time::sleep(ms(6000)).await;
-    assert_eq!((store.list(true, None).await.unwrap().ids.len(), support.runs()), (0, 1));
+    assert_eq!((store.list(true, None).await.unwrap().ids.len(), setup.runs()), (0, 1));
 }
 
 /// Writes `STORMLESS_TEST_KEYS` keys through a guard, and waits in silence until `count` finds none.
@@ -213,7 +209,7 @@ async fn expired_keys_go_away(store: impl Store, count: impl AsyncFn() -> i64) {
     let keys: usize =
         std::env::var("STORMLESS_TEST_KEYS").map_or(3000, |keys| keys.parse().unwrap());
     let retention = ms(1000.max(keys as u64 / 10));
-    let support = Setup::new(Guard::builder(store, anyone).retention(retention), |_, _| async {
+    let setup = Setup::new(Guard::builder(store, anyone).retention(retention), |_, _| async {
         reply(201, "x")
     });
     let resident = || {
@@ -224,10 +220,10 @@ async fn expired_keys_go_away(store: impl Store, count: impl AsyncFn() -> i64) {
     for tenth in 0..10 {
         let mut writers = JoinSet::new();
         for writer in 0..50 {
-            let support = support.clone();
+            let setup = setup.clone();
             writers.spawn(async move {
                 for key in 0..keys / 500 {
-                    assert_eq!(support.post(&format!("{tenth}-{writer}-{key}")).await, "201 x");
+                    assert_eq!(setup.post(&format!("{tenth}-{writer}-{key}")).await, "201 x");
                 }
             });
         }
@@ -286,11 +282,11 @@ async fn redis_purges_expired_keys_with_no_traffic() {
 #[tokio::test(start_paused = true)]
 async fn memory_purges_expired_keys_with_no_traffic() {
     let store = MemoryStore::new(10);
-    let support =
+    let setup =
         Setup::new(Guard::builder(store.clone(), anyone).retention(ms(1000)), |_, _| async {
             reply(201, "x")
         });
-    support.post("k").await;
+    setup.post("k").await;
     assert!(
         store.get(&Scope::identity("ann").id_of(&"k".parse().unwrap())).await.unwrap().is_some()
     );
@@ -299,12 +295,12 @@ async fn memory_purges_expired_keys_with_no_traffic() {
 }
 
 async fn filled(path: &Path) {
-    let support =
+    let setup =
         Setup::new(Guard::builder(SqliteStore::open(path).await.unwrap(), anyone), |_, _| async {
             reply(201, &"x".repeat(3000))
         });
     for key in 0..20 {
-        support.post(&key.to_string()).await;
+        setup.post(&key.to_string()).await;
     }
     rusqlite::Connection::open(path)
         .unwrap()
@@ -441,14 +437,14 @@ async fn redis_refuses_a_newer_format() {
 async fn a_sqlite_file_that_is_deleted_under_the_guard_runs_nothing_more() {
     for name in ["keys.db", "keys.db-wal"] {
         let folder = tempfile::tempdir().unwrap();
-        let support = Setup::new(
+        let setup = Setup::new(
             Guard::builder(SqliteStore::open(folder.path().join("keys.db")).await.unwrap(), anyone),
             |_, _| async { reply(201, "x") },
         );
-        assert_eq!(support.post("a").await, "201 x");
+        assert_eq!(setup.post("a").await, "201 x");
         fs::remove_file(folder.path().join(name)).unwrap();
         assert_eq!(
-            (support.post("b").await.as_str(), support.runs()),
+            (setup.post("b").await.as_str(), setup.runs()),
             ("503 store-unavailable proof", 1)
         );
     }
@@ -458,16 +454,13 @@ async fn a_sqlite_file_that_is_deleted_under_the_guard_runs_nothing_more() {
 #[ignore = "needs Redis: run .ci/with-stores"]
 async fn a_redis_that_is_emptied_under_the_guard_runs_nothing_more() {
     let (url, mut connection) = redis(4).await;
-    let support = Setup::new(
+    let setup = Setup::new(
         Guard::builder(RedisStore::connect(&url).await.unwrap(), anyone),
         |_, _| async { reply(201, "x") },
     );
-    support.post("k").await;
+    setup.post("k").await;
     redis::cmd("FLUSHDB").exec_async(&mut connection).await.unwrap();
-    assert_eq!(
-        (support.post("k").await.as_str(), support.runs()),
-        ("503 store-unavailable proof", 1)
-    );
+    assert_eq!((setup.post("k").await.as_str(), setup.runs()), ("503 store-unavailable proof", 1));
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -480,27 +473,25 @@ async fn a_postgres_pool_that_dies_during_a_run_still_records_it_before_the_answ
     let kill = format!(
         "SELECT pg_terminate_backend(pid, 2000) FROM pg_stat_activity WHERE application_name = '{name}'"
     );
-    let support = Setup::new(Guard::builder(store, anyone), move |_, _| {
+    let setup = Setup::new(Guard::builder(store, anyone), move |_, _| {
         let (url, kill) = (url.clone(), kill.clone());
         async move {
             sql(&url, &kill).await;
             reply(201, "x")
         }
     });
-    assert_eq!([support.post("k").await, support.post("k").await], ["201 x", "201 x replayed"]);
+    assert_eq!([setup.post("k").await, setup.post("k").await], ["201 x", "201 x replayed"]);
 }
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs PostgreSQL: run .ci/with-stores"]
 async fn claims_that_land_after_a_postgres_stall_are_withdrawn() {
     let store = PostgresStore::connect(&postgres_url().await).await.unwrap();
-    let support =
-        Setup::new(Guard::builder(store.clone(), anyone), |_, _| async { reply(201, "x") });
+    let setup = Setup::new(Guard::builder(store.clone(), anyone), |_, _| async { reply(201, "x") });
     let mut stall = store.pool().begin().await.unwrap();
     sqlx::query("LOCK TABLE stormless_keys").execute(&mut *stall).await.unwrap();
     let four = async || {
-        tokio::join!(support.post("a"), support.post("b"), support.post("c"), support.post("d"))
-            .into()
+        tokio::join!(setup.post("a"), setup.post("b"), setup.post("c"), setup.post("d")).into()
     };
     let refused: [String; 4] = four().await;
     assert_eq!(refused, ["503 store-unavailable proof"; 4]);

@@ -51,13 +51,13 @@ async fn answers_commit_with_their_rows_except_a_5xx_or_a_refusal() {
         (500, "500 x proof", "500 x proof", (0, 0)),
     ] {
         let shop = Shop::open().await;
-        let support = Setup::new(shop.guard(), move |_, request| async move {
+        let setup = Setup::new(shop.guard(), move |_, request| async move {
             write(request, INSERT).await;
             reply(status, "x")
         });
-        assert_eq!([support.post("k").await, support.post("k").await], [first, second]);
+        assert_eq!([setup.post("k").await, setup.post("k").await], [first, second]);
         assert_eq!(shop.counts().await, counts);
-        assert_eq!(support.post("").await, first, "a request with no key has a transaction too");
+        assert_eq!(setup.post("").await, first, "a request with no key has a transaction too");
         assert_eq!(shop.counts().await, (counts.0 * 2, counts.1));
     }
 }
@@ -71,7 +71,7 @@ async fn a_panic_a_hang_or_a_lost_connection_rolls_back_and_the_retry_runs() {
         ("lose", "503 rolled-back proof"),
     ] {
         let shop = Shop::open().await;
-        let support =
+        let setup =
             Setup::new(shop.guard().run_timeout(ms(2000)), move |run, request| async move {
                 let is_lost = run == 0 && trouble == "lose";
                 let transaction = write(
@@ -90,9 +90,9 @@ async fn a_panic_a_hang_or_a_lost_connection_rolls_back_and_the_retry_runs() {
                     _ => reply(201, "x"),
                 }
             });
-        assert_eq!((support.post("k").await.as_str(), shop.counts().await), (expected, (0, 0)));
+        assert_eq!((setup.post("k").await.as_str(), shop.counts().await), (expected, (0, 0)));
         tokio::time::sleep(ms(200)).await;
-        assert_eq!((support.post("k").await.as_str(), shop.counts().await), ("201 x", (1, 1)));
+        assert_eq!((setup.post("k").await.as_str(), shop.counts().await), ("201 x", (1, 1)));
     }
 }
 
@@ -105,11 +105,11 @@ async fn a_success_is_never_given_for_rows_that_did_not_commit() {
         ("INSERT INTO orders VALUES (1), (1)", 201, "503 rolled-back proof"),
     ] {
         let shop = Shop::open().await;
-        let support = Setup::new(shop.guard(), move |_, request| async move {
+        let setup = Setup::new(shop.guard(), move |_, request| async move {
             write(request, statements).await;
             reply(status, "x")
         });
-        assert_eq!([support.post("k").await, support.post("").await], [expected; 2]);
+        assert_eq!([setup.post("k").await, setup.post("").await], [expected; 2]);
         assert_eq!(shop.counts().await, (0, 0));
     }
 }
@@ -164,7 +164,7 @@ async fn fifty_at_once_over_two_guards_run_once_and_none_waits_for_the_first() {
 async fn a_caller_who_hangs_up_does_not_roll_back_and_a_late_writer_is_refused() {
     let shop = Shop::open().await;
     let (hand_out, mut handed) = tokio::sync::mpsc::unbounded_channel();
-    let support = Setup::new(shop.guard(), move |_, request| {
+    let setup = Setup::new(shop.guard(), move |_, request| {
         let hand_out = hand_out.clone();
         async move {
             hand_out.send(write(request, INSERT).await).unwrap();
@@ -173,11 +173,11 @@ async fn a_caller_who_hangs_up_does_not_roll_back_and_a_late_writer_is_refused()
         }
     });
     let transaction = tokio::select! {
-        _ = support.post("k") => panic!("it answered before it ran"),
+        _ = setup.post("k") => panic!("it answered before it ran"),
         transaction = handed.recv() => transaction.unwrap(),
     };
-    support.guard.drained().await;
-    assert_eq!((support.post("k").await.as_str(), shop.counts().await), ("201 x replayed", (1, 1)));
+    setup.guard.drained().await;
+    assert_eq!((setup.post("k").await.as_str(), shop.counts().await), ("201 x replayed", (1, 1)));
     assert!(transaction.lock().await.is_err());
 }
 
@@ -186,11 +186,11 @@ async fn a_caller_who_hangs_up_does_not_roll_back_and_a_late_writer_is_refused()
 async fn a_handler_that_ends_the_transaction_itself_gets_no_proof_and_no_success() {
     for (status, expected) in [(201, "500 run-failed unknown"), (500, "500 x unknown")] {
         let shop = Shop::open().await;
-        let support = Setup::new(shop.guard(), move |_, request| async move {
+        let setup = Setup::new(shop.guard(), move |_, request| async move {
             write(request, "ROLLBACK; INSERT INTO orders VALUES (NULL)").await;
             reply(status, "x")
         });
-        assert_eq!([support.post("k").await, support.post("").await], [expected; 2]);
+        assert_eq!([setup.post("k").await, setup.post("").await], [expected; 2]);
         assert_eq!(shop.counts().await.0, 2);
     }
 }
@@ -203,28 +203,27 @@ async fn a_commit_whose_fate_is_not_known_gives_no_proof() {
             'BEGIN PERFORM pg_terminate_backend(pg_backend_pid()), pg_sleep(1); RETURN NULL; END';
         CREATE CONSTRAINT TRIGGER die AFTER INSERT ON orders INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION die()";
     sqlx::raw_sql(die_at_commit).execute(shop.0.pool()).await.unwrap();
-    let support = Setup::new(shop.guard(), |_, request| async {
+    let setup = Setup::new(shop.guard(), |_, request| async {
         write(request, INSERT).await;
         reply(201, "x")
     });
-    assert_eq!(support.post("k").await, "503 commit-uncertain");
+    assert_eq!(setup.post("k").await, "503 commit-uncertain");
 }
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs PostgreSQL: run .ci/with-stores"]
 async fn a_cancel_that_races_the_original_leaves_one_truth() {
     let shop = Shop::open().await;
-    let support = Setup::new(shop.guard(), |_, request| async {
+    let setup = Setup::new(shop.guard(), |_, request| async {
         write(request, INSERT).await;
         reply(201, "x")
     });
     let mut applied = 0;
     for key in (0..1000).map(|key| key.to_string()) {
-        let ask = |method| {
-            support.send(post("").method(method).uri(format!("/.stormless/keys/{key}")), "")
-        };
+        let ask =
+            |method| setup.send(post("").method(method).uri(format!("/.stormless/keys/{key}")), "");
         let (posted, cancelled) =
-            (tokio::spawn(support.send(post(&key), "sku")), tokio::spawn(ask("DELETE")));
+            (tokio::spawn(setup.send(post(&key), "sku")), tokio::spawn(ask("DELETE")));
         let (posted, cancelled, after) = (
             posted.await.unwrap().status,
             cancelled.await.unwrap().status,
@@ -244,15 +243,15 @@ async fn a_cancel_that_races_the_original_leaves_one_truth() {
 #[ignore = "needs PostgreSQL: run .ci/with-stores"]
 async fn a_follow_up_that_rolls_back_leaves_its_redirect_stored() {
     let shop = Shop::open().await;
-    let support = Setup::new(shop.guard(), |run, request| async move {
+    let setup = Setup::new(shop.guard(), |run, request| async move {
         write(request, INSERT).await;
         let mut response = reply([307, 500, 201][run], "x");
         response.headers_mut().insert("location", "/orders/".try_into().unwrap());
         response
     });
-    let follow_up = async || support.send(post("k").uri("/orders/"), "sku").await.summary();
-    assert_eq!([support.post("k").await, follow_up().await], ["307 x", "500 x proof"]);
-    assert_eq!([support.post("k").await, follow_up().await], ["307 x replayed", "201 x"]);
-    assert_eq!([support.post("k").await, follow_up().await], ["307 x replayed", "201 x replayed"]);
+    let follow_up = async || setup.send(post("k").uri("/orders/"), "sku").await.summary();
+    assert_eq!([setup.post("k").await, follow_up().await], ["307 x", "500 x proof"]);
+    assert_eq!([setup.post("k").await, follow_up().await], ["307 x replayed", "201 x"]);
+    assert_eq!([setup.post("k").await, follow_up().await], ["307 x replayed", "201 x replayed"]);
     assert_eq!(shop.counts().await, (2, 1));
 }

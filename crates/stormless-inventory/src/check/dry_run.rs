@@ -83,7 +83,7 @@ impl Scenario {
         Self { signal, last: None, takes: Duration::ZERO, found, unit: 0.5 }
     }
 
-    /// Makes a call to `route`, whose upstream's upstream control is fresh and set by `settings`.
+    /// Makes a call to `route`, whose upstream's storm control is fresh and set by `settings`.
     pub fn play(mut self, route: Route<'_>, settings: &Settings) -> DryRun {
         let (key, policy) = (&route.contract.key, &route.contract.policy);
         let params = CallParams {
@@ -137,7 +137,7 @@ impl Scenario {
         DryRun { first, attempts, doubtful, checks, was_cleared, took: now - start, ending }
     }
 
-    /// The same, with no upstream control to cut it short.
+    /// The same, with no storm control to cut it short.
     fn play_without_storm_control(self, route: Route<'_>) -> DryRun {
         self.play(route, &Settings { budget: Budget::unlimited(), ..Settings::default() })
     }

@@ -103,7 +103,7 @@ impl ComparedPolicy {
         kinds.concat().into_iter().map(|kind| Self::new(kind, user)).collect()
     }
 
-    /// Builds one policy. Every kind but `Stormless` is a plain retry loop with the user's policy.
+    /// Builds one policy. Every kind but `Stormless` is a plain retry loop with the user's limits.
     /// It repeats any request, sends no key, and has no storm control or status check.
     pub fn new(kind: PolicyKind, user: &CallSettings) -> Self {
         let is_harmless = matches!(user.safety, Safety::Read | Safety::Idempotent);

@@ -158,9 +158,7 @@ fn put_key(
 fn put_in_body(pointer: &Pointer, key: &Key, request: &mut KeyCarriers<'_>) -> Result<(), String> {
     let filled = request.whole.as_ref().and_then(|body| pointer.fill(body, key.expose()));
     let filled = Bytes::from(filled.ok_or_else(|| {
-        format!(
-            "the key goes at {pointer}, so the body must be a JSON object timeout_at replay_limit"
-        )
+        format!("the key goes at {pointer}, so the body must be a JSON object within replay_limit")
     })?);
     if let Some(length) = request.headers.get_mut(header::CONTENT_LENGTH) {
         *length = filled.len().into();

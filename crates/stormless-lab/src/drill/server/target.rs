@@ -49,7 +49,7 @@ pub struct Target {
     pub key_header: HeaderName,
     /// Whether the key goes in double quotes.
     pub quotes_key: bool,
-    /// A path and query that response with the number of writes, or with a JSON list of them.
+    /// A path and query that respond with the number of writes, or with a JSON list of them.
     pub count: Option<Uri>,
     /// How long a response may take, and a key may stay busy.
     pub deadline: Duration,
