@@ -61,7 +61,7 @@ pub struct PolicyArgs {
     /// Give up if a pause would leave less than this for the next attempt [default: 20ms]
     #[arg(long, value_name = "DURATION")]
     min_attempt_time: Option<Wait>,
-    /// The number of requests, the first included [default: 4]
+    /// The maximum number of attempts, including the first [default: 4]
     #[arg(long, value_name = "N")]
     max_attempts: Option<Count>,
     /// The backoff before the first retry [default: 100ms]

@@ -48,8 +48,8 @@ pub struct Args {
     /// How long to keep trying a store that is down at start, before exiting [default: no limit]
     #[arg(long, value_name = "DURATION")]
     store_wait: Option<Wait>,
-    /// With off, each keyed write gets a new connection, which a graceful restart of the service
-    /// does not close under it
+    /// With off, each keyed write gets a new connection, so that a graceful restart of the service
+    /// does not leave its key unknown
     #[arg(long, value_name = "SWITCH", default_value = "on")]
     service_keepalive: Switch,
     /// Print the SQL that makes the PostgreSQL tables, and exit
@@ -68,7 +68,7 @@ pub struct Args {
 }
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Whose a key is")]
+#[command(next_help_heading = "Who owns a key")]
 struct ScopeArgs {
     /// The header with the caller's stable identity, which a trusted gateway sets
     #[arg(long, value_name = "NAME", conflicts_with_all = ["credential_headers", "credential_cookie", "anonymous"])]
@@ -84,7 +84,7 @@ struct ScopeArgs {
     /// Of a request's cookies, bind a key only to the one with this name
     #[arg(long, value_name = "NAME", value_parser = parse_cookie_name)]
     credential_cookie: Option<String>,
-    /// Let callers with none of those headers share one scope
+    /// Accept keys from callers with no credentials, who then share one scope
     #[arg(long)]
     anonymous: bool,
 }
@@ -93,7 +93,7 @@ struct ScopeArgs {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Keys and runs")]
 struct ContractArgs {
-    /// Answer 400 to a request of a covered method that has no key
+    /// Return 400 if a request with one of --methods has no key
     #[arg(long)]
     require_key: bool,
     /// The methods whose keys are honoured [default: POST,PATCH]
@@ -119,7 +119,7 @@ struct ContractArgs {
     /// How long a response is replayed [default: 24h]
     #[arg(long, value_name = "DURATION")]
     retention: Option<Limit>,
-    /// How long after its guard has died a claim counts as unknown [default: 30s]
+    /// How long a key stays running after its guard dies, before it becomes unknown [default: 30s]
     #[arg(long, value_name = "DURATION")]
     lease: Option<Limit>,
     /// How long the service may take; then the key is unknown [default: 5m]

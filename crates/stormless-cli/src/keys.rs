@@ -87,7 +87,7 @@ struct ListArgs {
     /// Only keys that were claimed at least this long ago
     #[arg(long, value_name = "DURATION")]
     older_than: Option<Wait>,
-    /// Stop looking after this many
+    /// List at most this many keys
     #[arg(long, value_name = "N", default_value = "1000")]
     limit: Count,
 }
@@ -105,7 +105,7 @@ struct KeySelector {
     /// The id that `list` or the guard's log shows
     #[arg(required_unless_present = "key", conflicts_with = "key")]
     id: Option<String>,
-    /// The key itself
+    /// The idempotency key, instead of its ID
     #[arg(long, allow_hyphen_values = true)]
     key: Option<String>,
     /// Whose key it is, where the guard scopes keys by identity
@@ -211,7 +211,7 @@ async fn execute(job: Job<'_>, store: &dyn Store) -> Result<(Value, String), Box
         Job::Show(id) => {
             let entry = keys::show(store, id)
                 .await?
-                .ok_or("there is no such key: it was never claimed, was freed, or has expired")?;
+                .ok_or("there is no such key: it was never claimed, was released or has expired, or else the --scope or the --store is not the guard's")?;
             let json = to_json(&entry);
             let lines = json
                 .as_object()

@@ -12,7 +12,7 @@ use crate::{
     exit::{Exit, Usage},
     log,
     log::LogArgs,
-    send::{Hop, KeyArgs, Payload, RequestArgs, engine_for_one_call},
+    send::{KeyArgs, Payload, RedirectStep, RequestArgs, engine_for_one_call},
 };
 
 const HELP: &str = "\
@@ -40,7 +40,7 @@ pub struct Args {
     /// The key that the write was sent with
     #[arg(long, visible_alias = "idempotency-key", allow_hyphen_values = true)]
     key: Option<String>,
-    /// When it was first sent
+    /// When the write was first sent, such as 2026-03-01T12:00:00Z
     #[arg(long, value_name = "TIME", value_parser = parse_first_sent)]
     first_sent: SystemTime,
     /// Have the guard cancel the key if it has not seen it, so that the write can never run
@@ -61,7 +61,7 @@ pub struct Args {
 pub fn run(mut args: Args) -> Result<Exit, Usage> {
     args.log.start_for_command();
     let policy = args.policy.layer()?;
-    let hop = Hop::from_args(&args.request, Method::POST)?;
+    let hop = RedirectStep::from_args(&args.request, Method::POST)?;
     let config = args.config.load()?;
     let engine = engine_for_one_call(&config)?;
     let mut hop = hop.bypass_proxy(&config, stormless::__private::routes(&engine))?;

@@ -6,7 +6,7 @@ use std::sync::{
 };
 
 /// The bytes that may be held at once.
-pub(crate) struct BufferBudget {
+pub(crate) struct BufferLimit {
     held: Arc<AtomicUsize>,
     limit: usize,
 }
@@ -18,7 +18,7 @@ pub(crate) struct Reservation {
     bytes: usize,
 }
 
-impl BufferBudget {
+impl BufferLimit {
     pub(crate) fn new(limit: usize) -> Self {
         Self { held: Arc::default(), limit }
     }

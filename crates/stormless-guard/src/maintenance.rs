@@ -20,12 +20,12 @@ pub(crate) fn start_once(guard: &Arc<GuardState>) {
 
 fn start(guard: &Arc<GuardState>) {
     let interval = guard.settings.retention.clamp(Duration::from_millis(100), MAX_PURGE_INTERVAL);
-    tokio::spawn(purge(Arc::downgrade(guard), interval));
+    tokio::spawn(count_and_purge(Arc::downgrade(guard), interval));
     tokio::spawn(report_losses(Arc::downgrade(guard)));
 }
 
 /// Counts the unknown keys and purges the expired ones. Each batch has a time limit of its own.
-async fn purge(guard: Weak<GuardState>, interval: Duration) {
+async fn count_and_purge(guard: Weak<GuardState>, interval: Duration) {
     loop {
         sleep(interval).await;
         let Some(guard) = guard.upgrade() else { return };

@@ -1,4 +1,4 @@
-//! Whose a key is.
+//! Decides who owns a key.
 //!
 //! A key belongs to a caller, so that nobody gets another's response by guessing a key. The guard
 //! takes a function from a request's head to its [`Scope`]; a keyed request for which it has none

@@ -7,7 +7,7 @@ use tokio::sync::Semaphore;
 
 use crate::{
     admission::ConcurrencyLimiter,
-    buffers::BufferBudget,
+    buffers::BufferLimit,
     claims::{ClaimContext, ClaimStrategy},
     scope::Scope,
     settings::Settings,
@@ -26,7 +26,7 @@ pub(crate) struct GuardState {
     pub claim_context: Arc<ClaimContext>,
     pub limiter: ConcurrencyLimiter,
     /// For the bodies of keyed requests and of their responses.
-    pub memory: BufferBudget,
+    pub memory: BufferLimit,
     pub hashers: Arc<Semaphore>,
     pub tasks: Tasks,
     /// Whether the background tasks have been started.
@@ -43,7 +43,7 @@ impl GuardState {
         Self {
             claim_context: Arc::new(ClaimContext::new(&settings, tasks.clone())),
             limiter: ConcurrencyLimiter::new(settings.max_in_flight, settings.max_queued),
-            memory: BufferBudget::new(settings.max_buffered.max(settings.max_body)),
+            memory: BufferLimit::new(settings.max_buffered.max(settings.max_body)),
             hashers: Arc::new(Semaphore::new(MAX_HASHERS)),
             maintenance: Once::new(),
             tasks,

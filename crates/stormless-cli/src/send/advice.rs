@@ -6,7 +6,7 @@ use http::{StatusCode, header};
 use stormless::{AttemptRecord, Key, Report, Safety, StatusCheck, StopReason};
 use stormless_core::{__private::StatusCheckInternals, config::Template, routing::Route};
 
-use super::{Args, Hop};
+use super::{Args, RedirectStep};
 use crate::log;
 
 /// The flags that `reconcile` needs as `send` had them. None of their values is a secret.
@@ -35,7 +35,7 @@ struct ReconcileCommand {
 }
 
 impl ReconcileCommand {
-    fn new(args: &Args, hop: &Hop, check: &StatusCheck) -> Self {
+    fn new(args: &Args, hop: &RedirectStep, check: &StatusCheck) -> Self {
         let mut words = vec!["-X".to_owned(), hop.method.to_string()];
         words.extend(carried_over());
         if args.contract.keys.guard {
@@ -56,7 +56,7 @@ impl ReconcileCommand {
 }
 
 impl Advice {
-    pub fn new(args: &Args, hop: &Hop, route: &Route<'_>, safety: Safety) -> Self {
+    pub fn new(args: &Args, hop: &RedirectStep, route: &Route<'_>, safety: Safety) -> Self {
         let guard = StatusCheck::guard();
         let check = if args.contract.keys.guard { Some(&guard) } else { route.status_check };
         let reconcile = match check {
@@ -96,13 +96,23 @@ impl Advice {
             let key = key.map(|key| ["--key", key.expose()]);
             let words = words.iter().map(String::as_str).chain(key.into_iter().flatten());
             let words: Vec<_> = words.chain(["--first-sent", first_sent, url]).map(quote).collect();
+            let last_check = report.and_then(|report| report.checks().last());
+            let when = match last_check {
+                // Another check would only say the same.
+                Some(check)
+                    if check.found() == stormless::Found::Unknown && check.status().is_some() =>
+                {
+                    "once the guard's operator has resolved the key"
+                }
+                _ => "to find out",
+            };
             let with = if to_add.is_empty() {
                 String::new()
             } else {
                 format!(", with {}", to_add.join(" and "))
             };
             return log::say(format_args!(
-                "stormless: to find out, run this{with}:\n  stormless reconcile {}",
+                "stormless: {when}, run this{with}:\n  stormless reconcile {}",
                 words.join(" ")
             ));
         }

@@ -34,7 +34,7 @@ use self::{
 };
 pub use self::{
     payload::{Payload, read_whole},
-    request::{Hop, RequestArgs, apply_headers},
+    request::{RedirectStep, RequestArgs, apply_headers},
 };
 use crate::{
     args::{ConfigArgs, NetworkArgs, PolicyArgs, parse_first_sent},
@@ -140,7 +140,7 @@ impl ContractArgs {
     /// Puts the key in `hop`, and returns what else the flags declare.
     fn apply(
         &self,
-        hop: &mut Hop,
+        hop: &mut RedirectStep,
         key_terms: &KeyTerms,
         safety: Safety,
     ) -> Result<Overrides, Usage> {
@@ -193,7 +193,7 @@ pub fn run(mut args: Args) -> Result<Exit, Usage> {
     }
     args.log.start_for_command();
     let policy = args.policy.layer()?;
-    let mut hop = Hop::from_args(&args.request, Method::GET)?;
+    let mut hop = RedirectStep::from_args(&args.request, Method::GET)?;
     let config = args.config.load()?;
     let engine = engine_for_one_call(&config)?;
     let route = hop.route(stormless::__private::routes(&engine));
@@ -254,7 +254,7 @@ struct Sender<'a> {
 }
 
 impl Sender<'_> {
-    fn client(&self, hop: &Hop) -> Result<Transport, Usage> {
+    fn client(&self, hop: &RedirectStep) -> Result<Transport, Usage> {
         let listed = hop.network(self.config, stormless::__private::routes(self.engine));
         let mut network = self.args.network.over(listed.clone());
         if hop.has_left_origin {
@@ -269,7 +269,7 @@ impl Sender<'_> {
     /// Makes the call, follows its redirects, and writes the last response out.
     async fn follow(
         &self,
-        mut hop: Hop,
+        mut hop: RedirectStep,
         mut client: Transport,
         mut overrides: Overrides,
         summary: &mut SendSummary,
@@ -332,7 +332,7 @@ impl Sender<'_> {
 
     async fn call(
         &self,
-        hop: &mut Hop,
+        hop: &mut RedirectStep,
         client: Transport,
         overrides: Overrides,
         summary: &mut SendSummary,

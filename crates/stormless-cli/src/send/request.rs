@@ -63,7 +63,7 @@ impl RequestArgs {
 }
 
 /// One request in a chain of redirects.
-pub struct Hop {
+pub struct RedirectStep {
     url: Url,
     /// Without the user and password.
     pub uri: Uri,
@@ -74,7 +74,7 @@ pub struct Hop {
     pub has_left_origin: bool,
 }
 
-impl Hop {
+impl RedirectStep {
     /// The first request, still without its body. `default_method` is its method if no flag implies one.
     pub fn from_args(args: &RequestArgs, default_method: Method) -> Result<Self, Usage> {
         let text = args.url.trim();

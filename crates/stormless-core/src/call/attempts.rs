@@ -11,8 +11,8 @@ use super::{
 };
 use crate::{Safety, Signal, config::CheckKind, control::backoff, time::later};
 
-/// An attempt that times out sooner, because its own caller was in a hurry, must not open the
-/// breaker for everyone.
+/// An attempt that is given less time than this, because its caller's deadline was short, must not
+/// open the breaker for everyone when it times out.
 const FAIR_TIME: Duration = Duration::from_secs(1);
 
 impl<'a> Call<'a> {
@@ -151,12 +151,12 @@ impl<'a> Call<'a> {
         let (may_have_arrived, is_transient) = match verdict {
             // A retrying hop may have had another copy applied. One more attempt can tell for a
             // keyed write, since a replayed response speaks for every copy.
-            Verdict::Rejected if self.params.may_have_copies() => {
+            Verdict::FinalForAttempt if self.params.may_have_copies() => {
                 (true, self.params.safety == Safety::Key && !self.progress.may_have_arrived)
             }
             // This attempt did nothing, but that says nothing about the earlier one.
-            Verdict::Rejected if self.in_doubt() => (false, false),
-            Verdict::Final | Verdict::Rejected => return self.end_answered(),
+            Verdict::FinalForAttempt if self.in_doubt() => (false, false),
+            Verdict::Final | Verdict::FinalForAttempt => return self.end_answered(),
             Verdict::Failed { may_have_arrived, transient } => {
                 self.progress.is_write |= signal.says_unknown;
                 (may_have_arrived, transient)
@@ -171,8 +171,8 @@ impl<'a> Call<'a> {
             ended: now,
             hint,
             is_transient,
-            forbids_retry: signal.refused,
-            is_rejection: verdict == Verdict::Rejected,
+            forbids_retry: signal.forbids_retry,
+            is_rejection: verdict == Verdict::FinalForAttempt,
         };
         if let Some(check) = &mut self.progress.status_check {
             if may_have_arrived && let CheckKind::Status { settle } = check.kind {

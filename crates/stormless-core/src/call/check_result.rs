@@ -72,7 +72,7 @@ impl CheckResult {
         Self {
             found: Found::Nothing,
             hint: signal.hint,
-            may_ask_again: !signal.refused && signal.transient.unwrap_or(is_transient),
+            may_ask_again: !signal.forbids_retry && signal.transient.unwrap_or(is_transient),
             has_unclear_answer: false,
         }
     }

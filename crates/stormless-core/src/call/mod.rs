@@ -150,7 +150,7 @@ impl<'a> Call<'a> {
         &self.progress
     }
 
-    /// Whether some attempt may have been applied, be it a read or a write.
+    /// Whether some attempt may have been applied. Unlike `in_doubt`, it can be true of a read.
     pub fn may_have_arrived(&self) -> bool {
         self.progress.may_have_arrived
     }

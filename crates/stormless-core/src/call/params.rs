@@ -1,4 +1,4 @@
-//! What a call runs under, and what a signal means under it.
+//! A call's contract and policy, and how they classify each attempt's signal.
 
 use std::time::Duration;
 
@@ -34,10 +34,10 @@ pub struct CallParams<'a> {
 /// What one attempt amounts to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Verdict {
-    /// A final response that speaks for the whole call, earlier attempts included.
+    /// A final response that settles the whole call, including earlier attempts in doubt.
     Final,
-    /// A final response about this attempt alone.
-    Rejected,
+    /// A 4xx or a redirect. It says nothing about earlier attempts.
+    FinalForAttempt,
     /// No final response.
     Failed { may_have_arrived: bool, transient: bool },
 }
@@ -52,8 +52,9 @@ impl CallParams<'_> {
         }
     }
 
-    /// How long after the first attempt a repeat is still protected, if that ends.
-    /// A call that resumes an earlier write cannot make its key last longer by its own deadline.
+    /// How long after the first attempt the key protects a repeat, or `None` if the safety does not
+    /// rely on a key. If no retention is stated, only the original call may assume that it lasts
+    /// for the whole deadline.
     pub(crate) fn key_lifetime(&self, is_resumed: bool) -> Option<Duration> {
         if self.safety != Safety::Key {
             return None;
@@ -79,7 +80,7 @@ impl CallParams<'_> {
         if signal.is_success() {
             // A redirect, as to a login page, says nothing about any other attempt.
             return if signal.is_redirect() && !is_stored {
-                Verdict::Rejected
+                Verdict::FinalForAttempt
             } else {
                 Verdict::Final
             };
@@ -106,7 +107,7 @@ impl CallParams<'_> {
         let usually_transient = not_applied || key_in_use || is_in(&self.policy.retry_on);
         let transient = signal.transient.unwrap_or(usually_transient);
         if rejection && !transient {
-            return Verdict::Rejected;
+            return Verdict::FinalForAttempt;
         }
         let may_have_arrived = match signal.delivery {
             _ if self.may_have_copies() => true,

@@ -35,9 +35,9 @@ impl Dialect {
             return signal;
         }
         if let Some(name) = &self.should_retry_header {
-            signal.refused |= wire::has_member(headers, name, "false");
+            signal.forbids_retry |= wire::has_member(headers, name, "false");
             let is_advised = signal.transient.is_some() || wire::has_member(headers, name, "true");
-            signal.transient = (is_advised && !signal.refused).then_some(true);
+            signal.transient = (is_advised && !signal.forbids_retry).then_some(true);
         }
         signal.throttled =
             signal.hint.is_some() && self.throttled_on.is_some_and(|set| set.contains(status));

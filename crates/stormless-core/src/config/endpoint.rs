@@ -24,7 +24,8 @@ pub enum Safety {
     Idempotent,
     /// Yes, with the same key and the same bytes, on the endpoint's [`KeyTerms`].
     Key,
-    /// Only after its [`StatusCheck`] has shown that the write was not applied. With none, never.
+    /// Only after its [`StatusCheck`] has shown that the write was not applied. Without a status
+    /// check, it is never repeated.
     StatusCheck,
     /// No. The default for POST, PATCH and unknown methods.
     Never,
@@ -98,7 +99,7 @@ pub struct Endpoint {
     pub(crate) not_applied: Option<StatusSet>,
     pub(crate) on_unknown: Option<String>,
     pub(crate) policy: Policy,
-    /// Where the file declares it.
+    /// The byte range of its table in the configuration file.
     pub(crate) span: Option<Range<usize>>,
 }
 
@@ -124,7 +125,7 @@ impl Endpoint {
         Self { safety: Some(safety), ..self }
     }
 
-    /// How it takes keys.
+    /// Its idempotency key settings.
     pub fn key(self, key: KeyTerms) -> Self {
         Self { key, ..self }
     }
@@ -145,8 +146,8 @@ impl Endpoint {
         Self { on_unknown: Some(advice.into()), ..self }
     }
 
-    /// A layer over the upstream's policy. An endpoint has one: a second call replaces the first,
-    /// unlike [`Upstream::policy`](crate::Upstream::policy).
+    /// A layer over the upstream's policy. Calling this again replaces the first layer, unlike
+    /// [`Upstream::policy`](crate::Upstream::policy).
     pub fn policy(self, policy: Policy) -> Self {
         Self { policy, ..self }
     }

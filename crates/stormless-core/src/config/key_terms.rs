@@ -10,15 +10,15 @@ use crate::{
     http::{json::Pointer, wire},
 };
 
-/// Among which requests the server looks for an earlier use of a key.
+/// Which requests share a namespace of keys on the server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum KeyScope {
-    /// All of one account's, whichever of its credentials they used.
+    /// All requests of one account, whichever credentials they use.
     Account,
     /// Only those with the same credentials, so a refreshed token voids the protection.
     Credential,
-    /// Everyone's.
+    /// All requests, from any caller.
     Global,
 }
 
@@ -58,7 +58,7 @@ impl FromStr for Concurrent {
 /// How an endpoint takes idempotency keys. They protect a repeat only under
 /// [`Safety::Key`](crate::Safety::Key).
 ///
-/// What an endpoint's terms leave unstated comes from its upstream's.
+/// An endpoint inherits any setting that it leaves unset from its upstream.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[must_use]
 pub struct KeyTerms {
@@ -101,8 +101,8 @@ impl KeyTerms {
         Self { quoted: Some(is_quoted), ..self }
     }
 
-    /// The longest key that the server takes, from 16 characters. A made key fits it, and a call
-    /// with a longer one is refused.
+    /// The longest key that the server accepts, which must be at least 16 characters. Generated
+    /// keys fit within it, and a call with a longer key is rejected.
     pub fn max_length(self, characters: u32) -> Self {
         Self { max_length: Some(characters), ..self }
     }
@@ -118,7 +118,7 @@ impl KeyTerms {
         Self { retention: Some(retention), ..self }
     }
 
-    /// Among which requests the server looks for the key.
+    /// Which requests share a namespace of keys on the server.
     pub fn scope(self, scope: KeyScope) -> Self {
         Self { scope: Some(scope), ..self }
     }
@@ -150,7 +150,8 @@ impl KeyTerms {
         }
     }
 
-    /// What is wrong with these terms, as the end of a sentence about their owner.
+    /// What is wrong with these settings, as a phrase to print after the name of their endpoint or
+    /// upstream.
     pub(crate) fn check(&self) -> Result<(), String> {
         if let Some(Carrier::Json(Err(error))) = &self.carrier {
             return Err(format!("has a bad `json` for its key: {}", error.message));
@@ -176,10 +177,11 @@ impl KeyTerms {
 
 /// The methods of [`KeyTerms`] that only the stormless crates may use.
 pub trait KeyTermsInternals: Sized {
-    /// A shorter key could not be made random enough never to meet another.
+    /// A shorter key would have too few random bits to avoid collisions.
     const MIN_LENGTH: u32;
 
-    /// The header that carries the key. Where the body does, the one in which a caller may give it.
+    /// The header that carries the key. If the key travels in the body, this is the header in which
+    /// a caller may supply it.
     fn header_name(&self) -> &HeaderName;
 
     /// The place in a JSON body that carries the key, if the body does.

@@ -5,7 +5,8 @@ use std::{net::SocketAddr, path::PathBuf, str::FromStr};
 use super::error::one_of;
 use crate::ConfigError;
 
-/// What only the `stormless` command needs to know about an upstream, as it makes the connections.
+/// An upstream's connection settings. Only the `stormless` command uses them, because with the
+/// library the caller's own client connects.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Network {
     /// Where the proxy serves it.

@@ -67,7 +67,7 @@ impl Policy {
         Self { min_attempt_time: Some(time), ..self }
     }
 
-    /// The number of requests, the first included; 0 counts as 1. Default: 4.
+    /// The maximum number of attempts, including the first; 0 counts as 1. Default: 4.
     pub fn max_attempts(self, requests: u32) -> Self {
         Self { max_attempts: Some(requests), ..self }
     }

@@ -19,19 +19,19 @@ pub struct Upstream {
     pub(crate) url: Option<Result<BaseUrl, ConfigError>>,
     /// Layers, the lowest first.
     pub(crate) policies: Vec<Policy>,
-    /// What it says counts wherever this upstream says nothing.
+    /// The preset, which supplies each setting that this upstream leaves unset.
     pub(crate) preset: Option<Box<Upstream>>,
     pub(crate) not_applied: Option<StatusSet>,
     pub(crate) retrying_hop: bool,
     pub(crate) key: KeyTerms,
     pub(crate) dialect: Dialect,
     pub(crate) shared_pause: Option<SharedPause>,
-    /// But for its shared pause.
+    /// The storm control settings, except the shared pause, which is in `shared_pause`.
     pub(crate) control: control::Settings,
     pub(crate) credential_headers: Vec<HeaderName>,
     pub(crate) endpoints: Vec<Endpoint>,
     pub(crate) network: Network,
-    /// Where the file declares it.
+    /// The byte range of its table in the configuration file.
     pub(crate) span: Option<Range<usize>>,
 }
 
@@ -68,8 +68,8 @@ impl Upstream {
         self
     }
 
-    /// Adds a layer over the configuration's policy. Layers stack: a second call keeps what the first
-    /// stated, unless it states that too. [`Endpoint::policy`] differs in this.
+    /// Adds a layer over the configuration's policy. Calling this again adds another layer on top,
+    /// whereas [`Endpoint::policy`] replaces the first.
     pub fn policy(mut self, policy: Policy) -> Self {
         self.policies.push(policy);
         self
@@ -90,8 +90,7 @@ impl Upstream {
         Self { retrying_hop: may_resend, ..self }
     }
 
-    /// How its endpoints take keys, wherever their own terms say nothing. This makes none of them
-    /// safe to repeat.
+    /// The default key settings of its endpoints. They do not make any endpoint safe to repeat.
     pub fn key(self, key: KeyTerms) -> Self {
         Self { key, ..self }
     }
@@ -108,7 +107,7 @@ impl Upstream {
         self
     }
 
-    /// The wait that a 429 with no hint asks for. Default: none but the backoff.
+    /// How long to wait after a 429 that has no hint. Default: the normal backoff.
     pub fn throttle_wait(mut self, wait: Duration) -> Self {
         self.dialect.throttle_wait = Some(wait);
         self

@@ -59,8 +59,8 @@ fn in_nearest_century(date: DateTime, now: SystemTime) -> Option<DateTime> {
     date.with().year(latest - (latest - date.year()).rem_euclid(100)).build().ok()
 }
 
-/// Whether a first-sent `time` is still to come, which would stretch its key's retention. A minute
-/// is allowed for another machine's clock.
+/// Whether a first-sent `time` is in the future, which would extend its key's retention. One minute
+/// of clock skew is allowed.
 pub fn is_future(time: SystemTime, now: SystemTime) -> bool {
     time.duration_since(now).is_ok_and(|ahead| ahead.as_secs() >= 60)
 }

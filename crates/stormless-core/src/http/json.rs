@@ -1,7 +1,7 @@
 //! Reads or sets one value of a JSON document, and leaves every other byte as it is.
 //!
-//! A general parser would respell numbers and reorder members when it wrote a body back, and would
-//! take the tower adapter past its limit of dependencies.
+//! A general parser would reformat numbers and reorder members when it wrote a body back. It would
+//! also take the tower adapter past the 30 dependencies that `.ci/features` allows.
 
 use std::{fmt, ops::Range, str::FromStr};
 
@@ -123,7 +123,7 @@ struct Scanner<'a> {
 }
 
 impl<'a> Scanner<'a> {
-    /// Passes over one value, and shows `visit` each of its own members or elements.
+    /// Skips one value, and calls `visit` for each of its direct members or elements.
     fn value(
         &mut self,
         depth: u32,
@@ -170,7 +170,7 @@ impl<'a> Scanner<'a> {
         }
     }
 
-    /// Passes over white space, and shows the next byte.
+    /// Skips white space, and returns the next byte without consuming it.
     fn peek(&mut self) -> Option<u8> {
         let rest = self.text.as_bytes().get(self.at..)?;
         self.at += rest.iter().take_while(|byte| b" \t\r\n".contains(byte)).count();

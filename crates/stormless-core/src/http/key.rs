@@ -28,7 +28,7 @@ impl Key {
 
 /// The methods of [`Key`] that only the stormless crates may use.
 pub trait KeyInternals: Sized {
-    /// The key in a caller's header, taken as it is. Whether it is too long is the server's call.
+    /// The key in a caller's header, unchanged. Its length is not checked here.
     fn from_header(value: &HeaderValue) -> Option<Self>;
 
     /// The key without the quotes of a structured string, if it is one.
@@ -40,7 +40,7 @@ pub trait KeyInternals: Sized {
     /// The key as a structured string.
     fn quoted(&self) -> HeaderValue;
 
-    /// The text of a key as a structured string, whatever quotes it has itself.
+    /// Quotes `text` as a structured string, even if it already has quotes.
     fn quote(text: &str) -> HeaderValue;
 
     /// The key as the value of a header, marked as sensitive.

@@ -1,4 +1,4 @@
-//! Answers that a sidecar or the guard gives by itself.
+//! The error responses that a sidecar or the guard generates itself.
 
 use bytes::Bytes;
 use http::{HeaderValue, Response, StatusCode, header};

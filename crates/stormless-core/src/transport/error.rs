@@ -25,7 +25,7 @@ impl TransportError {
         Self { detail: Some(detail.to_string().into()), ..self }
     }
 
-    /// Another attempt would fail in the same way.
+    /// Marks the error as not transient: another attempt would fail in the same way.
     #[must_use]
     pub fn permanent(self) -> Self {
         Self { permanent: true, ..self }

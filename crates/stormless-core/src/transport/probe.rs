@@ -27,7 +27,7 @@ struct State {
     purpose: Purpose,
     after_fault: bool,
     idle_timeout: Duration,
-    /// Two flags, and above them the number of sends.
+    /// The `HELD` and `REVOKED` bits, plus `SEND` times the number of sends.
     delivery: AtomicU32,
     downloading: AtomicBool,
     redirected: AtomicBool,
@@ -57,7 +57,7 @@ impl Probe {
         self.0.delivery.fetch_or(HELD, SeqCst);
     }
 
-    /// Asks for leave to send the request.
+    /// Counts one send. Call it before the first byte is written, and send only if it succeeds.
     ///
     /// # Errors
     ///
@@ -89,13 +89,14 @@ pub trait ProbeInternals: Sized {
     /// The probe for one request. `after_fault` says that the previous attempt got no response.
     fn new(purpose: Purpose, after_fault: bool, idle_timeout: Duration) -> Self;
 
-    /// For a request that did not come through an engine.
+    /// A probe that no engine reads, for a request that did not come through one.
     fn unwatched() -> Self;
 
     /// Whether [`Probe::note_redirect`] was called.
     fn was_redirected(&self) -> bool;
 
-    /// Whether the request is provably unsent. If so, it stays that way: `release` now fails.
+    /// Returns whether the request is provably unsent: the transport called `hold`, and has no send
+    /// counted. If so, every later `release` fails, so that it stays unsent.
     fn revoke(&self) -> bool;
 
     /// Whether losing this request on a stale connection would put a write in doubt.
@@ -116,7 +117,7 @@ pub trait ProbeInternals: Sized {
     /// The transport has polled the request's body.
     fn note_body_polled(&self);
 
-    /// Whether it has, since [`watch_body`](Self::watch_body).
+    /// Whether the body has been polled since [`watch_body`](Self::watch_body).
     fn was_body_polled(&self) -> bool;
 
     /// The head of a success has arrived, and the transport holds it back while it reads the body.

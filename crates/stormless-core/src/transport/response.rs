@@ -34,8 +34,8 @@ pub fn read_head(
             .iter()
             .any(|name| wire::has_member(headers, name, advice))
     };
-    signal.refused = advised("false");
-    signal.transient = (!signal.refused && advised("true")).then_some(true);
+    signal.forbids_retry = advised("false");
+    signal.transient = (!signal.forbids_retry && advised("true")).then_some(true);
     signal.replayed = wire::has_member(headers, &wire::REPLAYED, "true");
     signal.hint = hint::read(headers, now());
     signal
@@ -46,7 +46,7 @@ pub fn read_head(
 pub fn cut_short(head: Signal, fault: Fault) -> Signal {
     Signal {
         hint: head.hint,
-        refused: head.refused,
+        forbids_retry: head.forbids_retry,
         says_unknown: head.says_unknown,
         saw_success_head: head.is_success(),
         ..Signal::from_fault(fault)
@@ -58,8 +58,9 @@ pub fn after_success(fault: Signal) -> Signal {
     Signal { saw_success_head: true, ..fault }
 }
 
-/// The signal for a response to a write that may, or is known to (`is_redirected`), come from where
-/// the write was redirected to. It then proves nothing about the write.
+/// Adjusts the signal of a write whose client may have followed a redirect, or is known to have
+/// (`is_redirected`). The response may then belong to the second request, so it cannot prove that
+/// the write was not applied.
 pub fn possibly_redirected(signal: Signal, is_redirected: bool) -> Signal {
     match signal.delivery {
         _ if is_redirected && !signal.is_success() => signal.in_doubt(),

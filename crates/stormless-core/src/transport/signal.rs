@@ -27,11 +27,13 @@ pub struct Signal {
     pub(crate) delivery: Option<Delivery>,
     pub(crate) transient: Option<bool>,
     pub(crate) hint: Option<Duration>,
-    pub(crate) refused: bool,
+    /// The server said not to retry, as with `X-Should-Retry: false`.
+    pub(crate) forbids_retry: bool,
     pub(crate) replayed: bool,
-    /// A layer below holds the operation to be a write, and does not know whether it happened.
+    /// The response had `Stormless-Outcome: unknown`: a proxy or guard further on treats the
+    /// request as a write, and does not know whether it was applied.
     pub(crate) says_unknown: bool,
-    /// The status stands for a 429.
+    /// The upstream's `throttled_on` says to treat this status as a 429.
     pub(crate) throttled: bool,
     /// The head of a success came before the fault.
     pub(crate) saw_success_head: bool,
@@ -58,7 +60,7 @@ impl Signal {
             delivery: None,
             transient: None,
             hint: None,
-            refused: false,
+            forbids_retry: false,
             replayed: false,
             says_unknown: false,
             throttled: false,
@@ -101,7 +103,7 @@ impl Signal {
     /// Whether another attempt could end differently. This never makes a write safe to repeat,
     /// and a success stays a success.
     pub const fn transient(self, transient: bool) -> Self {
-        Self { transient: Some(transient), refused: false, ..self }
+        Self { transient: Some(transient), forbids_retry: false, ..self }
     }
 
     /// The server asked for this wait before the next attempt. With a 429, it also holds back other
@@ -136,7 +138,7 @@ impl Signal {
         self.hint
     }
 
-    /// The status, as the policy and the contract are to take it.
+    /// The status that the policy and the contract apply to: 429 if `throttled` is set.
     pub(crate) fn effective_status(&self) -> Option<StatusCode> {
         if self.throttled { Some(StatusCode::TOO_MANY_REQUESTS) } else { self.status() }
     }
@@ -153,9 +155,9 @@ impl Signal {
             .is_some_and(|status| status.is_redirection() && !matches!(status.as_u16(), 303 | 304))
     }
 
-    /// Whether the upstream looks unwell, unless the attempt says nothing about it. A 429 comes
-    /// from one that is well, and may concern a single tenant. A timeout counts only if the
-    /// upstream `had_time`.
+    /// Whether the attempt counts as a failure for the circuit breaker, or `None` if it does not
+    /// count at all. A 429 is not a failure, since it may concern a single tenant. A timeout counts
+    /// only if the upstream `had_time`.
     pub(crate) fn is_unhealthy(&self, had_time: bool) -> Option<bool> {
         match self.kind {
             Kind::Fault(Fault::Request | Fault::RequestStalled) => None,

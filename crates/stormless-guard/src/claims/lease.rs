@@ -32,7 +32,7 @@ impl LeaseStrategy {
         Self { withdrawals: Withdrawals::new(supervisor.clone()), supervisor }
     }
 
-    /// The record of `id`, once a claim of this guard's that never ran is out of the way.
+    /// The record of `id`. If it is a claim of this guard's that never ran, it is withdrawn first.
     async fn get(&self, context: &ClaimContext, id: &KeyId) -> Result<Option<Record>, StoreError> {
         let (store, retention) = (self.supervisor.store(), context.retention);
         match store.get(id).await? {
@@ -60,8 +60,8 @@ impl ClaimStrategy for LeaseStrategy {
             if let Some(cancellation) = cancellation {
                 self.supervisor.store().claim(cancellation).await?;
             }
-            // A claim that kept the cancellation out has since been released. The key can still
-            // run, so the caller must ask again.
+            // If the key is absent after a cancellation, another claim blocked the cancellation and
+            // has since been released. The key can still run, so the caller must ask again.
             let missing = if cancellation.is_some() { KeyStatus::Busy } else { KeyStatus::Absent };
             Ok(self.get(context, id).await?.map_or(missing, KeyStatus::Record))
         };
@@ -144,7 +144,8 @@ impl Lease {
         }
     }
 
-    /// Offers `result` again until the store takes it. `_reservation` bounds how many do so.
+    /// Retries writing `result` for up to `RECORD_RETRY_TIME`. `_reservation` limits the memory
+    /// that such waiting results use.
     async fn keep_trying(self, result: RunResult, _reservation: impl Send) -> bool {
         let (started, mut pause) = (Instant::now(), Duration::from_millis(50));
         while started.elapsed() < RECORD_RETRY_TIME {

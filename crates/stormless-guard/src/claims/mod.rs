@@ -12,7 +12,7 @@ use bytes::Bytes;
 use http::{Extensions, StatusCode};
 
 use crate::{
-    buffers::BufferBudget,
+    buffers::BufferLimit,
     record::redirect::Followed,
     settings::Settings,
     store::{Claim, KeyId, Record, StoreError, Supervisor},
@@ -29,14 +29,14 @@ pub(crate) struct ClaimContext {
     #[cfg_attr(not(feature = "postgres"), allow(dead_code))]
     run_timeout: Duration,
     /// For responses that the store has not taken yet.
-    unrecorded: BufferBudget,
+    unrecorded: BufferLimit,
     tasks: Tasks,
 }
 
 impl ClaimContext {
     pub(crate) fn new(settings: &Settings, tasks: Tasks) -> Self {
         let Settings { retention, lease, run_timeout, .. } = *settings;
-        let unrecorded = BufferBudget::new(MAX_UNRECORDED_BYTES);
+        let unrecorded = BufferLimit::new(MAX_UNRECORDED_BYTES);
         Self { retention, lease, run_timeout, unrecorded, tasks }
     }
 }

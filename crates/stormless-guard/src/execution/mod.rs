@@ -111,7 +111,7 @@ impl Run<'_> {
                     keyed.log_unknown(&what);
                 }
             }
-            // What was rolled back must not pass for a success.
+            // A transaction that was rolled back must not be reported as a success.
             ClaimOutcome::Released
                 if response.status().as_u16() < 400
                     && response.extensions().get::<NotApplied>().is_none() =>
@@ -119,7 +119,8 @@ impl Run<'_> {
                 return Refusal::RolledBack.into_response();
             }
             ClaimOutcome::Released => {
-                // A replay that the service relayed from an inner call is none of this key's.
+                // A replay header here was relayed from one of the service's own calls, and is not
+                // about this key.
                 response.headers_mut().remove(wire::REPLAYED);
                 response.extensions_mut().insert(NotApplied);
             }
@@ -151,7 +152,7 @@ async fn capture<S: InnerService<B>, B: InnerBody>(
     let headers = request.headers_mut();
     headers.remove(wire::ATTEMPT_ID);
     headers.extend(attempt_id.clone().map(|id| (wire::ATTEMPT_ID, id)));
-    // A retry may not accept what the first request did, and anyone can read this.
+    // Ask for an uncompressed response, since a retry may accept different encodings.
     if headers.contains_key(header::ACCEPT_ENCODING) {
         headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
     }

@@ -35,7 +35,8 @@ pub(crate) async fn handle<S: InnerService<B>, B: InnerBody>(
         (guard.settings.retrying_hop, response.extensions_mut().remove::<NotApplied>().is_some());
     let headers = response.headers_mut();
     if hop.is_some() {
-        // The service's own proof, for a request that was passed on, is about one copy too.
+        // With a retrying hop, the service's proof for a passed-through request covers only one
+        // copy, so drop it.
         wire::take(headers, &wire::NOT_APPLIED);
     }
     if is_not_applied && hop.is_some_and(RetryingHop::is_in_front) {

@@ -14,7 +14,7 @@ pub struct StoreError {
 pub(crate) enum Kind {
     /// The connection was lost, or leads to a server that is no longer the store's.
     Disconnect,
-    /// The operation met another, and was rolled back.
+    /// The operation conflicted with another, and was rolled back.
     Conflict,
     /// The store did not answer in time.
     Timeout,

@@ -182,7 +182,7 @@ impl<S: Store + ?Sized> Store for Arc<S> {
     }
 }
 
-/// Whether a server that holds no store is given one.
+/// Whether opening may create the store on a server that has none.
 #[cfg(any(feature = "postgres", feature = "redis"))]
 #[derive(Clone, Copy, PartialEq)]
 enum Opening {

@@ -41,7 +41,7 @@ pub(crate) trait Connector: Send + Sync + 'static {
         None
     }
 
-    /// `connection` again, unless it has gone back to a pool of somebody else's.
+    /// Returns `connection` for reuse, or `None` if it was returned to the user's own pool.
     fn keep(connection: Self::Connection) -> Option<Self::Connection> {
         Some(connection)
     }

@@ -1,4 +1,4 @@
-//! Bounds each operation on a store, and spares callers the wait while the store is stalled.
+//! Puts a time limit on each store operation, and fails fast while the store is stalled.
 
 use std::{
     sync::{
@@ -19,9 +19,9 @@ use crate::{observe, observe::TARGET};
 const MAX_TRIES: u32 = 32;
 /// A failure that takes this long is a stall. Lock waits fail before [`TIMEOUT`], and count too.
 const SLOW: Duration = Duration::from_secs(3);
-/// How long the result of a test write stands for those who ask next.
+/// How long the result of a test write is cached.
 const TEST_LIFE: Duration = Duration::from_millis(500);
-/// A test record is larger than a page of SQLite's, so that it needs new room as a claim may.
+/// A test record is larger than a SQLite page, so that it fails on a full disk as a claim may.
 const TEST_BYTES: usize = 4096;
 
 /// A store, and whether it is answering.
@@ -84,8 +84,8 @@ impl Supervisor {
         result
     }
 
-    /// As [`run`](Self::run), for maintenance. That can be slow, or succeed, whatever becomes of
-    /// requests, so it says nothing about a stall.
+    /// As [`run`](Self::run), for maintenance. Its speed says nothing about how requests fare, so
+    /// its result is not used to detect a stall.
     pub(crate) async fn run_maintenance<T, F>(
         &self,
         operation: &str,

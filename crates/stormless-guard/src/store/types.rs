@@ -11,8 +11,8 @@ use bytes::Bytes;
 use super::error::StoreError;
 use crate::hash::hex;
 
-/// A hash of a key and its scope. It displays as hex. It gives neither away unless both can be
-/// guessed, so it may be logged.
+/// A hash of a key and its scope, displayed as hex. It may be logged, since it reveals nothing
+/// unless both the key and the scope can be guessed.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct KeyId([u8; 32]);
 
@@ -98,7 +98,7 @@ impl Page {
 pub struct Claim {
     /// Where it is stored.
     pub id: KeyId,
-    /// What its owner must show to change it.
+    /// The fencing token, which its owner must present to change it.
     pub token: Token,
     /// A summary of the request, to be returned as it is.
     pub request: String,

@@ -29,11 +29,12 @@ pub struct ClientBody<B> {
     /// Gone once the body has ended.
     lease: Option<Lease<B>>,
     is_read_out: bool,
-    /// Held back until the lease is released: a reader that has its last byte asks for no more.
+    /// The last frame. It is held back until the connection is back in the pool, because a reader
+    /// that has its last byte stops polling.
     last: Option<Last>,
 }
 
-/// A frame, without the room that trailers take in one.
+/// A frame that takes less space than `Frame`, whose trailers are stored inline.
 enum Last {
     Data(Bytes),
     Other(Box<Frame<Bytes>>),
@@ -43,8 +44,9 @@ pub(super) enum Lease<B> {
     Http1 {
         connection: Http1Connection<B>,
         pool: Arc<Pool<B>>,
-        /// A server may say yes before it has read the request. Ending the response then would
-        /// let the caller leave, and cut the upload of a write that it takes for a success.
+        /// A server may return a success before it has read the whole request. The response must
+        /// not end until the upload has, or the caller could disconnect and truncate a write that
+        /// it believes succeeded.
         awaits_upload: bool,
     },
     Http2 {
@@ -64,7 +66,7 @@ impl<B> ClientBody<B> {
 
     fn poll_release(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         if let Some(Lease::Http1 { connection, awaits_upload: true, .. }) = &mut self.lease {
-            // A server that closes has taken all that it wants.
+            // An error means that the server has closed the connection, and will read no more.
             let _ = ready!(connection.sender.poll_ready(cx));
         }
         if let Some(Lease::Http1 { connection, pool, .. }) = self.lease.take() {

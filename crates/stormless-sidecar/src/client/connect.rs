@@ -1,5 +1,5 @@
-//! Opens a connection: DNS, TCP, a proxy's tunnel and TLS. No request has left when one of them
-//! fails.
+//! Opens a connection: DNS, TCP, a proxy's tunnel and TLS. If any of them fails, no request has
+//! been sent.
 
 use std::{
     env,

@@ -1,7 +1,7 @@
-//! A pooled client for one upstream, which knows whether each request has left.
+//! A pooled client for one upstream, which tracks whether each request has been sent.
 //!
-//! It never retries. The one thing it does again is to offer a request that a closed connection
-//! handed back untouched to the next one.
+//! It never retries. But if a pooled connection closes and hands a request back unsent, the client
+//! tries that request on another connection.
 
 mod body;
 mod connect;
@@ -121,7 +121,7 @@ enum Failure<B> {
 }
 
 impl<B> Failure<B> {
-    /// A refused certificate is the cause of whatever else went wrong on its connection.
+    /// If the server refused our certificate, reports that instead, since it caused this failure.
     fn or_refusal(self, refusal: Option<&CertificateRefusal>) -> Self {
         match refusal.and_then(|refusal| refusal.get()) {
             Some(refusal) => Self::Unprocessed(refusal.clone()),
@@ -362,8 +362,8 @@ impl<B: Payload> Inner<B> {
             let added = self.pool.multiplex.add(stream, refusal, &self.tasks).await;
             return added.map(Connection::Http2).map_err(|error| faults::of_http2(&error));
         }
-        // RFC 9112 (section 5) has a proxy mend these two slips. Refusing the response would leave
-        // its write unknown.
+        // RFC 9112 (section 5) tells a proxy to repair a space before a colon and a folded header.
+        // Rejecting the response would leave its write unknown.
         let (sender, connection) = http1::Builder::new()
             .max_headers(MAX_RESPONSE_HEADERS)
             .allow_spaces_after_header_name_in_responses(true)

@@ -62,14 +62,15 @@ impl Stream {
         self.state.refusal.as_ref()
     }
 
-    /// Gives the connection no new calls. Those that it has run on.
+    /// Stops giving this connection new calls. Its open streams continue.
     fn retire(&self) {
         self.state.is_retired.store(true, Relaxed);
     }
 }
 
 impl Drop for Stream {
-    /// Nothing else shows that a connection has silently died.
+    /// Retires the connection if this stream got no response, which is the only sign that a
+    /// connection has silently died.
     fn drop(&mut self) {
         if !self.is_answered && self.state.opened.elapsed() >= MIN_AGE {
             self.retire();
@@ -107,8 +108,8 @@ impl Entry {
 pub(super) struct Multiplex(Mutex<Vec<Entry>>);
 
 impl Multiplex {
-    /// A stream on a connection that has room for one. A request that waited for room inside h2
-    /// could not be told from one that had left.
+    /// A stream on a connection that is below its stream limit. If a request queued inside h2
+    /// instead, we could not tell whether it had been sent.
     pub(super) fn take(&self) -> Option<Stream> {
         let mut entries = lock(&self.0);
         entries.retain_mut(Entry::is_usable);

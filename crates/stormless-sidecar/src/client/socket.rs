@@ -1,4 +1,5 @@
-//! The sockets below a connection, which keep a server's last words from being lost.
+//! Socket wrappers that preserve a response or a TLS alert that a server sends just before it
+//! closes.
 
 use std::{
     io,
@@ -61,8 +62,8 @@ impl AsyncRead for Socket {
         ready!(Pin::new(&mut self.stream).poll_read(cx, buf))?;
         let is_end = room > 0 && buf.remaining() == room;
         Poll::Ready(match self.write_failure {
-            // The system reports a reset only once, and the write has had it. It must not pass for
-            // a clean close, which would complete a body of no stated length.
+            // The system reports a reset only once, and a write has already consumed it. Report it
+            // again, because a clean close would make a body of unknown length look complete.
             Some(kind) if is_end && kind != io::ErrorKind::BrokenPipe => Err(kind.into()),
             _ => Ok(()),
         })

@@ -31,7 +31,7 @@ pub(super) fn config(network: &Network) -> Result<ClientConfig, SetupError> {
 fn roots(ca_file: Option<&Path>) -> Result<RootCertStore, SetupError> {
     let mut roots = RootCertStore::empty();
     let Some(path) = ca_file else {
-        // One unreadable file among the system's must not cost the others.
+        // Skip a system certificate that cannot be parsed, and keep the others.
         roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
         return if roots.is_empty() { Err(SetupError::NoRoots) } else { Ok(roots) };
     };

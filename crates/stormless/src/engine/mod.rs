@@ -14,7 +14,7 @@ use stormless_core::routing::Routes;
 use self::{shared::Shared, upstreams::UpstreamStates};
 use crate::{
     BoxError, Config, ConfigError, Outgoing, ResponseHead, Signal, hooks::Hooks,
-    http::body::BufferBudget, ids, lock,
+    http::body::BufferLimit, ids, lock,
 };
 
 const DEFAULT_MAX_BUFFERED: u64 = 256 << 20;
@@ -204,7 +204,7 @@ impl EngineBuilder {
         Ok(Engine::of(Shared {
             upstreams: UpstreamStates::new(&routes),
             routes,
-            buffers: BufferBudget::new(self.max_buffered),
+            buffers: BufferLimit::new(self.max_buffered),
             hooks: self.hooks,
             records_metrics: self.records_metrics,
             sends_own_headers: self.sends_own_headers,

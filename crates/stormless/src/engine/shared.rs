@@ -8,12 +8,12 @@ use std::{
 use stormless_core::routing::{ResolvedUpstream, Routes};
 
 use super::upstreams::{UpstreamStateRef, UpstreamStates};
-use crate::{hooks::Hooks, http::body::BufferBudget, lock};
+use crate::{hooks::Hooks, http::body::BufferLimit, lock};
 
 pub(crate) struct Shared {
     pub routes: Routes,
     pub(super) upstreams: UpstreamStates,
-    pub buffers: BufferBudget,
+    pub buffers: BufferLimit,
     pub hooks: Hooks,
     pub records_metrics: bool,
     pub sends_own_headers: bool,

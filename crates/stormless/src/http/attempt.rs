@@ -154,7 +154,7 @@ impl<C: Client> Exchange<'_, C> {
             }
         };
 
-        // The earlier response comes back if this one turns out to be cut.
+        // Keep the earlier response, to restore it if this one's body is cut off.
         let earlier = slot.take().map(Box::new);
         let response =
             slot.insert(response.map(|body| ResponseBody::new(body, policy.idle_timeout)));

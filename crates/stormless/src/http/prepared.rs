@@ -75,8 +75,8 @@ impl PreparedRequest {
         let mut plan = Plan::new(engine.routes.route(&method, *target), overrides);
         let may_be_redirected = plan.safety.is_write() && may_redirect_writes;
         if may_be_redirected {
-            // A 429 from where a POST's 303 led says nothing about the POST, and that may even be
-            // the same URL.
+            // If the client follows a POST's 303, a 429 may come from the second request, even at
+            // the same URL. So no status proves that the POST was not applied.
             plan.not_applied = Default::default();
         }
         let mut body = match body {

@@ -19,7 +19,7 @@ pub use text::{NotText, decode_text};
 pub use crate::config::error::Excerpt;
 use crate::{Config, ConfigError, routing::Routes};
 
-/// Larger than any inventory, and small enough to refuse a wrong file quickly.
+/// Larger than any real configuration, and small enough to reject a wrong file quickly.
 pub const MAX_BYTES: u64 = 16 << 20;
 
 impl Config {

@@ -15,15 +15,15 @@ use crate::{Config, ConfigError, Upstream, config::error::one_of};
 pub enum Preset {
     /// Every POST takes a key.
     Stripe,
-    /// The terms of its keys, for the endpoints that you declare to take one.
+    /// Adyen's key settings, for the endpoints that you declare to take a key.
     Adyen,
-    /// The same.
+    /// PayPal's key settings, for the endpoints that you declare to take a key.
     PayPal,
     /// A 403 that asks for a wait is throttling.
     GitHub,
-    /// Long calls, and a 429 is assumed to come before any work.
+    /// A 10-minute deadline. A 429 is assumed to be sent before any work is done.
     OpenAi,
-    /// The same, and so is a 529.
+    /// A 10-minute deadline. A 429 or a 529 is assumed to be sent before any work is done.
     Anthropic,
 }
 

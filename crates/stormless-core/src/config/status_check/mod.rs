@@ -37,7 +37,7 @@ pub struct StatusCheck {
 pub enum CheckKind {
     /// The service's own endpoint, or the user's own closure.
     Status {
-        /// How long after an attempt its absence proves nothing.
+        /// How long a write can take to become visible. Until then, its absence proves nothing.
         settle: Duration,
     },
     /// The guard's status routes.

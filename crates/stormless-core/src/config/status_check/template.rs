@@ -1,4 +1,4 @@
-//! The path of a status check, with places for a write's own values.
+//! The path of a status check, with placeholders for values from the write.
 
 use std::{fmt, str::FromStr};
 
@@ -24,7 +24,7 @@ enum Piece {
     Json(Pointer),
 }
 
-/// What a write has to fill a [`Template`] with.
+/// The values from a write that fill a [`Template`].
 pub struct Values<'a> {
     /// The endpoint's parameters, as they were spelt in the write's path.
     pub parameters: &'a [(String, String)],
@@ -47,7 +47,7 @@ pub enum Trust {
 }
 
 impl Trust {
-    /// The trust in a check that has `key` as a segment of its path.
+    /// How far a check can be trusted if `key` is a segment of its path.
     pub fn of_key(key: &str) -> Self {
         if collapses(key) || key.contains(['%', '?', '#', ';']) || key.ends_with('.') {
             Self::None
@@ -174,7 +174,8 @@ impl Template {
                         format!("the status check needs {{{name}}}, which the path lacks")
                     })?;
                     if !target.contains('?') {
-                        // The server is to read it just as it read the write's.
+                        // Kept as the caller spelt it, so that the server decodes it as it did in
+                        // the write.
                         target.push_str(spelt);
                         continue;
                     }

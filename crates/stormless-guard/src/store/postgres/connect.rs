@@ -207,7 +207,8 @@ impl Operation {
         self.end_with_verdict(result.map(Ok)).await
     }
 
-    /// As [`end`](Self::end), where statements that succeeded have found the server unfit.
+    /// As [`end`](Self::end), for statements that can succeed and yet show that this is the wrong
+    /// server.
     pub(super) async fn end_with_verdict<T>(
         mut self,
         result: Result<Result<T, StoreError>, StoreError>,
@@ -243,7 +244,7 @@ impl From<sqlx::Error> for StoreError {
 /// The codes are in appendix A of PostgreSQL's manual.
 fn kind_of(code: &str) -> Kind {
     match code {
-        // The server says goodbye, as at a restart, or a pooler has lost it.
+        // The server is shutting down, or a pooler has lost its connection to it.
         _ if code.starts_with("57P") || code.starts_with("08") => Kind::Disconnect,
         // It has become read-only, and the address may lead to the new primary by now.
         "25006" => Kind::Disconnect,

@@ -123,7 +123,8 @@ impl PostgresStore {
         &self.pool
     }
 
-    /// Has the pool close its idle connections, since one like them has not answered.
+    /// Makes the pool close its idle connections, because one of its connections stopped
+    /// responding.
     pub(crate) fn note_silence(&self) {
         *self.silent_at.lock().unwrap_or_else(PoisonError::into_inner) = Some(Instant::now());
     }

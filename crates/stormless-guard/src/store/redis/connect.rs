@@ -44,7 +44,7 @@ pub(super) struct Connection {
 pub(super) struct Server {
     client: Client,
     opening: Opening,
-    /// The id of the store that this guard opened. An operator's tool has none, and takes any.
+    /// The id of the store that this guard opened. `stormless keys` sets none, and accepts any.
     store_id: OnceLock<String>,
     has_recorded_replacement: AtomicBool,
     /// The user's ACL does not cover the history and the doubtful set, so both are left alone.
@@ -117,7 +117,7 @@ impl Identity {
     /// Whether records may have been lost since `stored` was written.
     fn shows_loss_since(&self, stored: &Stored) -> bool {
         let [(_, run_id), (_, promoted_from), (_, evicted), (_, durable_at)] = &self.0;
-        // No guard has named a server yet.
+        // No guard has recorded a server in the history yet.
         let Some(last_run_id) = stored.field("run_id") else { return false };
         let has_restarted = last_run_id != run_id;
         let kept_everything =
@@ -144,7 +144,7 @@ impl Server {
         self.store_id.get().map_or("", String::as_str)
     }
 
-    /// Checks the format, and gives a database that has none its first keys.
+    /// Checks the format, and initialises a database that has none.
     async fn set_up(&self, redis: &mut MultiplexedConnection) -> Result<(), StoreError> {
         let format: Option<String> =
             cmd("GET").arg(FORMAT_KEY).query_async(redis).await.map_err(failed)?;

@@ -62,7 +62,8 @@ fn prepare(db: &mut Connection, path: &Path) -> rusqlite::Result<Result<(), Stor
     db.busy_timeout(BUSY_TIMEOUT)?;
     db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
     if identify(db)?.is_none() {
-        // Before WAL is on, so that the file itself says whose it is. Another process may be first.
+        // Write the application id before WAL is on, so that it is in the main file. Another
+        // process may get there first.
         let transaction = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
         if identify(&transaction)?.is_none() {
             transaction.execute_batch(&format!(
@@ -90,7 +91,7 @@ fn prepare(db: &mut Connection, path: &Path) -> rusqlite::Result<Result<(), Stor
     db.execute_batch(
         "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA journal_size_limit = 67108864;",
     )?;
-    // A file from an older version lacks this index. That version keeps it up once it is there.
+    // A file from an older version lacks this index. SQLite maintains it for that version too.
     db.execute_batch(&format!(
         "CREATE INDEX IF NOT EXISTS keys_doubtful ON keys (id) WHERE {IS_DOUBTFUL}"
     ))?;

@@ -23,7 +23,8 @@ pub(super) struct Space {
 }
 
 impl Space {
-    /// Call it before each transaction. A failure here is left for that transaction to meet.
+    /// Call this before each transaction. Errors are ignored, since the transaction will report
+    /// them.
     pub(super) fn prepare(&mut self, db: &Connection) {
         let Some(path) = db.path().map(Path::new) else { return };
         let free = free_bytes(path).filter(|free| *free < LIMIT_BELOW);

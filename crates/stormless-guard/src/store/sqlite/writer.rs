@@ -16,7 +16,7 @@ const REPLACED: &str = "its file has been deleted or replaced; restart the guard
 pub(super) struct Writer(mpsc::Sender<Box<dyn Job>>);
 
 trait Job: Send {
-    /// Runs in an open transaction, and keeps its result to itself.
+    /// Runs in an open transaction, and holds its result until `answer` is called.
     fn run(&mut self, db: &Connection) -> rusqlite::Result<()>;
     /// Hands the result over, once the transaction has ended.
     fn answer(self: Box<Self>, committed: Result<(), StoreError>);
@@ -116,7 +116,7 @@ fn commit(db: &mut Connection, group: &mut [Box<dyn Job>]) -> rusqlite::Result<(
     transaction.commit()
 }
 
-/// What tells the file at `path` from another that has taken its name.
+/// The device and inode of `path`, which change if the file is replaced.
 fn file_identity(path: &str) -> Option<(u64, u64)> {
     #[cfg(unix)]
     use std::os::unix::fs::MetadataExt;

@@ -1,11 +1,11 @@
 //! The bodies that pass through the engine.
 
-mod budget;
+mod limit;
 mod request;
 mod response;
 
-pub(crate) use budget::BufferBudget;
 use bytes::{Buf, Bytes};
+pub(crate) use limit::BufferLimit;
 pub(crate) use request::ReplayableBody;
 pub use request::RequestBody;
 pub use response::ResponseBody;

@@ -13,7 +13,7 @@ use http::{HeaderMap, Method};
 use http_body::{Body, Frame, SizeHint};
 use stormless_core::__private::ProbeInternals;
 
-use super::{BufferBudget, budget::Reservation, into_bytes};
+use super::{BufferLimit, into_bytes, limit::Reservation};
 use crate::{BoxError, Fault, Probe, TransportError, lock};
 
 /// A body is kept in blocks that double up to this size, so little is taken before it is needed.
@@ -38,8 +38,8 @@ enum Reader {
 
 /// A call's request body.
 pub(crate) enum ReplayableBody {
-    /// All of it was there from the start, which needs no lock and no copy, and so takes none of
-    /// the engine's memory.
+    /// A body that was complete from the start. It needs no lock and no copy, and does not count
+    /// towards `max_buffered`.
     Whole(Bytes),
     Streamed(Arc<Mutex<Recording>>),
 }
@@ -57,7 +57,7 @@ pub(crate) struct Recording {
     kept: Vec<Bytes>,
     tail: BytesMut,
     trailers: Option<HeaderMap>,
-    /// How much more may be kept. `None` once a limit is passed and all is let go.
+    /// How many more bytes may be kept. `None` once a limit is passed and the copy is discarded.
     room: Option<u64>,
     /// The capacity of `kept` and `tail`.
     reservation: Reservation,
@@ -88,7 +88,7 @@ impl<B: Body<Error: Into<BoxError>> + Send + Unpin> Source for B {
 
 impl ReplayableBody {
     /// Keeps up to `limit` bytes of `body`, as long as `buffers` lasts. It never waits for the body.
-    pub(crate) fn new<B>(mut body: B, limit: u64, buffers: &BufferBudget) -> Self
+    pub(crate) fn new<B>(mut body: B, limit: u64, buffers: &BufferLimit) -> Self
     where
         B: Body<Error: Into<BoxError>> + Send + Unpin + 'static,
     {
@@ -117,7 +117,8 @@ impl ReplayableBody {
             kept: Vec::new(),
             tail: BytesMut::new(),
             trailers: None,
-            // One that is known not to fit is still whole until its first byte is read.
+            // A body that is known to be too large can still be retried until its first byte is
+            // read.
             room: Some(if fits { limit } else { 0 }),
             reservation: buffers.empty_reservation(),
             ran_out_of_buffers: false,
@@ -168,7 +169,7 @@ impl ReplayableBody {
         self.recording(|recording| recording.rewind().then(|| recording.kept.concat().into()))?
     }
 
-    /// Puts `whole` in the place of a body that has been read. It counts as that one did.
+    /// Replaces a body that has been read with `whole`, which takes over its reservation.
     pub(crate) fn replace(&mut self, whole: Bytes) {
         *self = Self::Whole(match self.recording(|recording| recording.reservation.split()) {
             Some(reservation) => reservation.attach_to(whole),
@@ -176,7 +177,7 @@ impl ReplayableBody {
         });
     }
 
-    /// Whether it was let go because the engine's memory had run out.
+    /// Whether the copy was discarded because `max_buffered` was used up.
     pub(crate) fn ran_out_of_buffers(&self) -> bool {
         self.recording(|recording| recording.ran_out_of_buffers).unwrap_or(false)
     }
@@ -223,7 +224,8 @@ impl Recording {
         self.generation = self.generation.wrapping_add(1);
         self.replayed = 0;
         self.trailers_due = self.trailers.is_some();
-        // The old reader wakes to an error, which breaks its request off where the server sees it.
+        // Wake the old reader. It gets an error and aborts its request, so the server cannot
+        // mistake a partial body for a whole one.
         if let Some(reader) = self.waiting.take() {
             reader.wake();
         }
@@ -330,8 +332,8 @@ impl RequestBody {
         Self { probe: Some(probe.clone()), expects_body, ..self }
     }
 
-    /// An empty body must not say that it has ended while a transport waits to see it polled, or it
-    /// never would be.
+    /// Whether the probe is still waiting to see this body polled. Until then, an empty body must
+    /// not report that it has ended, or the transport would never poll it.
     pub(crate) fn awaits_poll(&self) -> bool {
         let is_awaited = |probe: &Probe| probe.watches_body() && !probe.was_body_polled();
         self.expects_body && self.probe.as_ref().is_some_and(is_awaited)

@@ -14,12 +14,13 @@ use http_body::{Body, Frame, SizeHint};
 use stormless_core::__private::TransportErrorInternals;
 use tokio::time::{Instant, Sleep};
 
-use super::{BufferBudget, into_bytes};
+use super::{BufferLimit, into_bytes};
 use crate::{BoxError, Fault, TransportError};
 
-/// A body up to this takes no more than its connection's own buffer, and is not counted.
+/// A body up to this size does not count towards `max_buffered`, since it is no larger than its
+/// connection's own buffer.
 const SMALL: u64 = 8 << 10;
-/// The most that is reserved for a body on the strength of its stated length.
+/// The most memory that is allocated up front for a body, whatever length it declares.
 const MAX_RESERVED: u64 = 256 << 10;
 
 type Polled = Poll<Option<Result<Frame<Bytes>, TransportError>>>;
@@ -62,7 +63,7 @@ impl<B: Body<Error: Into<BoxError>> + Unpin> ResponseBody<B> {
         &self.data
     }
 
-    /// Lets go of all of the body.
+    /// Discards the whole body.
     pub(crate) fn clear(&mut self) {
         (self.data, self.trailers, self.stream) = (Bytes::new(), None, Stream::Ended);
     }
@@ -71,7 +72,7 @@ impl<B: Body<Error: Into<BoxError>> + Unpin> ResponseBody<B> {
     pub(crate) async fn buffer(
         &mut self,
         size: u64,
-        buffers: &BufferBudget,
+        buffers: &BufferLimit,
     ) -> Result<(), TransportError> {
         if size <= SMALL {
             self.read_ahead(u64::MAX).await?;
@@ -82,9 +83,9 @@ impl<B: Body<Error: Into<BoxError>> + Unpin> ResponseBody<B> {
         Ok(())
     }
 
-    /// Copies what was read ahead out of its connection's buffer, which a few bytes would pin for
-    /// all of a pause. Returns whether `buffers` had room for it.
-    pub(crate) fn detach(&mut self, buffers: &BufferBudget) -> bool {
+    /// Copies what was read ahead out of the connection's buffer, so that a few bytes do not keep
+    /// that buffer alive during a pause. Returns whether `buffers` had room for the copy.
+    pub(crate) fn detach(&mut self, buffers: &BufferLimit) -> bool {
         let size = self.data.len() as u64;
         let Some(reservation) = buffers.reserve(if size > SMALL { size } else { 0 }) else {
             return false;

@@ -1,4 +1,4 @@
-//! The cap on what all of an engine's calls hold of their bodies.
+//! The limit (`max_buffered`) on the body bytes that an engine's calls keep in memory.
 
 use std::sync::{
     Arc,
@@ -9,7 +9,7 @@ use bytes::Bytes;
 
 /// The bytes that may be held at once. Clones share them.
 #[derive(Clone)]
-pub(crate) struct BufferBudget(Arc<Count>);
+pub(crate) struct BufferLimit(Arc<Count>);
 
 struct Count {
     held: AtomicU64,
@@ -18,11 +18,11 @@ struct Count {
 
 /// Some of those bytes. Dropping it gives them back.
 pub(crate) struct Reservation {
-    buffers: BufferBudget,
+    buffers: BufferLimit,
     bytes: u64,
 }
 
-impl BufferBudget {
+impl BufferLimit {
     pub(crate) fn new(limit: u64) -> Self {
         Self(Arc::new(Count { held: AtomicU64::new(0), limit }))
     }
@@ -65,7 +65,7 @@ impl Reservation {
         Self { buffers: self.buffers.clone(), bytes: std::mem::take(&mut self.bytes) }
     }
 
-    /// `data`, which keeps this reservation until the last piece of it is dropped.
+    /// Wraps `data` so that this reservation is freed when its last clone or slice is dropped.
     pub(crate) fn attach_to(self, data: Bytes) -> Bytes {
         struct Counted {
             data: Bytes,
