@@ -4,6 +4,8 @@
 //! request's summary or a response. To write your own, implement the trait and run the
 //! `conformance` checks on it.
 
+#[cfg(any(feature = "postgres", feature = "redis"))]
+mod batch;
 mod error;
 mod history;
 #[cfg(feature = "memory")]

@@ -5,6 +5,7 @@
 #![allow(clippy::print_stdout, clippy::print_stderr, reason = "some tests print what they measure")]
 
 mod admission;
+mod batches;
 mod formats;
 mod layer;
 mod stores;

@@ -4,6 +4,10 @@
 //! lock stays, though its client has left. A direct connection gets both when it starts. A pooler
 //! such as PgBouncer gives each transaction another backend, so there they are set in a transaction
 //! around each operation, and no statement is prepared under a name.
+//!
+//! Sequential scans are turned off in the same way. A statement's plan is kept, and one made while
+//! the table was small would go on reading all of it. JIT is off because a scan that cannot be
+//! avoided then looks costly enough to be compiled.
 
 use std::sync::{
     Arc, OnceLock,
@@ -24,7 +28,7 @@ use crate::store::{
 /// A pooler does not notice that its client has gone silent. Without the limit on idle time, the
 /// transaction would keep one of the pooler's backends for good.
 const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = '4s';
-    SET LOCAL idle_in_transaction_session_timeout = '5s'";
+    SET LOCAL idle_in_transaction_session_timeout = '5s'; SET LOCAL enable_seqscan = off; SET LOCAL jit = off";
 /// An operator's tool may have to read the whole table.
 const BEGIN_UNLIMITED: &str = "BEGIN ISOLATION LEVEL READ COMMITTED;
     SET LOCAL idle_in_transaction_session_timeout = '5s'";
@@ -119,6 +123,8 @@ impl Server {
         let options = options.clone().options([
             ("default_transaction_isolation", "read committed"),
             ("statement_timeout", limit),
+            ("enable_seqscan", "off"),
+            ("jit", "off"),
             ("stormless.direct", "on"),
         ]);
         let mut db = match options.connect().await {

@@ -4,6 +4,7 @@ mod connect;
 mod history;
 pub(crate) mod records;
 mod set_up;
+mod writes;
 
 use std::{
     fmt,
@@ -23,9 +24,11 @@ use tokio::time::timeout;
 use self::{
     connect::{Operation, Server, Source},
     history::Watch,
+    writes::Writes,
 };
 use super::{
     Claim, History, KeyId, Opening, Page, Record, Store, StoreError, TIMEOUT, Token, async_trait,
+    batch::{Batcher, Write},
     pool::{Connector, Pool},
 };
 
@@ -39,6 +42,7 @@ const SET_UP_TIMEOUT: Duration = Duration::from_secs(35);
 #[derive(Clone)]
 pub struct PostgresStore {
     connections: Arc<Pool<Server>>,
+    writes: Arc<Batcher<Writes>>,
     /// For the service's queries, and for the transactions that its handlers write in.
     pool: PgPool,
     /// When a connection of `pool` last went silent.
@@ -115,7 +119,8 @@ impl PostgresStore {
             }
         };
         let connections = Pool::new(server, size);
-        Ok(Self { connections, pool, silent_at, lists_doubtful: tables.lists_doubtful })
+        let writes = Batcher::new(Writes(connections.clone()));
+        Ok(Self { connections, writes, pool, silent_at, lists_doubtful: tables.lists_doubtful })
     }
 
     /// The pool, for the service's own queries.
@@ -174,12 +179,7 @@ fn service_pool(options: PgConnectOptions, silent_at: &Arc<Mutex<Option<Instant>
 #[async_trait]
 impl Store for PostgresStore {
     async fn claim(&self, claim: &Claim) -> Result<bool, StoreError> {
-        let mut operation = self.begin().await?;
-        let result = match self.connections.connector().watch.get().and_then(Watch::store_id) {
-            Some(store_id) => records::claim_in_store(operation.db(), claim, store_id).await,
-            None => records::claim(operation.db(), claim).await,
-        };
-        operation.end(result).await
+        self.writes.write(Write::Claim(claim.clone())).await
     }
 
     async fn replace(&self, token: &Token, claim: &Claim) -> Result<bool, StoreError> {
@@ -207,9 +207,9 @@ impl Store for PostgresStore {
         answer: &[u8],
         retention: Duration,
     ) -> Result<bool, StoreError> {
-        let mut operation = self.begin().await?;
-        let result = records::finish(operation.db(), id, token, answer, retention).await;
-        operation.end(result).await
+        self.writes
+            .write(Write::Finish { id: *id, token: *token, answer: answer.to_vec(), retention })
+            .await
     }
 
     async fn release(&self, id: &KeyId, token: &Token) -> Result<bool, StoreError> {

@@ -1,34 +1,35 @@
 //! Keys in Redis or Valkey.
 
 mod connect;
+mod script;
 
-use std::{
-    fmt,
-    sync::{Arc, LazyLock},
-    time::Duration,
+use std::{fmt, sync::Arc, time::Duration};
+
+use ::redis::{
+    Client, Cmd, FromRedisValue, InfoDict, IntoConnectionInfo, cmd, io::tcp::TcpSettings,
 };
 
-use ::redis::{Client, Cmd, FromRedisValue, InfoDict, Script, ToRedisArgs, cmd};
-
-use self::connect::{DOUBTFUL_KEY, FORMAT_KEY, HISTORY_KEY, Server, failed};
+use self::{
+    connect::{DOUBTFUL_KEY, Server, failed},
+    script::{CLAIMED_KEY, Operation, RECORD_PREFIX, Records},
+};
 use super::{
     Claim, History, KeyId, Opening, Page, Record, Store, StoreError, Token, async_trait,
-    pool::Pool, row, row::millis,
+    batch::{Batcher, Write},
+    pool::Pool,
+    row,
 };
 use crate::observe::TARGET;
-
-/// The set of the names of the claimed records.
-const CLAIMED_KEY: &str = "stormless:claimed";
-const RECORD_PREFIX: &str = "stormless:key:";
-
-static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("records.lua")));
 
 /// Keys in one Redis or Valkey server, for any number of guards. Leases use the server's clock.
 ///
 /// It is only as durable as the server: see [`risks`](Self::risks). Replication is asynchronous, so
 /// a failover can lose keys. Clones share the connection.
 #[derive(Clone)]
-pub struct RedisStore(Arc<Pool<Server>>);
+pub struct RedisStore {
+    records: Records,
+    writes: Arc<Batcher<Records>>,
+}
 
 impl RedisStore {
     /// Connects to a `redis://` or `rediss://` URL, and logs a warning for each of the server's
@@ -52,9 +53,15 @@ impl RedisStore {
     }
 
     async fn open(url: &str, opening: Opening) -> Result<Self, StoreError> {
-        let client =
-            Client::open(url).map_err(|_| StoreError::new("the Redis URL is not valid"))?;
-        let store = Self(Pool::new(Server::new(client, opening), 1));
+        // Nagle's algorithm would hold a second batch back until the first is acknowledged.
+        let client = url
+            .into_connection_info()
+            .and_then(|info| {
+                Client::open(info.set_tcp_settings(TcpSettings::default().set_nodelay(true)))
+            })
+            .map_err(|_| StoreError::new("the Redis URL is not valid"))?;
+        let records = Records(Pool::new(Server::new(client, opening), 1));
+        let store = Self { writes: Batcher::new(records.clone()), records };
         store.get(&KeyId::from_bytes([0; 32])).await.map_err(|error| error.opening("Redis"))?;
         for risk in store.risks().await {
             tracing::warn!(target: TARGET, "{risk}");
@@ -67,7 +74,7 @@ impl RedisStore {
     /// `appendfsync always`.
     pub async fn risks(&self) -> Vec<String> {
         let info: Option<InfoDict> = self.query(&cmd("INFO")).await.ok();
-        let append_fsync = self.0.take().await.and_then(|mut in_use| {
+        let append_fsync = self.records.0.take().await.and_then(|mut in_use| {
             let setting = in_use.connection().append_fsync.clone();
             in_use.finish(Ok(setting))
         });
@@ -96,31 +103,11 @@ impl RedisStore {
         .collect()
     }
 
-    async fn run<T: FromRedisValue>(
-        &self,
-        id: &KeyId,
-        arguments: impl ToRedisArgs + Send,
-    ) -> Result<T, StoreError> {
-        let mut in_use = self.0.take().await?;
-        let mut script = SCRIPT.key(format!("{RECORD_PREFIX}{id}"));
-        script.key(FORMAT_KEY).key(CLAIMED_KEY);
-        if !self.0.connector().is_restricted() {
-            script.key(DOUBTFUL_KEY).key(HISTORY_KEY);
-        }
-        script.arg(arguments).arg(self.0.connector().store_id());
-        let result = script.invoke_async(&mut in_use.connection().redis).await;
-        in_use.finish(result.map_err(failed))
-    }
-
     async fn query<T: FromRedisValue>(&self, command: &Cmd) -> Result<T, StoreError> {
-        let mut in_use = self.0.take().await?;
+        let mut in_use = self.records.0.take().await?;
         let result = command.query_async(&mut in_use.connection().redis).await;
         in_use.finish(result.map_err(failed))
     }
-}
-
-fn arguments(claim: &Claim) -> (&[u8], i64, &str, &str) {
-    (claim.token.as_bytes(), millis(claim.lasts), claim.state(), &claim.request)
 }
 
 /// The page of a scan that found these `names` of records, and goes on at `next`.
@@ -132,19 +119,19 @@ fn page<'a>(next: String, names: impl Iterator<Item = &'a String>) -> Result<Pag
 #[async_trait]
 impl Store for RedisStore {
     async fn claim(&self, claim: &Claim) -> Result<bool, StoreError> {
-        self.run(&claim.id, ("claim", arguments(claim))).await
+        self.writes.write(Write::Claim(claim.clone())).await
     }
 
     async fn replace(&self, token: &Token, claim: &Claim) -> Result<bool, StoreError> {
-        self.run(&claim.id, ("replace", arguments(claim), &token.as_bytes()[..])).await
+        self.records.run(&[Operation::replace(token, claim)]).await
     }
 
     async fn get(&self, id: &KeyId) -> Result<Option<Record>, StoreError> {
-        row::record(self.run(id, "get").await?)
+        row::record(self.records.run(&[Operation::new("get", id)]).await?)
     }
 
     async fn renew(&self, id: &KeyId, token: &Token, lease: Duration) -> Result<bool, StoreError> {
-        self.run(id, ("renew", &token.as_bytes()[..], millis(lease))).await
+        self.records.run(&[Operation::with_token("renew", id, token, lease)]).await
     }
 
     async fn finish(
@@ -154,11 +141,13 @@ impl Store for RedisStore {
         answer: &[u8],
         retention: Duration,
     ) -> Result<bool, StoreError> {
-        self.run(id, ("finish", &token.as_bytes()[..], millis(retention), answer)).await
+        self.writes
+            .write(Write::Finish { id: *id, token: *token, answer: answer.to_vec(), retention })
+            .await
     }
 
     async fn release(&self, id: &KeyId, token: &Token) -> Result<bool, StoreError> {
-        self.run(id, ("release", &token.as_bytes()[..])).await
+        self.records.run(&[Operation::with_token("release", id, token, Duration::ZERO)]).await
     }
 
     async fn list(&self, only_claimed: bool, cursor: Option<&str>) -> Result<Page, StoreError> {
@@ -170,7 +159,7 @@ impl Store for RedisStore {
     }
 
     async fn list_doubtful(&self, cursor: Option<&str>) -> Result<Page, StoreError> {
-        if self.0.connector().is_restricted() {
+        if self.records.0.connector().is_restricted() {
             return Ok(Page::new(Vec::new(), None));
         }
         let mut scan = cmd("ZSCAN");
@@ -181,17 +170,20 @@ impl Store for RedisStore {
 
     /// The server expires records by itself. Only their names in the doubtful set are left to remove.
     async fn purge(&self, _limit: u32) -> Result<u32, StoreError> {
-        self.run::<u64>(&KeyId::from_bytes([0; 32]), "trim").await.map(|_| 0)
+        self.records
+            .run::<u64>(&[Operation::new("trim", &KeyId::from_bytes([0; 32]))])
+            .await
+            .map(|_| 0)
     }
 
     async fn history(&self) -> Result<History, StoreError> {
-        let mut in_use = self.0.take().await?;
-        let result = self.0.connector().history(in_use.connection()).await;
+        let mut in_use = self.records.0.take().await?;
+        let result = self.records.0.connector().history(in_use.connection()).await;
         in_use.finish(result)
     }
 
     async fn record_loss(&self) -> Result<(), StoreError> {
-        let mut in_use = self.0.take().await?;
+        let mut in_use = self.records.0.take().await?;
         let result = connect::record_loss(in_use.connection()).await;
         in_use.finish(result)
     }
