@@ -4,6 +4,7 @@ use std::{
     collections::VecDeque,
     fmt,
     pin::Pin,
+    sync::LazyLock,
     task::{Context, Poll},
 };
 
@@ -31,7 +32,8 @@ pub struct Body<B> {
     /// What comes before `data`, in a large body.
     blocks: VecDeque<Bytes>,
     data: Bytes,
-    trailers: HeaderMap,
+    /// Boxed, because a body is moved many times and few have trailers.
+    trailers: Option<Box<HeaderMap>>,
     rest: Option<B>,
 }
 
@@ -43,7 +45,7 @@ pub(crate) enum ReadError {
 
 impl<B> Body<B> {
     pub(crate) fn held(data: Bytes, trailers: HeaderMap, rest: Option<B>) -> Self {
-        Self { blocks: VecDeque::new(), data, trailers, rest }
+        Self { blocks: VecDeque::new(), data, trailers: boxed(trailers), rest }
     }
 
     pub(crate) fn of_bytes(data: Bytes) -> Self {
@@ -56,7 +58,10 @@ impl<B> Body<B> {
 
     /// The same body, with all that has been read in one piece.
     pub(crate) fn joined(self) -> Self {
-        Self::held(join(&self.pieces()), self.trailers, self.rest)
+        if self.blocks.is_empty() {
+            return self;
+        }
+        Self { data: join(&self.pieces()), blocks: VecDeque::new(), ..self }
     }
 
     fn pieces(&self) -> Vec<Bytes> {
@@ -90,7 +95,9 @@ impl<B> Body<B> {
 
     /// The data and the trailers, if all of the body has been read and [joined](Self::joined).
     pub(crate) fn whole(&self) -> Option<(&Bytes, &HeaderMap)> {
-        (self.rest.is_none() && self.blocks.is_empty()).then_some((&self.data, &self.trailers))
+        static NONE: LazyLock<HeaderMap> = LazyLock::new(HeaderMap::new);
+        let is_whole = self.rest.is_none() && self.blocks.is_empty();
+        is_whole.then(|| (&self.data, self.trailers.as_deref().unwrap_or(&NONE)))
     }
 }
 
@@ -143,8 +150,18 @@ impl Blocks {
     }
 
     fn into_body<B>(self, trailers: HeaderMap, rest: Option<B>) -> Body<B> {
-        Body { blocks: self.full, data: self.last.freeze(), trailers, rest }
+        Body { blocks: self.full, data: self.last.freeze(), trailers: boxed(trailers), rest }
     }
+}
+
+/// All of `body`, if it is in memory in one piece and has no trailers.
+pub fn whole_body<B: InnerBody>(body: &Body<B>) -> Option<Bytes> {
+    let has_ended = body.rest.as_ref().is_none_or(B::is_end_stream);
+    (has_ended && body.blocks.is_empty() && body.trailers.is_none()).then(|| body.data.clone())
+}
+
+fn boxed(trailers: HeaderMap) -> Option<Box<HeaderMap>> {
+    if trailers.is_empty() { None } else { Some(Box::new(trailers)) }
 }
 
 /// The `pieces` as one, which is a copy only if there are several.
@@ -166,8 +183,8 @@ impl<B: InnerBody> http_body::Body for Body<B> {
         if !self.data.is_empty() {
             return Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut self.data)))));
         }
-        if !self.trailers.is_empty() {
-            return Poll::Ready(Some(Ok(Frame::trailers(std::mem::take(&mut self.trailers)))));
+        if let Some(trailers) = self.trailers.take() {
+            return Poll::Ready(Some(Ok(Frame::trailers(*trailers))));
         }
         let Some(rest) = &mut self.rest else { return Poll::Ready(None) };
         Pin::new(rest)
@@ -179,7 +196,7 @@ impl<B: InnerBody> http_body::Body for Body<B> {
     fn is_end_stream(&self) -> bool {
         self.blocks.is_empty()
             && self.data.is_empty()
-            && self.trailers.is_empty()
+            && self.trailers.is_none()
             && self.rest.as_ref().is_none_or(B::is_end_stream)
     }
 
@@ -188,7 +205,7 @@ impl<B: InnerBody> http_body::Body for Body<B> {
         let rest = self
             .rest
             .as_ref()
-            .map_or(self.trailers.is_empty().then_some(0), |rest| rest.size_hint().exact());
+            .map_or(self.trailers.is_none().then_some(0), |rest| rest.size_hint().exact());
         let held = self.blocks.len() * Blocks::SIZE + self.data.len();
         rest.map(|rest| SizeHint::with_exact(rest.saturating_add(held as u64))).unwrap_or_default()
     }

@@ -74,7 +74,7 @@ mod tasks;
 /// What only the other stormless crates may use. Any release may change it.
 #[doc(hidden)]
 pub mod __private {
-    pub use crate::handler::InDoubt;
+    pub use crate::{body::whole_body, handler::InDoubt};
 }
 
 pub use body::{Body, InnerBody};

@@ -13,7 +13,8 @@ impl Tasks {
         &self,
         work: impl Future<Output = T> + Send + 'static,
     ) -> JoinHandle<T> {
-        let (alive, work) = (self.0.subscribe(), work.in_current_span());
+        // Boxed first, since each wrapper below would copy all of a large future, or hold it twice.
+        let (alive, work) = (self.0.subscribe(), Box::pin(work).in_current_span());
         tokio::spawn(async move {
             let _alive = alive;
             work.await

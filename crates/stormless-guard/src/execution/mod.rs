@@ -3,6 +3,8 @@
 pub(crate) mod keyed_request;
 pub(crate) mod service;
 
+use std::pin::pin;
+
 use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header};
 use stormless_core::http::wire;
 use tokio::time::Instant;
@@ -65,10 +67,13 @@ impl Run<'_> {
         let Self { guard, keyed, active, permit } = self;
         let (settings, started) = (&guard.settings, Instant::now());
         active.extend_request(request.extensions_mut());
-        let ran = tokio::select! {
-            biased;
-            ran = catch_panic_with_timeout(settings.run_timeout, capture(guard, &*active, inner, request)) => ran.unwrap_or_else(RunEnd::from),
-            never = active.keep_alive() => match never {},
+        let ran = {
+            let work = pin!(capture(guard, &*active, inner, request));
+            tokio::select! {
+                biased;
+                ran = catch_panic_with_timeout(settings.run_timeout, work) => ran.unwrap_or_else(RunEnd::from),
+                never = active.keep_alive() => match never {},
+            }
         };
         observe::ran(started.elapsed());
         drop(permit);
@@ -81,8 +86,11 @@ impl Run<'_> {
                     mark_final(&mut head.headers);
                 }
                 let mut answer = StoredResponse::new(&head, body.whole(), &settings.key_header);
-                if let Some(keyed) = keyed {
-                    answer.follow_up = keyed.follow_up(guard, head.status, &head.headers).await;
+                if head.status.is_redirection()
+                    && let Some(keyed) = keyed
+                {
+                    answer.follow_up =
+                        Box::pin(keyed.follow_up(guard, head.status, &head.headers)).await;
                 }
                 // A redirect needs nobody's attention while its follow-up is on the way.
                 is_response_doubtful = answer.leaves_key_unknown() && answer.follow_up.is_none();
@@ -210,7 +218,7 @@ pub(crate) async fn unguarded<S: InnerService<B>, B: InnerBody>(
     // With no key to hold them back, the copies from a hop on either side all run.
     let may_have_copies =
         guard.settings.retrying_hop.is_some() && !request.method().is_idempotent();
-    match catch_panic_with_timeout(guard.settings.run_timeout, call(inner, request)).await {
+    match catch_panic_with_timeout(guard.settings.run_timeout, pin!(call(inner, request))).await {
         Ok(mut response) => {
             if is_relayed(response.headers()) {
                 response.headers_mut().remove(wire::NOT_APPLIED);

@@ -3,7 +3,7 @@
 use std::{
     future::poll_fn,
     panic::{AssertUnwindSafe, catch_unwind},
-    pin::pin,
+    pin::Pin,
     task::Poll,
     time::Duration,
 };
@@ -50,9 +50,8 @@ pub(super) async fn call<S: InnerService<B>, B: InnerBody>(
 /// Runs the service's code under a time limit, and survives its panics.
 pub(super) async fn catch_panic_with_timeout<T>(
     limit: Duration,
-    work: impl Future<Output = Result<T, Refusal>>,
+    mut work: Pin<&mut impl Future<Output = Result<T, Refusal>>>,
 ) -> Result<T, Refusal> {
-    let mut work = pin!(work);
     let caught = poll_fn(|cx| {
         catch_unwind(AssertUnwindSafe(|| work.as_mut().poll(cx)))
             .unwrap_or(Poll::Ready(Err(Refusal::RunFailed)))

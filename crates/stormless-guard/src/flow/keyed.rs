@@ -22,10 +22,10 @@ pub(super) async fn handle<S: InnerService<B>, B: InnerBody>(
     guard: &Arc<GuardState>,
     inner: S,
     request: Request<B>,
-    key: &Key,
+    key: Key,
 ) -> Result<Response<Body<S::Body>>, Refusal> {
     let (head, body) = request.into_parts();
-    let (keyed, body) = read_keyed(guard, &head, key, body).await?;
+    let (keyed, body) = read_keyed(guard, &head, &key, body).await?;
     let permit = match guard.limiter.try_acquire() {
         Some(permit) => permit,
         None => {
@@ -37,7 +37,7 @@ pub(super) async fn handle<S: InnerService<B>, B: InnerBody>(
             {
                 if let Some(first_sent) = loss::first_sent(&head.headers) {
                     let existing = ClaimResult::Existing(record.clone());
-                    refuse_if_lost(guard, &keyed, existing, first_sent).await?;
+                    Box::pin(refuse_if_lost(guard, &keyed, existing, first_sent)).await?;
                 }
                 return respond_from_record(guard, &keyed, record);
             }
@@ -87,7 +87,7 @@ async fn claim_and_run<S: InnerService<B>, B: InnerBody>(
     if let Some(first_sent) = loss::first_sent(request.headers()) {
         // A service that passed it on to a proxy of its own would resume a write that it never sent.
         request.headers_mut().remove(wire::FIRST_SENT);
-        claimed = refuse_if_lost(&guard, &keyed, claimed, first_sent).await?;
+        claimed = Box::pin(refuse_if_lost(&guard, &keyed, claimed, first_sent)).await?;
     }
     match claimed {
         ClaimResult::Acquired(active) => {

@@ -7,7 +7,7 @@ mod replay;
 mod status;
 mod unkeyed;
 
-use std::sync::Arc;
+use std::{future::ready, pin::Pin, sync::Arc};
 
 use http::{HeaderValue, Request, Response};
 use stormless_core::{http::wire, time::FOREVER};
@@ -62,24 +62,28 @@ fn refuse<R>(guard: &GuardState, refusal: Refusal) -> Response<Body<R>> {
     }
 }
 
-async fn route<S: InnerService<B>, B: InnerBody>(
+type Routed<'a, R> = Pin<Box<dyn Future<Output = Result<Response<Body<R>>, Refusal>> + Send + 'a>>;
+
+/// Each kind of request gets a future of its own size, since some are large.
+fn route<S: InnerService<B>, B: InnerBody>(
     guard: &Arc<GuardState>,
     inner: S,
     request: Request<B>,
-) -> Result<Response<Body<S::Body>>, Refusal> {
+) -> Routed<'_, S::Body> {
     if status::segment(request.uri().path()).is_some() {
         let head = request.into_parts().0;
-        let segment = status::segment(head.uri.path()).unwrap_or_default();
-        return status::handle(guard, &head, segment).await;
+        return Box::pin(async move {
+            status::handle(guard, &head, status::segment(head.uri.path()).unwrap_or_default()).await
+        });
     }
     let settings = &guard.settings;
     if !settings.methods.contains(request.method()) {
-        return unkeyed::handle(guard, inner, request, false).await;
+        return Box::pin(unkeyed::handle(guard, inner, request, false));
     }
     match key::read(request.headers(), &settings.key_header) {
-        Ok(Some(key)) => keyed::handle(guard, inner, request, &key).await,
-        Ok(None) if settings.require_key => Err(Refusal::KeyMissing),
-        Ok(None) => unkeyed::handle(guard, inner, request, true).await,
-        Err(_) => Err(Refusal::KeyMalformed),
+        Ok(Some(key)) => Box::pin(keyed::handle(guard, inner, request, key)),
+        Ok(None) if settings.require_key => Box::pin(ready(Err(Refusal::KeyMissing))),
+        Ok(None) => Box::pin(unkeyed::handle(guard, inner, request, true)),
+        Err(_) => Box::pin(ready(Err(Refusal::KeyMalformed))),
     }
 }
