@@ -4,10 +4,11 @@
 use http::HeaderName;
 use stormless_core::routing::Routes;
 
-#[cfg(feature = "tower")]
-pub use crate::adapters::tower::call::TowerCall;
-pub use crate::ids::new_key;
 use crate::{Engine, Key, Report};
+pub use crate::{
+    adapters::transport::{LentRequest, Transport, TransportCall},
+    ids::new_key,
+};
 
 /// The engine's upstreams and contracts.
 pub fn routes(engine: &Engine) -> &Routes {
@@ -21,5 +22,5 @@ pub fn may_have_arrived(report: &Report) -> bool {
 
 /// The key and its header, if the engine generated the key.
 pub fn generated_key(report: &Report) -> Option<(&HeaderName, &Key)> {
-    Some((report.identity.generated_in.as_ref()?, report.key()?))
+    Some((report.details.as_ref()?.identity.generated_in.as_ref()?, report.key()?))
 }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use http::{HeaderName, HeaderValue, StatusCode};
-use stormless_core::call::{Ending, Found};
+use stormless_core::call::Found;
 
 use crate::{Key, Outcome, Safety, Signal, StopReason, TransportError};
 
@@ -16,15 +16,24 @@ use crate::{Key, Outcome, Safety, Signal, StopReason, TransportError};
 /// Its `Display` and `Debug` are safe to log.
 #[derive(Clone, Debug)]
 pub struct Report {
-    pub(crate) ending: Ending,
+    pub(crate) outcome: Outcome,
+    pub(crate) stop: Option<StopReason>,
     pub(crate) history: History,
-    pub(crate) checks: Vec<CheckRecord>,
-    pub(crate) identity: Identity,
     pub(crate) safety: Safety,
-    pub(crate) first_sent: Option<SystemTime>,
     pub(crate) elapsed: Duration,
     pub(crate) may_have_arrived: bool,
-    pub(crate) on_unknown: Option<Arc<str>>,
+    /// It is boxed because a report is moved many times, and absent if there is nothing in it.
+    pub(crate) details: Option<Box<Details>>,
+}
+
+/// The parts of a report that a call without a key or an id lacks, if it succeeds at once.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Details {
+    pub identity: Identity,
+    pub checks: Vec<CheckRecord>,
+    pub retry_after: Option<Duration>,
+    pub first_sent: Option<SystemTime>,
+    pub on_unknown: Option<Arc<str>>,
 }
 
 /// What stays the same on every attempt of a call.
@@ -40,15 +49,23 @@ pub(crate) struct Identity {
     pub refusal: Option<Box<str>>,
 }
 
+impl Identity {
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.key.is_none() && self.correlation_id.is_none() && self.refusal.is_none()
+    }
+}
+
 impl Report {
     /// What is known about the call's effect.
+    #[inline]
     pub fn outcome(&self) -> Outcome {
-        self.ending.outcome
+        self.outcome
     }
 
     /// Why the call gave up, if it did.
     pub fn stop_reason(&self) -> Option<StopReason> {
-        self.ending.stop
+        self.stop
     }
 
     /// The attempts, in order. There is none if the call was refused before the first.
@@ -58,36 +75,36 @@ impl Report {
 
     /// The status checks, in order.
     pub fn checks(&self) -> &[CheckRecord] {
-        &self.checks
+        self.details.as_ref().map_or(&[], |details| &details.checks)
     }
 
     /// Why nothing was sent, if the request did not fit its contract: it lacks a value that its
     /// status check needs, say, or its key is too long.
     pub fn why_unfit(&self) -> Option<&str> {
-        self.identity.refusal.as_deref()
+        self.details.as_ref()?.identity.refusal.as_deref()
     }
 
     /// The write's key, whether the caller gave it or the engine made it.
     pub fn key(&self) -> Option<&Key> {
-        self.identity.key.as_ref()
+        self.details.as_ref()?.identity.key.as_ref()
     }
 
     /// When an `unknown` write was first sent. Keep it with the key, for
     /// [`Overrides::first_sent`](crate::Overrides::first_sent).
     pub fn first_sent(&self) -> Option<SystemTime> {
-        self.first_sent
+        self.details.as_ref()?.first_sent
     }
 
     /// When the call gave up, what was left of the wait that stood in its way: the server's hint, a
     /// shared pause or an open circuit.
     pub fn retry_after(&self) -> Option<Duration> {
-        self.ending.retry_after
+        self.details.as_ref()?.retry_after
     }
 
     /// The id under which the call's events were logged. A closure's call has one only if there
     /// was an event.
     pub fn correlation_id(&self) -> Option<&str> {
-        self.identity.correlation_id.as_ref()?.to_str().ok()
+        self.details.as_ref()?.identity.correlation_id.as_ref()?.to_str().ok()
     }
 
     /// The safety that the call ran under.
@@ -102,7 +119,7 @@ impl Report {
 
     /// The endpoint's advice for an `unknown` outcome, if that is the outcome.
     pub fn on_unknown(&self) -> Option<&str> {
-        self.on_unknown.as_deref()
+        self.details.as_ref()?.on_unknown.as_deref()
     }
 }
 
@@ -123,8 +140,8 @@ impl fmt::Display for Report {
         if let Some(refusal) = self.why_unfit() {
             write!(f, ": {refusal}")?;
         }
-        if let Some(last) = self.checks.last() {
-            write!(f, "; status check {}: {last}", self.checks.len())?;
+        if let Some(last) = self.checks().last() {
+            write!(f, "; status check {}: {last}", self.checks().len())?;
         }
         if self.outcome() == Outcome::Unknown {
             f.write_str("; the write may have happened")?;
@@ -139,7 +156,7 @@ pub struct AttemptRecord {
     pub(crate) number: u32,
     pub(crate) signal: Signal,
     pub(crate) status: Option<StatusCode>,
-    pub(crate) error: Option<TransportError>,
+    pub(crate) error: Option<Box<TransportError>>,
     pub(crate) may_be_applied: bool,
     pub(crate) started: Duration,
     pub(crate) duration: Duration,

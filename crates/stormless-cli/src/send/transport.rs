@@ -28,22 +28,18 @@ use super::{
     sent_log::SentLog,
 };
 
-type Received = Either<ClientBody<RequestBody>, Empty<Bytes>>;
+type Received = Either<ClientBody, Empty<Bytes>>;
 pub type Body = ResponseBody<Received>;
 
 #[derive(Clone)]
 pub struct Transport {
-    client: Client<RequestBody>,
+    client: Client,
     download: Option<Download>,
     sent_log: Arc<SentLog>,
 }
 
 impl Transport {
-    pub fn new(
-        client: Client<RequestBody>,
-        download: Option<Download>,
-        sent_log: Arc<SentLog>,
-    ) -> Self {
+    pub fn new(client: Client, download: Option<Download>, sent_log: Arc<SentLog>) -> Self {
         Self { client, download, sent_log }
     }
 
@@ -86,7 +82,7 @@ impl Transport {
 /// Writes `body` to the download. An error fails the attempt, which the engine retries if that is
 /// safe.
 async fn save(
-    mut body: ClientBody<RequestBody>,
+    mut body: ClientBody,
     download: &Download,
     idle_timeout: Duration,
 ) -> Result<(), TransportError> {

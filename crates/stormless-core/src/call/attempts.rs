@@ -51,7 +51,7 @@ impl<'a> Call<'a> {
 
     /// Whether `signal` would be a final response.
     pub fn is_final(&self, signal: &Signal) -> bool {
-        !matches!(self.params.judge(signal, self.in_doubt()), Verdict::Failed { .. })
+        self.params.is_final(signal, self.in_doubt())
     }
 
     /// Whether the attempt that brought `signal` may have been applied.
@@ -104,16 +104,17 @@ impl<'a> Call<'a> {
             is_trial = circuit.admit(now).map_err(|until| self.circuit_open(until))?;
             has_fair_time = until - now >= self.fair_time();
         }
-        Ok(Step::Send(AttemptPermit { is_trial, has_fair_time, ..self.permit_attempt(until) }))
+        Ok(Step::Send(AttemptPermit { is_trial, has_fair_time, ..self.permit_attempt(now, until) }))
     }
 
     /// Counts an attempt as in flight. Its timeout will not count against the breaker.
-    pub(super) fn permit_attempt(&mut self, until: Instant) -> AttemptPermit<'a> {
+    pub(super) fn permit_attempt(&mut self, now: Instant, until: Instant) -> AttemptPermit<'a> {
         self.progress.attempts += 1;
         self.progress.in_flight += 1;
         AttemptPermit {
             number: self.progress.attempts,
             until,
+            timeout: until - now,
             in_doubt: self.in_doubt(),
             is_trial: false,
             has_fair_time: false,

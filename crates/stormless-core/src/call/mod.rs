@@ -70,6 +70,7 @@
 
 mod attempts;
 mod check_result;
+mod first_attempt;
 mod outcome;
 mod params;
 mod progress;
@@ -158,11 +159,6 @@ impl<'a> Call<'a> {
     /// Whether a write may have happened.
     pub fn in_doubt(&self) -> bool {
         self.progress.may_have_arrived && self.progress.is_write
-    }
-
-    /// Whether the operation may be sent again after an attempt that may have arrived.
-    pub fn permits_repeat(&self) -> bool {
-        self.params.permits_repeat()
     }
 
     /// When the call must end.

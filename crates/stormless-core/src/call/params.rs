@@ -44,7 +44,8 @@ pub(crate) enum Verdict {
 
 impl CallParams<'_> {
     /// Whether the operation may be sent again after an attempt that may have arrived.
-    pub(crate) fn permits_repeat(&self) -> bool {
+    #[inline]
+    pub fn permits_repeat(&self) -> bool {
         match self.safety {
             Safety::Read | Safety::Idempotent => true,
             Safety::Key => self.key.concurrent != Some(Concurrent::MayRun),
@@ -71,6 +72,12 @@ impl CallParams<'_> {
     /// copy may then have been applied, or may be yet.
     pub(crate) fn may_have_copies(&self) -> bool {
         self.retrying_hop && self.safety.is_write()
+    }
+
+    /// Whether `signal` is a final response. `in_doubt` is as in the attempt's permit.
+    #[inline]
+    pub fn is_final(&self, signal: &Signal, in_doubt: bool) -> bool {
+        signal.is_success() || !matches!(self.judge(signal, in_doubt), Verdict::Failed { .. })
     }
 
     /// Judges `signal`. `in_doubt` says whether an earlier attempt may have been applied.

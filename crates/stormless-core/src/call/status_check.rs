@@ -190,7 +190,7 @@ impl<'a> Call<'a> {
                 let (number, _slot) = (check.checks, self.slot.take());
                 Ok(Step::Check(CheckPermit { number, until, cancels, _slot }))
             }
-            _ => Ok(Step::Send(self.permit_attempt(until))),
+            _ => Ok(Step::Send(self.permit_attempt(now, until))),
         }
     }
 

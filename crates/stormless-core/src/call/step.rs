@@ -42,6 +42,8 @@ pub struct AttemptPermit<'a> {
     pub number: u32,
     /// When it must be abandoned.
     pub until: Instant,
+    /// The time from now until then.
+    pub timeout: Duration,
     /// Whether an earlier attempt may have been applied.
     pub in_doubt: bool,
     /// Whether it is the trial of a half-open circuit breaker.

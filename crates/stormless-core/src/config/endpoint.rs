@@ -58,6 +58,7 @@ impl Safety {
     }
 
     /// Whether the operation may change something.
+    #[inline]
     pub fn is_write(self) -> bool {
         self != Self::Read
     }

@@ -78,6 +78,7 @@ impl Bucket {
     }
 
     /// Credits a call that was answered.
+    #[inline]
     pub(crate) fn deposit(&self, rescued: bool) {
         let Some(capacity) = self.budget.capacity else { return };
         let earned = self.budget.per_success.saturating_add(if rescued { TOKEN } else { 0 });

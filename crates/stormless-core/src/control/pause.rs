@@ -110,7 +110,7 @@ impl Pauses {
     }
 
     #[inline]
-    pub(super) fn are_over(&self, now: Instant) -> bool {
+    pub(crate) fn are_over(&self, now: Instant) -> bool {
         !self.is_in_use.load(Relaxed) || self.clear_if_over(now)
     }
 

@@ -82,6 +82,9 @@ fn is_always_hop_by_hop(name: &HeaderName) -> bool {
 
 /// The fields that `Connection` names as belonging to this hop.
 pub fn named_hop_by_hop(headers: &HeaderMap) -> Vec<HeaderName> {
+    if !has(headers, &header::CONNECTION) {
+        return Vec::new();
+    }
     let is_option = |member: &[u8]| {
         member.eq_ignore_ascii_case(b"keep-alive") || member.eq_ignore_ascii_case(b"close")
     };
@@ -153,7 +156,7 @@ pub fn members<'a>(
 }
 
 /// Whether the list in header `name` has `member`, in any letter case.
-#[inline]
+#[inline(always)]
 pub fn has_member(headers: &HeaderMap, name: &HeaderName, member: &str) -> bool {
     has(headers, name)
         && members(headers, name).any(|found| found.eq_ignore_ascii_case(member.as_bytes()))

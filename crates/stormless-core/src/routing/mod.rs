@@ -119,6 +119,7 @@ impl Routes {
     }
 
     /// The upstream called `name`, or else the one that stands for all others.
+    #[inline]
     pub fn upstream_named(&self, name: &str) -> &Arc<ResolvedUpstream> {
         self.upstreams.iter().find(|upstream| *upstream.name == *name).unwrap_or(&self.unlisted)
     }
@@ -186,13 +187,33 @@ impl<'a> Origin<'a> {
     /// The origin of `uri`, if it has a host.
     pub fn of_uri(uri: &'a Uri) -> Option<Self> {
         let tls = uri.scheme() == Some(&Scheme::HTTPS);
-        Some(Self { tls, host: uri.host()?, port: uri.port_u16().unwrap_or(default_port(tls)) })
+        let authority = uri.authority()?;
+        // Most have only a host, which spares the slow search for the other parts.
+        if !authority
+            .as_str()
+            .bytes()
+            .fold(false, |found, byte| found | matches!(byte, b':' | b'@'))
+        {
+            return Some(Self { tls, host: authority.as_str(), port: default_port(tls) });
+        }
+        Some(Self {
+            tls,
+            host: authority.host(),
+            port: authority.port_u16().unwrap_or(default_port(tls)),
+        })
     }
 
     /// Whether `other` is the same origin, in any spelling of its host.
+    #[inline]
     pub fn is(self, other: Origin<'_>) -> bool {
-        let (host, others) = (self.host.trim_end_matches('.'), other.host.trim_end_matches('.'));
-        self.tls == other.tls && self.port == other.port && host.eq_ignore_ascii_case(others)
+        let is_same_host = || {
+            self.host == other.host
+                || self
+                    .host
+                    .trim_end_matches('.')
+                    .eq_ignore_ascii_case(other.host.trim_end_matches('.'))
+        };
+        self.tls == other.tls && self.port == other.port && is_same_host()
     }
 
     /// Whether it names a sidecar on this machine that listens on `address`.

@@ -33,6 +33,7 @@ fn with_slashes_kept(path: &str) -> String {
 }
 
 /// What follows `base` in `path`, if `base` is whole segments of it.
+#[inline]
 pub fn below<'a>(path: &'a str, base: &str) -> Option<&'a str> {
     match path.strip_prefix(base)? {
         "" => Some("/"),

@@ -265,6 +265,7 @@ impl ResolvedUpstream {
     }
 
     /// What applies to an operation with no contract of its own.
+    #[inline]
     pub fn unlisted_route(self: &Arc<Self>, safety: Safety) -> Route<'_> {
         Route {
             upstream: self,

@@ -54,6 +54,7 @@ pub(crate) enum Delivery {
 }
 
 impl Signal {
+    #[inline]
     const fn new(kind: Kind) -> Self {
         Self {
             kind,
@@ -69,6 +70,7 @@ impl Signal {
     }
 
     /// The operation succeeded. This is for transports that have no HTTP status.
+    #[inline]
     pub const fn success() -> Self {
         Self::new(Kind::Success)
     }
@@ -80,6 +82,7 @@ impl Signal {
     }
 
     /// The server answered with `status`, which is judged by the policy and the contract.
+    #[inline]
     pub const fn from_status(status: StatusCode) -> Self {
         Self::new(Kind::Status(status))
     }
@@ -118,6 +121,7 @@ impl Signal {
     }
 
     /// The status, if the server answered.
+    #[inline]
     pub const fn status(&self) -> Option<StatusCode> {
         match self.kind {
             Kind::Status(status) => Some(status),
@@ -126,6 +130,7 @@ impl Signal {
     }
 
     /// The fault, if there was no whole response.
+    #[inline]
     pub const fn fault(&self) -> Option<Fault> {
         match self.kind {
             Kind::Fault(fault) => Some(fault),
@@ -143,6 +148,7 @@ impl Signal {
         if self.throttled { Some(StatusCode::TOO_MANY_REQUESTS) } else { self.status() }
     }
 
+    #[inline]
     pub(crate) fn is_success(&self) -> bool {
         (self.kind == Kind::Success || self.status().is_some_and(|status| status.as_u16() < 400))
             && self.delivery != Some(Delivery::InDoubt)
@@ -150,6 +156,7 @@ impl Signal {
 
     /// Whether it is a redirect that does not say that the request was carried out. 303 does say
     /// so, and 304 is no redirect.
+    #[inline]
     pub(crate) fn is_redirect(&self) -> bool {
         self.status()
             .is_some_and(|status| status.is_redirection() && !matches!(status.as_u16(), 303 | 304))

@@ -5,6 +5,7 @@
 #[cfg(feature = "config")]
 mod config;
 mod decisions;
+mod first_attempt;
 mod histories;
 #[cfg(feature = "config")]
 mod presets;

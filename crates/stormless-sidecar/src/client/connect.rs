@@ -31,14 +31,17 @@ use tower_service::Service;
 
 use super::{
     Boxed, SetupError, faults,
-    socket::{Socket, TlsSocket},
+    socket::{CertificateRefusal, Io, Socket, TlsSocket},
     tls,
 };
 use crate::BoxError;
 
-pub(super) enum Stream {
-    Plain(Socket),
-    Tls(Box<TlsSocket>),
+/// A connection on which nothing has been sent yet.
+pub(super) struct Connected {
+    pub io: Box<dyn Io>,
+    pub is_http2: bool,
+    /// Present over TLS.
+    pub refusal: Option<CertificateRefusal>,
 }
 
 pub(super) struct Connector {
@@ -96,11 +99,7 @@ impl Connector {
         })
     }
 
-    /// A new connection, and whether it speaks HTTP/2.
-    pub(super) async fn connect(
-        &self,
-        protocol: Protocol,
-    ) -> Result<(Stream, bool), TransportError> {
+    pub(super) async fn connect(&self, protocol: Protocol) -> Result<Connected, TransportError> {
         let tcp = match &self.proxy {
             None => call(self.tcp.clone(), self.origin.clone())
                 .await
@@ -115,7 +114,11 @@ impl Connector {
         }?;
         let socket = Socket::new(tcp.into_inner());
         let Some(tls) = &self.tls else {
-            return Ok((Stream::Plain(socket), protocol == Protocol::Http2));
+            return Ok(Connected {
+                io: Box::new(socket),
+                is_http2: protocol == Protocol::Http2,
+                refusal: None,
+            });
         };
         let connector = match protocol {
             Protocol::Auto => &tls.auto,
@@ -132,7 +135,8 @@ impl Connector {
                 .detail("the server does not offer HTTP/2")
                 .permanent());
         }
-        Ok((Stream::Tls(Box::new(TlsSocket::new(stream))), is_http2))
+        let socket = TlsSocket::new(stream);
+        Ok(Connected { refusal: Some(socket.refusal.clone()), io: Box::new(socket), is_http2 })
     }
 }
 

@@ -34,12 +34,20 @@ pub(super) fn handshaking(error: &io::Error) -> TransportError {
     }
 }
 
-/// Describes an error from an HTTP/1 connection.
+pub(super) fn head_too_large() -> TransportError {
+    TransportError::new(Fault::Other).detail("the response's head is too large").permanent()
+}
+
+pub(super) fn not_http() -> TransportError {
+    TransportError::new(Fault::Other).detail("the response is not valid HTTP")
+}
+
+/// Describes an error from hyper's HTTP/1 connection.
 pub(super) fn of_http1(error: &hyper::Error) -> TransportError {
     if error.is_parse_too_large() {
-        TransportError::new(Fault::Other).detail("the answer's head is too large").permanent()
+        head_too_large()
     } else if error.is_parse() {
-        TransportError::new(Fault::Other).detail("the answer is not valid HTTP")
+        not_http()
     } else {
         TransportError::caused_by(Fault::ConnectionLost, error)
     }

@@ -9,21 +9,21 @@ use std::{
     task::{Context, Poll, Waker, ready},
 };
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use h2::{Reason, RecvStream, SendStream, client::ResponseFuture};
 use http::{Method, Request, Response, header};
 use http_body::{Body, Frame, SizeHint};
 use stormless_core::{Fault, TransportError, http::wire};
 use tokio::sync::oneshot;
 
-use super::{Failure, Payload, faults, multiplex::Stream, tasks::Tasks};
+use super::{failure::Failure, faults, multiplex::Stream, pool::BoxedBody, tasks::Tasks};
 
 /// Sends `request` on `stream`, and waits for the head of its response.
-pub(super) async fn exchange<B: Payload>(
+pub(super) async fn exchange(
     stream: &mut Stream,
-    request: Request<B>,
+    request: Request<BoxedBody>,
     tasks: &Tasks,
-) -> Result<Response<Download>, Failure<B>> {
+) -> Result<Response<Download>, Failure> {
     if !stream.is_open() {
         let error = TransportError::new(Fault::ConnectionLost);
         return Err(Failure::Unsent(error, Box::new(request)));
@@ -54,7 +54,7 @@ fn unopened(error: &h2::Error) -> TransportError {
     }
 }
 
-async fn receive<B>(response: ResponseFuture) -> Result<Response<RecvStream>, Failure<B>> {
+async fn receive(response: ResponseFuture) -> Result<Response<RecvStream>, Failure> {
     response.await.map_err(|error| {
         // RFC 9113, section 8.7. h2 fails an open stream with the server's GOAWAY only if the stream
         // is above its last stream id. Lower ones run on, or fail with the socket's error.
@@ -72,15 +72,15 @@ fn stated_length(response: &Response<RecvStream>) -> Option<u64> {
 }
 
 /// A request's body on its way into its stream.
-struct Upload<B> {
-    body: B,
+struct Upload {
+    body: BoxedBody,
     sink: SendStream<Bytes>,
     /// Data that waits for the server's flow control, and whether it is the last.
     waiting: Option<(Bytes, bool)>,
 }
 
-impl<B: Payload> Upload<B> {
-    fn new(body: B, sink: SendStream<Bytes>) -> Self {
+impl Upload {
+    fn new(body: BoxedBody, sink: SendStream<Bytes>) -> Self {
         Self { body, sink, waiting: None }
     }
 
@@ -136,8 +136,7 @@ impl<B: Payload> Upload<B> {
             match ready!(Pin::new(&mut self.body).poll_frame(cx))
                 .map(|frame| frame.map(Frame::into_data))
             {
-                Some(Ok(Ok(mut data))) if data.has_remaining() => {
-                    let data = data.copy_to_bytes(data.remaining());
+                Some(Ok(Ok(data))) if !data.is_empty() => {
                     self.waiting = Some((data, self.body.is_end_stream()));
                 }
                 Some(Ok(Ok(_))) => {}

@@ -11,9 +11,11 @@ use std::{
 
 use bytes::Bytes;
 use h2::client::{Builder, SendRequest};
-use tokio::io::{AsyncRead, AsyncWrite};
 
-use super::{socket::CertificateRefusal, tasks::Tasks};
+use super::{
+    socket::{CertificateRefusal, Io},
+    tasks::Tasks,
+};
 use crate::lock;
 
 /// The streams that may be opened before the server has said how many it allows. RFC 9113 asks
@@ -119,7 +121,7 @@ impl Multiplex {
     /// Speaks HTTP/2 on `socket`, and returns the first stream.
     pub(super) async fn add(
         &self,
-        socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        socket: Box<dyn Io>,
         refusal: Option<CertificateRefusal>,
         tasks: &Tasks,
     ) -> Result<Stream, h2::Error> {

@@ -8,29 +8,32 @@ use std::{
 use hyper::client::conn::http1;
 use tokio::task::AbortHandle;
 
-use super::{Payload, multiplex::Multiplex, socket::CertificateRefusal};
-use crate::lock;
+use super::{direct::DirectConnection, multiplex::Multiplex, socket::CertificateRefusal};
+use crate::{BoxError, lock};
+
+/// A request's body on its way through hyper.
+pub(super) type BoxedBody = http_body_util::combinators::UnsyncBoxBody<bytes::Bytes, BoxError>;
 
 /// An HTTP/1.1 connection that returns while it is still uploading gets this long to finish.
 const MAX_UPLOAD_TIME: Duration = Duration::from_secs(2);
 const MAX_IDLE_CONNECTIONS: usize = 1024;
 
-/// An HTTP/1.1 connection. Dropping it closes the socket at once, even in the middle of a write
+/// An HTTP/1.1 connection that hyper drives in a task. Dropping it closes the socket at once, even in the middle of a write
 /// that the server does not read.
-pub(super) struct Http1Connection<B> {
-    pub sender: http1::SendRequest<B>,
+pub(super) struct Http1Connection {
+    pub sender: http1::SendRequest<BoxedBody>,
     pub task: Option<AbortHandle>,
     pub refusal: Option<CertificateRefusal>,
 }
 
-impl<B> Http1Connection<B> {
+impl Http1Connection {
     /// Leaves the connection to end by itself.
     pub(super) fn detach(mut self) {
         self.task.take();
     }
 }
 
-impl<B> Drop for Http1Connection<B> {
+impl Drop for Http1Connection {
     fn drop(&mut self) {
         if let Some(task) = &self.task {
             task.abort();
@@ -38,18 +41,23 @@ impl<B> Drop for Http1Connection<B> {
     }
 }
 
-pub(super) struct Pool<B> {
+pub(super) struct Pool {
     /// The most recently used is last.
-    idle: Mutex<Vec<(Http1Connection<B>, Instant)>>,
+    idle: Mutex<Vec<(Http1Connection, Instant)>>,
+    idle_direct: Mutex<Vec<(Box<DirectConnection>, Instant)>>,
     pub multiplex: Multiplex,
     max_idle: Duration,
 }
 
-impl<B: Payload> Pool<B> {
+impl Pool {
     /// Starts a task that closes idle connections for as long as the pool lives.
     pub(super) fn new(max_idle: Duration) -> Arc<Self> {
-        let pool =
-            Arc::new(Self { idle: Mutex::default(), multiplex: Multiplex::default(), max_idle });
+        let pool = Arc::new(Self {
+            idle: Mutex::default(),
+            idle_direct: Mutex::default(),
+            multiplex: Multiplex::default(),
+            max_idle,
+        });
         tokio::spawn(Self::sweep(Arc::downgrade(&pool)));
         pool
     }
@@ -57,6 +65,7 @@ impl<B: Payload> Pool<B> {
     /// Lets every connection finish what it is sending, and then close.
     pub(super) fn close(&self) {
         lock(&self.idle).drain(..).for_each(|(connection, _)| connection.detach());
+        lock(&self.idle_direct).clear();
         self.multiplex.sweep(Duration::ZERO);
     }
 
@@ -69,14 +78,15 @@ impl<B: Payload> Pool<B> {
                     if connection.sender.is_ready() { pool.max_idle } else { MAX_UPLOAD_TIME };
                 !connection.sender.is_closed() && since.elapsed() < limit
             });
+            lock(&pool.idle_direct).retain_mut(|(connection, since)| {
+                since.elapsed() < pool.max_idle && connection.is_open()
+            });
             pool.multiplex.sweep(pool.max_idle);
         }
     }
-}
 
-impl<B> Pool<B> {
     /// The most recently used HTTP/1.1 connection, if it has been idle for less than `max_idle`.
-    pub(super) fn take(&self, max_idle: Duration) -> Option<Http1Connection<B>> {
+    pub(super) fn take(&self, max_idle: Duration) -> Option<Http1Connection> {
         let mut idle = lock(&self.idle);
         let found = idle.iter().rposition(|(connection, _)| connection.sender.is_ready())?;
         // One that is too old is closed, as a new one is about to take its place. Otherwise each wave of
@@ -85,16 +95,40 @@ impl<B> Pool<B> {
         (since.elapsed() < max_idle.min(self.max_idle)).then_some(connection)
     }
 
-    pub(super) fn put(&self, connection: Http1Connection<B>) {
-        let mut idle = lock(&self.idle);
-        if idle.len() >= MAX_IDLE_CONNECTIONS {
-            idle.remove(0);
+    /// As [`take`](Self::take), for a direct connection.
+    pub(super) fn take_direct(&self, max_idle: Duration) -> Option<Box<DirectConnection>> {
+        loop {
+            let (mut connection, since) = lock(&self.idle_direct).pop()?;
+            if since.elapsed() >= max_idle.min(self.max_idle) {
+                return None;
+            }
+            if connection.is_open() {
+                return Some(connection);
+            }
         }
-        idle.push((connection, Instant::now()));
+    }
+
+    /// Keeps a direct connection whose response has ended.
+    pub(super) fn put_direct(&self, mut connection: Box<DirectConnection>) {
+        if connection.reset() {
+            push_idle(&self.idle_direct, connection);
+        }
+    }
+
+    pub(super) fn put(&self, connection: Http1Connection) {
+        push_idle(&self.idle, connection);
     }
 }
 
-impl<B> Drop for Pool<B> {
+fn push_idle<T>(idle: &Mutex<Vec<(T, Instant)>>, connection: T) {
+    let (now, mut idle) = (Instant::now(), lock(idle));
+    if idle.len() >= MAX_IDLE_CONNECTIONS {
+        idle.remove(0);
+    }
+    idle.push((connection, now));
+}
+
+impl Drop for Pool {
     /// A reload drops the pool, and must not cut an upload that is still under way.
     fn drop(&mut self) {
         let mut idle = lock(&self.idle);

@@ -16,6 +16,11 @@ use tokio::{
 };
 use tokio_rustls::client::TlsStream;
 
+/// A socket, with or without TLS. It is used as a trait object, so that hyper and h2 are compiled once.
+pub(super) trait Io: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Io for T {}
+
 /// A TCP socket that can still be read after the server has stopped taking what is written.
 ///
 /// A server may answer and close before it has read a large body. The write then fails, and would

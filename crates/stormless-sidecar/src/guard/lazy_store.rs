@@ -75,8 +75,8 @@ impl Store for LazyStore {
         self.opened()?.get(id).await
     }
 
-    async fn renew(&self, id: &KeyId, token: &Token, lease: Duration) -> Result<bool, StoreError> {
-        self.opened()?.renew(id, token, lease).await
+    async fn renew(&self, id: &KeyId, token: &Token, held: Duration) -> Result<bool, StoreError> {
+        self.opened()?.renew(id, token, held).await
     }
 
     async fn finish(

@@ -15,7 +15,7 @@ pub use self::store_name::StoreName;
 use self::{lazy_store::LazyStore, service::ServiceClient};
 use crate::{
     StartError,
-    server::HttpService,
+    server::{HttpService, Limits, Port, Server},
     serving::{Serving, bind},
     signals::Signals,
 };
@@ -89,7 +89,7 @@ pub async fn run(
     });
     let (addr, url) = (port.addr(), &service.url);
     tracing::info!(listen = %addr, "forwarding http://{addr} to {url}, with keys in {name}");
-    let server = port.serve(guard.layer(client), serving.limits);
+    let server = serve(port, &guard, client, serving.limits);
 
     let result = tokio::select! {
         () = signals.stop() => Ok(()),
@@ -103,6 +103,13 @@ pub async fn run(
     };
     serving.shut_down(admin, signals, drained).await;
     result
+}
+
+/// [`run`] is compiled in the crate that calls it. This is not, so the request's path gets this
+/// crate's optimisation.
+#[inline(never)]
+fn serve(port: Port, guard: &Guard, client: ServiceClient, limits: Limits) -> Server {
+    port.serve(guard.layer(client), limits)
 }
 
 /// The cause is left to the log, as the admin port asks for no credentials.

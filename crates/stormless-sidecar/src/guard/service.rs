@@ -18,24 +18,22 @@ use stormless_core::{
     config::{network::Network, url::BaseUrl},
 };
 use stormless_guard::{__private::InDoubt, Body, NotApplied};
-use tower::ServiceExt;
 
 use crate::{
     Problem, StartError,
-    client::{Client, ClientBody, OwnConnection},
+    client::{Client, ClientBody, OwnConnection, WholeRequest},
     forward,
     forward::{Gateway, Relayed},
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
-type ForwardedBody = Relayed<Body<Incoming>>;
-type ServiceResponse = Response<Either<Relayed<ClientBody<ForwardedBody>>, Full<Bytes>>>;
+type ServiceResponse = Response<Either<Relayed<ClientBody>, Full<Bytes>>>;
 
 #[derive(Clone)]
 pub(super) struct ServiceClient {
     gateway: Arc<Gateway>,
-    client: Client<ForwardedBody>,
+    client: Client,
     /// A write with this header gets a connection of its own.
     unpooled_key: Option<HeaderName>,
     /// Whether a hop stands before the service that may refuse a stream which it has passed on.
@@ -63,22 +61,27 @@ impl ServiceClient {
         self.unpooled_key = Some(header);
     }
 
-    async fn forward(self, request: Request<Body<Incoming>>) -> ServiceResponse {
+    async fn forward(mut self, request: Request<Body<Incoming>>) -> ServiceResponse {
+        let whole = stormless_guard::__private::whole_body(request.body());
         let (mut request, tunnel) = match self.gateway.request(request) {
             Ok(ready) => ready,
             Err(problem) => return own_response(problem, true),
         };
         let has_key = self.unpooled_key.is_some_and(|name| request.headers().contains_key(name));
-        if has_key && !request.method().is_safe() {
-            request.extensions_mut().insert(OwnConnection);
-        }
+        let wants_own_connection = has_key && !request.method().is_safe();
         let probe = Probe::unwatched();
-        request.extensions_mut().insert(probe.clone());
-        let mut sent = pin!(self.client.oneshot(request));
-        let result = match tokio::time::timeout(CONNECT_TIMEOUT, &mut sent).await {
-            Ok(result) => result,
-            Err(_) if probe.revoke() => Err(TransportError::new(Fault::ConnectTimeout)),
-            Err(_) => sent.await,
+        let result = if let Some(body) = &whole {
+            let head = request.into_parts().0;
+            let (method, uri, headers) = (&head.method, &head.uri, &head.headers);
+            let request = WholeRequest { method, uri, headers, body, wants_own_connection };
+            with_connect_timeout(pin!(self.client.send_whole(request, &probe)), &probe).await
+        } else {
+            if wants_own_connection {
+                request.extensions_mut().insert(OwnConnection);
+            }
+            request.extensions_mut().insert(probe.clone());
+            let mut sent = tower::Service::call(&mut self.client, request);
+            with_connect_timeout(Pin::new(&mut sent), &probe).await
         };
         match result {
             Ok(response) => forward::response(response, tunnel).map(Either::Left),
@@ -100,6 +103,18 @@ impl ServiceClient {
                 own_response(problem.with("detail", error.fault().to_string()), is_unsent)
             }
         }
+    }
+}
+
+/// Waits for `sent`, unless it provably has not been sent when the time for connecting is over.
+async fn with_connect_timeout<T>(
+    mut sent: Pin<&mut impl Future<Output = Result<T, TransportError>>>,
+    probe: &Probe,
+) -> Result<T, TransportError> {
+    match tokio::time::timeout(CONNECT_TIMEOUT, &mut sent).await {
+        Ok(result) => result,
+        Err(_) if probe.revoke() => Err(TransportError::new(Fault::ConnectTimeout)),
+        Err(_) => sent.await,
     }
 }
 

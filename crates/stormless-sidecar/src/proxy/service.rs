@@ -15,7 +15,8 @@ use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode};
 use http_body_util::{Either, Full};
 use hyper::body::Incoming;
 use stormless::{
-    __private::TowerCall, Engine, Overrides, RequestBody, ResponseBody, tower::RetryLayer,
+    __private::{LentRequest, Transport, TransportCall},
+    Engine, Overrides, ResponseBody, TransportError,
 };
 use stormless_core::{
     http::{date, wire},
@@ -29,7 +30,7 @@ use super::{
 };
 use crate::{
     Problem, StartError,
-    client::{Client, ClientBody},
+    client::{Client, ClientBody, WholeRequest},
     forward,
     forward::{Gateway, Relayed, Tunnel},
 };
@@ -38,7 +39,7 @@ use crate::{
 /// be retried.
 pub const BUFFERED_RESPONSE: u64 = 256 << 10;
 
-type ProxyResponse = Response<Either<Relayed<ResponseBody<ClientBody<RequestBody>>>, Full<Bytes>>>;
+type ProxyResponse = Response<Either<Relayed<ResponseBody<ClientBody>>, Full<Bytes>>>;
 
 /// The service behind one port.
 #[derive(Clone)]
@@ -47,14 +48,16 @@ pub(super) struct ProxyService(Arc<ArcSwap<Forwarder>>);
 /// Forwards to one upstream, under one configuration.
 pub(super) struct Forwarder {
     gateway: Gateway,
-    retry: RetryLayer,
-    client: Client<RequestBody>,
+    engine: Engine,
+    /// The upstream's index in the engine's configuration.
+    upstream: usize,
+    client: Client,
     should_retry: Option<HeaderName>,
 }
 
 /// A caller's request, ready for the engine.
 struct AcceptedRequest {
-    call: TowerCall<Relayed<Incoming>>,
+    call: TransportCall<Relayed<Incoming>>,
     tunnel: Option<Tunnel>,
     attempt_id: Option<HeaderValue>,
 }
@@ -91,37 +94,31 @@ impl Service<Request<Incoming>> for ProxyService {
 
 impl Forwarder {
     pub(super) fn new(engine: &Engine, listener: &Listener) -> Result<Self, StartError> {
-        let retry =
-            engine.layer().upstream(&listener.upstream)?.buffer_responses(BUFFERED_RESPONSE);
+        let upstream = stormless::__private::routes(engine).listed_upstream(&listener.upstream)?;
         Ok(Self {
             gateway: Gateway::new(&listener.url)?,
-            should_retry: stormless::__private::routes(engine)
-                .upstream_named(&listener.upstream)
-                .dialect
-                .should_retry_header
-                .clone(),
-            retry,
+            engine: engine.clone(),
+            upstream: upstream.index.unwrap_or_default(),
+            should_retry: upstream.dialect.should_retry_header.clone(),
             client: Client::new(&listener.url, &listener.network)?,
         })
     }
 
     fn accept(&self, mut request: Request<Incoming>) -> Result<AcceptedRequest, Problem> {
         // These headers are meant for this hop, so they count even if `Connection` names them.
-        let overrides = overrides(request.headers_mut())?;
+        let overrides = overrides(request.headers_mut())?.map(Box::new);
         let attempt_id = wire::lines(request.headers(), &wire::ATTEMPT_ID).next().cloned();
 
         // What the next hop will not get is removed before the engine decides on safety.
-        let (mut request, tunnel) = self.gateway.request(request)?;
-        if let Some(overrides) = overrides {
-            request.extensions_mut().insert(overrides);
-        }
-        Ok(AcceptedRequest { call: TowerCall::new(request), tunnel, attempt_id })
+        let (request, tunnel) = self.gateway.request(request)?;
+        Ok(AcceptedRequest { call: TransportCall::new(request, overrides), tunnel, attempt_id })
     }
 
     async fn forward(&self, request: &mut AcceptedRequest) -> ProxyResponse {
-        let mut last_response = None;
+        let (upstream, mut last_response) = ((&self.engine, self.upstream), None);
         let report =
-            request.call.run(&self.retry, &mut self.client.clone(), &mut last_response).await;
+            request.call.run(upstream, &self.client, BUFFERED_RESPONSE, &mut last_response).await;
+        let report = report.expect("a request is forwarded once");
         let mut response = match last_response {
             Some(response) => forward::response(response, request.tunnel.take()).map(Either::Left),
             None => own_response(problem(&report)),
@@ -133,6 +130,31 @@ impl Forwarder {
             self.should_retry.as_ref(),
         );
         response
+    }
+}
+
+impl Transport for Client {
+    type Body = ClientBody;
+
+    async fn send(&self, request: LentRequest<'_>) -> Result<Response<ClientBody>, TransportError> {
+        let LentRequest { method, uri, headers, body, probe } = request;
+        match body {
+            Ok(body) => {
+                let request =
+                    WholeRequest { method, uri, headers, body, wants_own_connection: false };
+                self.send_whole(request, probe).await
+            }
+            Err(stream) => {
+                let sent = {
+                    let mut request = Request::new(stream);
+                    (*request.method_mut(), *request.uri_mut()) = (method.clone(), uri.clone());
+                    *request.headers_mut() = headers.clone();
+                    request.extensions_mut().insert(probe.clone());
+                    self.clone().call(request)
+                };
+                sent.await
+            }
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! Notices a caller that is too slow, without reading the clock for each request.
 
 use std::{
+    convert::Infallible,
     io,
     pin::Pin,
     sync::{
@@ -11,7 +12,7 @@ use std::{
     time::Duration,
 };
 
-use http::Version;
+use http::{Response, Version};
 use http_body::{Body, Frame, SizeHint};
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
@@ -30,6 +31,8 @@ const FLUSH_TIME: Duration = Duration::from_millis(50);
 const LINGER_TIME: Duration = Duration::from_secs(5);
 /// A caller that sends nothing for this long has finished, or has had time to read its response.
 const LINGER_SILENCE: Duration = Duration::from_millis(100);
+
+const MAX_JOINED: usize = 1024;
 
 /// What one connection is doing.
 #[derive(Debug, Default)]
@@ -108,6 +111,31 @@ impl Drop for InProgress {
     }
 }
 
+/// A service's response, whose body will report how it is being read.
+pub(super) struct WatchedResponse<F> {
+    response: F,
+    request: Option<InProgress>,
+}
+
+impl<F> WatchedResponse<F> {
+    pub(super) fn new(response: F, request: InProgress) -> Self {
+        Self { response, request: Some(request) }
+    }
+}
+
+impl<F, B: Body> Future for WatchedResponse<F>
+where
+    F: Future<Output = Result<Response<B>, Infallible>> + Unpin,
+{
+    type Output = Result<Response<WatchedBody<B>>, Infallible>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let Ok(response) = ready!(Pin::new(&mut self.response).poll(cx));
+        let request = self.request.take().expect("a future is not polled after it has ended");
+        Poll::Ready(Ok(response.map(|body| WatchedBody::new(body, request))))
+    }
+}
+
 /// A response body that reports how it is being read.
 pub(super) struct WatchedBody<B> {
     body: B,
@@ -117,7 +145,7 @@ pub(super) struct WatchedBody<B> {
 }
 
 impl<B: Body> WatchedBody<B> {
-    pub(super) fn new(body: B, mut request: InProgress) -> Self {
+    fn new(body: B, mut request: InProgress) -> Self {
         // Until the body ends, any close would pass for its end.
         request.ends_by_closing &= body.size_hint().exact().is_none();
         if request.ends_by_closing {
@@ -172,13 +200,15 @@ impl<B: Body<Error: Into<BoxError>> + Unpin> Body for WatchedBody<B> {
 pub(super) struct WatchedSocket {
     stream: TcpStream,
     activity: Arc<Activity>,
+    /// The pieces of a small write, put together.
+    joined: Vec<u8>,
     /// Once it is closing: when to stop reading at the latest, and the timer for a silence.
     lingering: Option<(Instant, Pin<Box<Sleep>>)>,
 }
 
 impl WatchedSocket {
     pub(super) fn new(stream: TcpStream, activity: Arc<Activity>) -> Self {
-        Self { stream, activity, lingering: None }
+        Self { stream, activity, joined: Vec::new(), lingering: None }
     }
 
     /// Discards what the caller still sends.
@@ -236,7 +266,14 @@ impl AsyncWrite for WatchedSocket {
         cx: &mut Context<'_>,
         bufs: &[io::IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write_vectored(cx, bufs)
+        // Copying a small response is cheaper than `writev`, which goes through the kernel's file layer.
+        let Self { stream, joined, .. } = &mut *self;
+        if bufs.iter().map(|buf| buf.len()).sum::<usize>() > MAX_JOINED {
+            return Pin::new(stream).poll_write_vectored(cx, bufs);
+        }
+        joined.clear();
+        bufs.iter().for_each(|buf| joined.extend_from_slice(buf));
+        Pin::new(stream).poll_write(cx, joined)
     }
 
     fn is_write_vectored(&self) -> bool {

@@ -24,7 +24,7 @@ use tokio::{
 use tower_service::Service;
 
 use self::{
-    activity::{Activity, Awaiting, WatchedBody, WatchedSocket},
+    activity::{Activity, Awaiting, WatchedResponse, WatchedSocket},
     poll_when_woken::poll_only_when_woken,
 };
 use crate::{BoxError, TARGET};
@@ -44,11 +44,15 @@ pub struct Limits {
     pub max_connections: usize,
 }
 
-/// A service that a [`Server`] can serve. It always answers: an error would let hyper pass an
-/// upstream's `REFUSED_STREAM` on as its own, though an earlier attempt may have run.
+/// A service that a [`Server`] can serve. It is always ready, and always responds: an error would let
+/// hyper pass an upstream's `REFUSED_STREAM` on as its own, though an earlier attempt may have run.
 pub trait HttpService:
-    Service<Request<Incoming>, Response = Response<Self::Body>, Error = Infallible, Future: Send>
-    + Clone
+    Service<
+        Request<Incoming>,
+        Response = Response<Self::Body>,
+        Error = Infallible,
+        Future: Send + Unpin,
+    > + Clone
     + Send
     + Sync
     + 'static
@@ -59,7 +63,7 @@ pub trait HttpService:
 
 impl<S, B> HttpService for S
 where
-    S: Service<Request<Incoming>, Response = Response<B>, Error = Infallible, Future: Send>
+    S: Service<Request<Incoming>, Response = Response<B>, Error = Infallible, Future: Send + Unpin>
         + Clone
         + Send
         + Sync
@@ -217,7 +221,6 @@ async fn serve_connection(
     let (activity, local) = (Arc::new(Activity::default()), stream.local_addr().ok());
     let respond = service_fn(|mut request: Request<Incoming>| {
         let in_progress = activity.begin(request.version(), !request.body().is_end_stream());
-        let mut service = service.clone();
         // In HTTP/2 every request has a host, which stands for `Host`.
         if request.version() < Version::HTTP_2 && request.uri().scheme().is_some() {
             request.extensions_mut().insert(AbsoluteForm { local });
@@ -225,11 +228,7 @@ async fn serve_connection(
         if wire::has(request.headers(), &header::UPGRADE) {
             request.extensions_mut().insert(permit.clone());
         }
-        async move {
-            poll_fn(|cx| service.poll_ready(cx)).await?;
-            let response = service.call(request).await?;
-            Ok::<_, Infallible>(response.map(|body| WatchedBody::new(body, in_progress)))
-        }
+        WatchedResponse::new(service.clone().call(request), in_progress)
     });
     let socket = TokioIo::new(WatchedSocket::new(stream, activity.clone()));
     let mut connection = pin!(builder.serve_connection_with_upgrades(socket, respond));

@@ -13,7 +13,7 @@ use tower::ServiceExt;
 
 use crate::support::url_of;
 
-fn client(server: &Server, protocol: Protocol) -> Client<String> {
+fn client(server: &Server, protocol: Protocol) -> Client {
     Client::local(&url_of(server), &Network { protocol: Some(protocol), ..Network::default() })
         .unwrap()
 }

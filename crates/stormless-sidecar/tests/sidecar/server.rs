@@ -14,11 +14,11 @@ fn server(limits: Limits) -> (Server, Arc<Notify>, Arc<Notify>) {
     let signals = (arrived.clone(), respond.clone());
     let service = tower::service_fn(move |_| {
         let (arrived, respond) = signals.clone();
-        async move {
+        Box::pin(async move {
             arrived.notify_one();
             respond.notified().await;
             Ok::<_, Infallible>(Response::new("done".to_owned()))
-        }
+        })
     });
     (Port::bind(any_port()).unwrap().serve(service, limits), arrived, respond)
 }

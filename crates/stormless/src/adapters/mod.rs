@@ -11,3 +11,4 @@ pub mod hyper;
 pub mod reqwest;
 #[cfg(feature = "tower")]
 pub mod tower;
+pub(crate) mod transport;

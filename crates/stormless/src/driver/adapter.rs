@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use http::StatusCode;
-use stormless_core::call::{AttemptPermit, Call, CheckPermit, CheckResult};
+use stormless_core::call::{AttemptPermit, CheckPermit, CheckResult};
 
 use super::clock::Clock;
 use crate::{BoxError, Signal, StopReason, TransportError};
@@ -24,7 +24,6 @@ pub(crate) trait Adapter {
         &mut self,
         permit: &AttemptPermit<'_>,
         now: Instant,
-        call: &Call<'_>,
         response: &mut Option<Self::Response>,
     ) -> Result<AttemptResult, StopReason>;
 
@@ -67,7 +66,7 @@ pub(crate) struct AttemptResult {
     pub status: Option<StatusCode>,
     /// Whether this attempt has put a new response in place.
     pub has_response: bool,
-    pub error: Option<TransportError>,
+    pub error: Option<Box<TransportError>>,
     /// The error as it came, whose text may hold a secret.
     pub cause: Option<BoxError>,
 }

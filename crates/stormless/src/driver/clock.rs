@@ -27,6 +27,7 @@ pub(crate) trait Clock {
 pub(crate) struct Tokio;
 
 impl Clock for Tokio {
+    #[inline]
     fn now() -> Instant {
         tokio::time::Instant::now().into_std()
     }
@@ -44,6 +45,7 @@ impl Clock for Tokio {
 pub(crate) struct Blocking;
 
 impl Clock for Blocking {
+    #[inline]
     fn now() -> Instant {
         Instant::now()
     }

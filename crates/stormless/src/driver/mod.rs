@@ -1,279 +1,63 @@
-//! The one retry loop. Every adapter runs it, and the core's [`Call`] makes each of its decisions.
+//! Runs a call. Every adapter does so through this module, and the core makes each decision.
+//!
+//! Most calls end with their first attempt, so that is made in [`first_attempt`], with little state.
+//! The [`retry_loop`] and its much larger future are allocated only for a call that needs them.
 
 pub(crate) mod adapter;
 pub(crate) mod clock;
+mod ended;
+pub(crate) mod first_attempt;
 pub(crate) mod plan;
+pub(crate) mod retry_loop;
 
-use std::time::{Duration, Instant, SystemTime};
+use stormless_core::control::UpstreamState;
 
-use stormless_core::{
-    call::{AttemptPermit, Call, CheckPermit, Driver, Ending, Found, Next, Step},
-    control::UpstreamState,
-};
-
+pub(crate) use self::ended::Ended;
 use self::{
-    adapter::{Adapter, CheckResponse},
+    adapter::{Adapter, AttemptResult},
     clock::Clock,
+    first_attempt::Unfinished,
     plan::Plan,
 };
 use crate::{
-    AttemptRecord, BoxError, CheckRecord, Error, Outcome, Report, StopReason,
     engine::shared::Shared,
-    observe::Observer,
-    report::{History, Identity},
+    observe::{Observer, Subject},
+    report::Identity,
 };
-
-/// How long a discarded response may take to be read. A healthy one is already here.
-const DRAIN_TIME: Duration = Duration::from_millis(100);
-
-/// A call that has ended.
-pub(crate) struct Ended {
-    pub report: Report,
-    /// The last attempt's error as it came, whose text may hold a secret.
-    pub cause: Option<BoxError>,
-}
-
-impl Ended {
-    /// The caller's result, with the report in the response's extensions. `unknown` is always an
-    /// error, and so is having no response.
-    pub(crate) fn into_result<B, T>(
-        self,
-        response: Option<http::Response<B>>,
-        convert: impl FnOnce(http::Response<B>) -> T,
-    ) -> Result<T, Error<T>> {
-        let Self { report, cause } = self;
-        let convert = |mut response: http::Response<B>, report| {
-            response.extensions_mut().insert::<Report>(report);
-            convert(response)
-        };
-        match response {
-            Some(response) if report.outcome() != Outcome::Unknown => Ok(convert(response, report)),
-            response => {
-                let response = response.map(|response| convert(response, report.clone()));
-                Err(Error::new(report, response, cause))
-            }
-        }
-    }
-}
 
 /// Runs one call to its end, and leaves its last response in `response`. Dropping the future ends
 /// the call, and nothing more is sent.
 pub(crate) async fn drive<A: Adapter>(
     engine: &Shared,
     plan: &Plan,
-    upstream: &UpstreamState,
+    state: &UpstreamState,
     identity: &mut Identity,
     adapter: &mut A,
     response: &mut Option<A::Response>,
 ) -> Ended {
-    let now = A::Clock::now();
-    let started = plan.began.unwrap_or(now);
-    let mut call = plan.start(upstream, started);
-    if identity.refusal.is_some() {
-        call.give_up(now, plan.refusal_stop);
-    }
-    let observer = Observer::new(plan, upstream, identity, call.in_doubt(), engine.records_metrics);
-    let mut run = RetryLoop {
-        call,
-        observer,
-        context: DriverContext { engine, adapter },
-        response,
-        started,
-        now,
-        history: History::EMPTY,
-        checks: Vec::new(),
-        cause: None,
-        confirmation: None,
-        saw_success_status: false,
+    let subject = Subject {
+        upstream: &plan.upstream,
+        contract: &plan.contract,
+        state,
+        safety: plan.safety,
+        records_metrics: engine.records_metrics,
     };
-    loop {
-        match run.call.next(run.now, &mut run.context) {
-            Step::Send(permit) => run.attempt(permit).await,
-            // Boxed, so that the calls which make no check carry no room for one.
-            Step::Check(permit) => Box::pin(run.check(permit)).await,
-            Step::Wait(until) => run.wait(until).await,
-            Step::SharedPause(until) => {
-                run.observer.paused(until - run.now, run.time_left());
-                run.wait(until).await;
-            }
-            Step::Queue(until) => {
-                run.observer.load_changed();
-                run.wait(until).await;
-            }
-            Step::End(ending) => return run.finish(plan, ending),
+    let (now, mut first) = (A::Clock::now(), None);
+    if identity.refusal.is_none()
+        && let Some(permit) = plan.first_permit(state, now)
+    {
+        let mut observer = Observer::new(&subject, identity, false);
+        observer.sending();
+        let result = adapter.attempt(&permit, now, response).await;
+        if let Ok(AttemptResult { signal, status, .. }) = result
+            && permit.record_success(&signal, state)
+        {
+            let report =
+                first_attempt::answered::<A::Clock>(&subject, &mut observer, now, signal, status);
+            return Ended { report, cause: None };
         }
+        observer.dismiss();
+        first = Some(Box::new(Unfinished { permit, began: now, result }));
     }
-}
-
-/// Answers the questions that the core asks while it decides.
-struct DriverContext<'a, A> {
-    engine: &'a Shared,
-    adapter: &'a mut A,
-}
-
-impl<A: Adapter> Driver for DriverContext<'_, A> {
-    fn random_unit(&mut self) -> f64 {
-        self.engine.random_unit()
-    }
-
-    fn is_replayable(&self) -> bool {
-        self.adapter.is_replayable()
-    }
-
-    fn pause_scope(&self, with_endpoint: bool) -> u64 {
-        self.adapter.pause_scope(with_endpoint)
-    }
-}
-
-/// The variables of the loop.
-struct RetryLoop<'a, A: Adapter> {
-    call: Call<'a>,
-    /// It comes after `call`, so that an abandoned call has left the in-flight queue when the
-    /// observer records the gauges.
-    observer: Observer<'a>,
-    context: DriverContext<'a, A>,
-    response: &'a mut Option<A::Response>,
-    started: Instant,
-    /// The last reading of the clock.
-    now: Instant,
-    history: History,
-    checks: Vec<CheckRecord>,
-    cause: Option<BoxError>,
-    /// The response of the last check, if that found the write.
-    confirmation: Option<Box<A::Response>>,
-    /// Whether an attempt that did not answer the call had a status below 400.
-    saw_success_status: bool,
-}
-
-impl<'a, A: Adapter> RetryLoop<'a, A> {
-    fn time_left(&self) -> Duration {
-        self.call.deadline().saturating_duration_since(self.now)
-    }
-
-    /// Waits until `until`, or until a queued call gets its slot.
-    async fn wait(&mut self, until: Instant) {
-        let (call, is_queued) = (&self.call, self.call.is_queued());
-        A::Clock::wait(until, |waker| is_queued && call.poll_slot(waker)).await;
-        self.now = A::Clock::now();
-    }
-
-    async fn attempt(&mut self, permit: AttemptPermit<'a>) {
-        let (number, until, began) = (permit.number, permit.until, self.now);
-        self.observer.sending();
-        let result = self.context.adapter.attempt(&permit, began, &self.call, self.response).await;
-        self.now = A::Clock::now();
-        let result = match result {
-            Ok(result) => result,
-            Err(reason) => {
-                self.call.cancel(permit, self.now, reason);
-                return;
-            }
-        };
-        // These two depend on the doubt from earlier attempts, so they come before `record`.
-        let may_be_applied = self.call.may_be_applied(&result.signal);
-        let is_final = self.call.is_final(&result.signal);
-        let next = self.call.record(permit, self.now, &result.signal, &mut self.context);
-        let is_answered = matches!(next, Next::End(Ending { outcome: Outcome::Answered, .. }));
-        let record = AttemptRecord {
-            number,
-            signal: result.signal,
-            status: result.status,
-            error: result.error,
-            may_be_applied,
-            started: began - self.started,
-            duration: self.now - began,
-            pause: if let Next::Retry(pause) = next { Some(pause) } else { None },
-        };
-        let left = if is_answered { None } else { Some(self.time_left()) };
-        self.observer.attempted(&record, self.call.in_doubt(), left);
-        self.history.push(record);
-        self.cause = result.cause;
-        if is_answered {
-            return;
-        }
-
-        self.saw_success_status |= result.status.is_some_and(|status| status.as_u16() < 400);
-        let drain_by = self.now + DRAIN_TIME.min(self.time_left() / 2);
-        let (adapter, has_ended) = (&mut *self.context.adapter, matches!(next, Next::End(_)));
-        let keeps_response = match self.response {
-            Some(last) if result.has_response && has_ended => {
-                adapter.buffer_final(last, until).await
-            }
-            // Only the doubt keeps this from being the call's final response, and a status check
-            // may yet clear that. So it is kept as it is, however slow or large its body.
-            Some(_) if result.has_response && is_final => true,
-            Some(discarded) if result.has_response => adapter.drain(discarded, drain_by).await,
-            // An earlier response stands in for a missing one, unless this attempt may have applied
-            // the write: a 429 from before it would tell the caller that nothing happened.
-            _ => !(may_be_applied && self.call.in_doubt()),
-        };
-        if !keeps_response {
-            *self.response = None;
-        }
-        self.now = A::Clock::now();
-        // The attempt may have gone on reading the body, past the replay limit, since `record`.
-        if !has_ended && !adapter.rewind() && matches!(next, Next::Retry(_)) {
-            self.call.stop(self.now, StopReason::BodyNotReplayable);
-        }
-    }
-
-    async fn check(&mut self, permit: CheckPermit<'a>) {
-        let (number, began) = (permit.number, self.now);
-        self.observer.load_changed();
-        let CheckResponse { result, status, error, confirmation } =
-            self.context.adapter.check(&permit, began).await;
-        self.now = A::Clock::now();
-        self.call.record_check(permit, self.now, &result, &mut self.context);
-        let record = CheckRecord {
-            found: result.found,
-            status,
-            error,
-            started: began - self.started,
-            duration: self.now - began,
-        };
-        self.observer.checked(number, &record, self.call.in_doubt(), self.time_left());
-        self.checks.push(record);
-        self.confirmation = if result.found == Found::Applied { confirmation } else { None };
-    }
-
-    fn finish(&mut self, plan: &Plan, ending: Ending) -> Ended {
-        match ending.outcome {
-            Outcome::Applied => *self.response = self.confirmation.take().map(|boxed| *boxed),
-            // A check has shown that what looked like a success was none.
-            Outcome::Failed if self.saw_success_status && !self.checks.is_empty() => {
-                *self.response = None;
-            }
-            _ => {}
-        }
-        let mut report = Report {
-            ending,
-            history: std::mem::replace(&mut self.history, History::EMPTY),
-            checks: std::mem::take(&mut self.checks),
-            identity: self.observer.take_identity(ending.stop.is_some()),
-            safety: plan.safety,
-            first_sent: None,
-            elapsed: self.now - self.started,
-            may_have_arrived: self.call.may_have_arrived(),
-            on_unknown: None,
-        };
-        if ending.outcome == Outcome::Unknown {
-            report.first_sent = self.first_sent(plan, &report);
-            report.on_unknown = plan.contract.on_unknown.clone();
-        }
-        let (deadline, now) = (self.call.deadline(), self.now);
-        self.observer.ended(&report, || deadline.saturating_duration_since(now));
-        Ended { report, cause: self.cause.take() }
-    }
-
-    /// When the write that is in doubt was first sent.
-    fn first_sent(&self, plan: &Plan, report: &Report) -> Option<SystemTime> {
-        match plan.overrides().first_sent {
-            Some(resumed) if !self.call.has_started_afresh() => Some(resumed),
-            // A server that was told a time must be told the same one again.
-            _ => report
-                .identity
-                .first_sent_header
-                .or_else(|| SystemTime::now().checked_sub(report.elapsed)),
-        }
-    }
+    Box::pin(retry_loop::run(engine, plan, &subject, first, identity, adapter, response)).await
 }

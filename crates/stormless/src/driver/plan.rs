@@ -1,16 +1,14 @@
 //! The rules for one call: its contract, with the caller's overrides applied.
 
 use std::{
-    hash::{BuildHasher, RandomState},
     sync::Arc,
     time::{Instant, SystemTime},
 };
 
-use http::{HeaderValue, Method};
 use stormless_core::{
     __private::{KeyInternals, KeyTermsInternals, StatusCheckInternals},
     KeyTerms,
-    call::{Call, CallParams},
+    call::{AttemptPermit, Call, CallParams},
     config::{
         CheckKind, Template,
         policy::{ResolvedPolicy, StatusSet},
@@ -24,9 +22,6 @@ use stormless_core::{
 use crate::{
     Key, Overrides, Safety, StatusCheck, StopReason, ids, overrides::NO_OVERRIDES, report::Identity,
 };
-
-/// The lines of each header that tells callers apart.
-pub(crate) type Credentials = Vec<Vec<HeaderValue>>;
 
 /// The rules for one call. It borrows nothing, so it stays valid when the configuration is reloaded.
 pub(crate) struct Plan {
@@ -52,6 +47,7 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
+    #[inline]
     pub(crate) fn new(route: Route<'_>, overrides: Option<Box<Overrides>>) -> Self {
         let mut plan = Self {
             upstream: route.upstream.clone(),
@@ -89,25 +85,34 @@ impl Plan {
         self.overrides = Some(overrides);
     }
 
+    #[inline]
     pub(crate) fn overrides(&self) -> &Overrides {
         self.overrides.as_deref().unwrap_or_else(|| &NO_OVERRIDES)
     }
 
+    pub(crate) fn has_overrides(&self) -> bool {
+        self.overrides.is_some()
+    }
+
+    #[inline]
     pub(crate) fn policy(&self) -> &ResolvedPolicy {
         &self.contract.policy
     }
 
+    #[inline]
     pub(crate) fn key_terms(&self) -> &KeyTerms {
         &self.contract.key
     }
 
     /// Whether a key protects the write, or is what it is looked up by.
+    #[inline]
     pub(crate) fn wants_key(&self) -> bool {
         self.safety == Safety::Key
             || self.status_check().is_some_and(|it| it.template().is_ok_and(Template::needs_key))
     }
 
     /// Where the write can be looked up over HTTP.
+    #[inline]
     pub(crate) fn status_check(&self) -> Option<&StatusCheck> {
         let check = self.contract.status_check.as_ref()?;
         let covers_call = match check.kind() {
@@ -158,21 +163,6 @@ impl Plan {
         }
     }
 
-    /// The hash under which the call shares its pauses. `unlisted` stands for an endpoint that has
-    /// no contract: the method, and the path below the upstream's URL.
-    pub(crate) fn pause_scope(
-        &self,
-        hasher: &RandomState,
-        with_endpoint: bool,
-        unlisted: Option<(&Method, &str)>,
-        credentials: &Credentials,
-    ) -> u64 {
-        let endpoint = with_endpoint.then(|| self.contract.name.as_deref().ok_or(unlisted));
-        // Having no credentials must hash the same in every adapter.
-        let credentials = credentials.iter().any(|lines| !lines.is_empty()).then_some(credentials);
-        hasher.hash_one((endpoint, self.overrides().tenant, credentials))
-    }
-
     /// When a call that began at `began` must end.
     pub(crate) fn deadline(&self, began: Instant) -> Instant {
         let Overrides { deadline_at, no_later_than, .. } = self.overrides();
@@ -180,17 +170,40 @@ impl Plan {
         no_later_than.map_or(deadline, |at| at.min(deadline))
     }
 
-    /// The state machine for a call that starts at `now`.
-    pub(crate) fn start<'a>(&'a self, upstream: &'a UpstreamState, now: Instant) -> Call<'a> {
-        let params = CallParams {
+    #[inline]
+    pub(crate) fn params(&self) -> CallParams<'_> {
+        CallParams {
             safety: self.safety,
             key: self.key_terms(),
             not_applied: self.not_applied,
             retrying_hop: self.upstream.retrying_hop,
             is_key_given: self.is_key_given,
             policy: self.policy(),
+        }
+    }
+
+    /// The permit for a first attempt at `now`, if the call can do without its state machine until
+    /// that attempt fails.
+    #[inline]
+    pub(crate) fn first_permit(
+        &self,
+        upstream: &UpstreamState,
+        now: Instant,
+    ) -> Option<AttemptPermit<'static>> {
+        if self.check_kind.is_some() || self.began.is_some() {
+            return None;
+        }
+        let time_left = match &self.overrides {
+            None => self.policy().deadline,
+            Some(overrides) if overrides.first_sent.is_some() => return None,
+            Some(_) => self.deadline(now).saturating_duration_since(now),
         };
-        let mut call = Call::new(params, upstream, now, self.deadline(now));
+        AttemptPermit::first(self.policy(), upstream, now, time_left)
+    }
+
+    /// The state machine for a call that starts at `now`.
+    pub(crate) fn start<'a>(&'a self, upstream: &'a UpstreamState, now: Instant) -> Call<'a> {
+        let mut call = Call::new(self.params(), upstream, now, self.deadline(now));
         if let Some(first_sent) = self.overrides().first_sent {
             call.resume(first_sent.elapsed().unwrap_or_default());
         }

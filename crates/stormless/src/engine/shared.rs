@@ -5,10 +5,14 @@ use std::{
     sync::Mutex,
 };
 
-use stormless_core::routing::{ResolvedUpstream, Routes};
+use http::{HeaderValue, Method};
+use stormless_core::routing::{Contract, ResolvedUpstream, Routes};
 
 use super::upstreams::{UpstreamStateRef, UpstreamStates};
 use crate::{hooks::Hooks, http::body::BufferLimit, lock};
+
+/// The lines of each header that tells callers apart.
+pub(crate) type Credentials = Vec<Vec<HeaderValue>>;
 
 pub(crate) struct Shared {
     pub routes: Routes,
@@ -30,6 +34,21 @@ impl Shared {
         origin: impl Hash,
     ) -> UpstreamStateRef<'_> {
         self.upstreams.get(upstream, || self.hasher.hash_one(origin))
+    }
+
+    /// The hash under which the call shares its pauses. `unlisted` stands for an endpoint that has
+    /// no contract: the method, and the path below the upstream's URL.
+    pub(crate) fn pause_scope(
+        &self,
+        (contract, tenant): (&Contract, Option<u64>),
+        with_endpoint: bool,
+        unlisted: Option<(&Method, &str)>,
+        credentials: &Credentials,
+    ) -> u64 {
+        let endpoint = with_endpoint.then(|| contract.name.as_deref().ok_or(unlisted));
+        // Having no credentials must hash the same in every adapter.
+        let credentials = credentials.iter().any(|lines| !lines.is_empty()).then_some(credentials);
+        self.hasher.hash_one((endpoint, tenant, credentials))
     }
 
     /// A random number in 0..1, for jitter.

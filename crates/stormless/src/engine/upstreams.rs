@@ -39,6 +39,7 @@ pub(crate) enum UpstreamStateRef<'a> {
 impl Deref for UpstreamStateRef<'_> {
     type Target = UpstreamState;
 
+    #[inline]
     fn deref(&self) -> &UpstreamState {
         match self {
             Self::Listed(state) => state,
@@ -71,6 +72,7 @@ impl UpstreamStates {
         &self.listed
     }
 
+    #[inline]
     pub(super) fn get(
         &self,
         upstream: &ResolvedUpstream,

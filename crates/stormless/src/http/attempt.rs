@@ -12,7 +12,7 @@ use http_body::Body;
 use stormless_core::{
     __private::{KeyTermsInternals, ProbeInternals},
     Purpose,
-    call::{AttemptPermit, Call},
+    call::AttemptPermit,
     http::wire,
     time::later,
     transport,
@@ -36,62 +36,59 @@ impl<C: Client> Exchange<'_, C> {
         &mut self,
         permit: &AttemptPermit<'_>,
         mut now: Instant,
-        call: &Call<'_>,
         slot: &mut Option<ClientResponse<C>>,
     ) -> Result<AttemptResult, StopReason> {
-        // The original is sent and the copy is kept, since only the original has spare capacity.
-        let mut headers = {
-            let copy = self.message.headers.clone();
-            std::mem::replace(&mut self.message.headers, copy)
-        };
-        let sends_own = self.engine.sends_own_headers;
-        if sends_own {
-            wire::set_timeout(&mut headers, permit.until - now);
-        }
-        if self.key.is_some() && !permit.in_doubt {
-            self.first_sent = Some(SystemTime::now());
-        } else if self.key.is_some() && sends_own {
-            self.add_first_sent(&mut headers);
-        }
-        // An id that the caller passed on belongs to another request, and so does its proof.
-        let attempt_id =
-            (sends_own && self.plan.safety.is_write() && !self.message.may_be_redirected)
-                .then(ids::new_id);
-        match &attempt_id {
-            Some(id) => headers.insert(wire::ATTEMPT_ID, id.clone()),
-            None => wire::take(&mut headers, &wire::ATTEMPT_ID),
-        };
+        let attempt_id = self.set_attempt_headers(permit);
         if let Some(failure) = self.broken_body() {
             return Ok(failure.into_result(true));
         }
-        let readiness = poll_fn(|cx| Poll::Ready(self.client.poll_ready(cx))).await;
-        match readiness {
+        // Headers that must not outlast this attempt go in a copy, which few attempts need.
+        let mut copy: Option<Box<HeaderMap>> = None;
+        if self.key.is_some() && permit.in_doubt && self.engine.sends_own_headers {
+            let headers = copy.insert(Box::new(self.message.headers.clone()));
+            self.add_first_sent(headers);
+        }
+        match poll_fn(|cx| Poll::Ready(self.client.poll_ready(cx))).await {
             Poll::Ready(Err(cause)) => return Ok(SendError::of_unready(cause).into_result(true)),
             Poll::Ready(Ok(())) if self.engine.hooks.before_attempt.is_empty() => {}
-            // Boxed, as few attempts need it.
-            _ => match Box::pin(self.get_ready(permit.number, permit.until, &mut headers, None))
-                .await
-            {
-                Ok(ready_at) => now = ready_at,
-                Err(failure) => return Ok(failure.into_result(true)),
-            },
+            _ => {
+                let headers = copy.get_or_insert_with(|| Box::new(self.message.headers.clone()));
+                match Box::pin(self.get_ready(permit.number, permit.until, headers, None)).await {
+                    Ok(ready_at) => now = ready_at,
+                    Err(failure) => return Ok(failure.into_result(true)),
+                }
+            }
         }
-        self.check_credentials(permit, &headers)?;
+        self.check_credentials(permit, copy.as_deref())?;
 
         let span = span::of_attempt(self.plan, &self.message.method, *self.target, permit.number);
-        let result = pin!(self.send_attempt(
-            &mut headers,
-            attempt_id.as_ref(),
-            now,
-            permit.until,
-            call,
-            slot
-        ))
-        .instrument(span.clone())
-        .await;
+        let result =
+            pin!(self.send_attempt(copy.as_deref(), attempt_id.as_ref(), now, permit, slot))
+                .instrument(span.clone())
+                .await;
         let version = if result.has_response { slot.as_ref().map(Response::version) } else { None };
         span::finish(&span, result.status, version, result.signal.fault());
         Ok(result)
+    }
+
+    /// Sets the headers that every attempt gets anew. Returns the id that a server can echo as
+    /// proof that this attempt changed nothing.
+    fn set_attempt_headers(&mut self, permit: &AttemptPermit<'_>) -> Option<HeaderValue> {
+        let (headers, sends_own) = (&mut self.message.headers, self.engine.sends_own_headers);
+        if sends_own {
+            wire::set_timeout(headers, permit.timeout);
+        }
+        if self.key.is_some() && !permit.in_doubt {
+            self.first_sent = Some(SystemTime::now());
+        }
+        if sends_own && self.plan.safety.is_write() && !self.message.may_be_redirected {
+            let id = ids::new_id();
+            headers.insert(wire::ATTEMPT_ID, id.clone());
+            return Some(id);
+        }
+        // An id that the caller passed on belongs to another request, and so does its proof.
+        wire::take(headers, &wire::ATTEMPT_ID);
+        None
     }
 
     /// A server that keeps keys for each credential would take a repeat under a new one for a new
@@ -99,11 +96,12 @@ impl<C: Client> Exchange<'_, C> {
     fn check_credentials(
         &mut self,
         permit: &AttemptPermit<'_>,
-        headers: &HeaderMap,
+        copy: Option<&HeaderMap>,
     ) -> Result<(), StopReason> {
         if !(self.plan.key_terms().is_per_credential() && self.plan.wants_key()) {
             return Ok(());
         }
+        let headers = copy.unwrap_or(&self.message.headers);
         if permit.in_doubt && self.changes_credentials(headers) {
             return Err(StopReason::UnknownResult);
         }
@@ -113,14 +111,13 @@ impl<C: Client> Exchange<'_, C> {
 
     async fn send_attempt(
         &mut self,
-        headers: &mut HeaderMap,
+        copy: Option<&HeaderMap>,
         attempt_id: Option<&HeaderValue>,
         now: Instant,
-        until: Instant,
-        call: &Call<'_>,
+        permit: &AttemptPermit<'_>,
         slot: &mut Option<ClientResponse<C>>,
     ) -> AttemptResult {
-        let policy = self.plan.policy();
+        let (policy, until) = (self.plan.policy(), permit.until);
         let purpose = if self.plan.safety.is_write() {
             Purpose::Write(self.key.clone())
         } else {
@@ -130,10 +127,10 @@ impl<C: Client> Exchange<'_, C> {
         let connect_by = later(now, policy.connect_timeout).min(until);
         let parts = OutgoingParts {
             check: None,
-            headers,
+            headers: copy.unwrap_or(&self.message.headers),
             body: &self.message.body,
             probe: &probe,
-            is_repeatable: call.permits_repeat(),
+            is_repeatable: self.plan.params().permits_repeat(),
             connect_timeout: policy.connect_timeout,
             until,
         };
@@ -172,10 +169,10 @@ impl<C: Client> Exchange<'_, C> {
         let mut error = None;
         // A response that may be discarded is not waited for: its head says enough.
         if self.buffer_limit > 0
-            && call.is_final(&signal)
+            && self.plan.params().is_final(&signal, permit.in_doubt)
             && let Err(cut) = self.buffer(response.body_mut(), until).await
         {
-            (signal, error) = (transport::cut_short(signal, cut.fault()), Some(cut));
+            (signal, error) = (transport::cut_short(signal, cut.fault()), Some(Box::new(cut)));
             *slot = earlier.map(|boxed| *boxed);
         }
         AttemptResult {
@@ -195,8 +192,9 @@ impl<C: Client> Exchange<'_, C> {
     ) -> Result<(), TransportError> {
         if let Some(size) = body.size_hint().exact()
             && (1..=self.buffer_limit).contains(&size)
+            && !body.buffer_if_ready(size)
         {
-            timeout_at(until, body.buffer(size, &self.engine.buffers))
+            Box::pin(timeout_at(until, body.buffer(size, &self.engine.buffers)))
                 .await
                 .ok_or(TransportError::new(Fault::Timeout))??;
         }

@@ -38,8 +38,7 @@ pub(crate) type ClientResponse<C> = Response<ResponseBody<<C as Client>::Body>>;
 pub(crate) struct OutgoingParts<'a> {
     /// Present if this is a status check, and not an attempt.
     pub check: Option<&'a CheckRequest>,
-    /// The client takes these, and leaves an empty map.
-    pub headers: &'a mut HeaderMap,
+    pub headers: &'a HeaderMap,
     pub body: &'a ReplayableBody,
     pub probe: &'a Probe,
     /// Whether the server may get the request twice without harm.

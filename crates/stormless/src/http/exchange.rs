@@ -23,9 +23,9 @@ use crate::{
     Fault, Key, Outgoing, Probe, TransportError,
     driver::{
         clock::{Clock, Tokio, timeout_at},
-        plan::{Credentials, Plan},
+        plan::Plan,
     },
-    engine::shared::Shared,
+    engine::shared::{Credentials, Shared},
 };
 
 /// The most of a discarded response that is read to keep its connection.

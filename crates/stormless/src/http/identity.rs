@@ -24,27 +24,44 @@ pub(super) struct KeyCarriers<'a> {
     pub whole: &'a mut Option<Bytes>,
 }
 
-/// Puts the key and the correlation id in the request. Also says whether the server will get
-/// exactly one key; if not, that protection is taken out of `plan`.
+/// Puts the key and the correlation id in the request, and in its empty `identity`. Returns whether
+/// the server will get exactly one key; if not, that protection is taken out of `plan`.
 pub(super) fn assign(
     plan: &mut Plan,
     mut request: KeyCarriers<'_>,
     sends_own_headers: bool,
-) -> (Identity, bool) {
+    identity: &mut Identity,
+) -> bool {
+    // A read with no overrides has no key, and nothing that could be wrong with it.
+    let is_plain_read = !plan.safety.is_write() && !plan.has_overrides();
+    let has_key = !is_plain_read && assign_key(plan, &mut request, identity);
+    let headers = request.headers;
+    if let Some(given) = wire::correlation_id(headers) {
+        let keys = wire::lines(headers, plan.key_terms().header_name())
+            .filter_map(|key| key.to_str().ok());
+        let keys = keys.chain(identity.key.as_ref().map(Key::expose));
+        // The id is logged, so one that holds the key is replaced in the log.
+        let is_loggable = wire::loggable(given, keys).is_some();
+        identity.correlation_id = Some(if is_loggable { given.clone() } else { ids::new_id() });
+    } else if sends_own_headers {
+        headers.insert(wire::REQUEST_ID, identity.correlation_id.insert(ids::new_id()).clone());
+    }
+    has_key
+}
+
+fn assign_key(plan: &mut Plan, request: &mut KeyCarriers<'_>, identity: &mut Identity) -> bool {
     let takes_key = plan.safety.is_write() || plan.overrides().key.is_some();
-    let found = if takes_key { find_key(plan, &request) } else { Ok(FoundKey::Unusable) };
-    let mut identity = match &found {
-        Ok(FoundKey::InBody(key) | FoundKey::Given(key)) => {
-            plan.prepare_key(Some(key.clone()), true)
-        }
+    let found = if takes_key { find_key(plan, request) } else { Ok(FoundKey::Unusable) };
+    let is_in_body = matches!(found, Ok(FoundKey::InBody(_)));
+    *identity = match found {
+        Ok(FoundKey::InBody(key) | FoundKey::Given(key)) => plan.prepare_key(Some(key), true),
         Ok(FoundKey::None) => plan.prepare_key(None, true),
         Ok(FoundKey::Unusable) => plan.prepare_key(None, false),
-        Err(refusal) => Identity { refusal: Some((*refusal).into()), ..Identity::default() },
+        Err(refusal) => Identity { refusal: Some(refusal.into()), ..Identity::default() },
     };
     let mut has_key = false;
     if identity.refusal.is_none() {
-        let is_in_body = matches!(found, Ok(FoundKey::InBody(_)));
-        match put_key(plan, &mut request, &mut identity, is_in_body) {
+        match put_key(plan, request, identity, is_in_body) {
             Ok(is_carried) => has_key = is_carried,
             Err(refusal) => identity.refusal = Some(refusal.into()),
         }
@@ -53,24 +70,7 @@ pub(super) fn assign(
     if !has_key && plan.overrides().look_up.is_none() {
         plan.distrust_key();
     }
-    let headers = request.headers;
-    let keys =
-        wire::lines(headers, plan.key_terms().header_name()).filter_map(|key| key.to_str().ok());
-    let keys = keys.chain(identity.key.as_ref().map(Key::expose));
-    let given =
-        wire::correlation_id(headers).map(|given| (given, wire::loggable(given, keys).is_some()));
-    identity.correlation_id = match given {
-        // The id is logged, so one that holds the key is replaced in the log.
-        Some((given, true)) => Some(given.clone()),
-        Some(_) => Some(ids::new_id()),
-        None if !sends_own_headers => None,
-        None => {
-            let made = ids::new_id();
-            headers.insert(wire::REQUEST_ID, made.clone());
-            Some(made)
-        }
-    };
-    (identity, has_key)
+    has_key
 }
 
 /// What a request and its overrides have by way of a key.

@@ -1,7 +1,7 @@
 //! A call over HTTP, shared by the tower and reqwest adapters.
 //!
 //! An adapter hands its request to [`PreparedRequest::new`](prepared::PreparedRequest::new), which
-//! fixes the contract, the key and the body. [`send`] then runs the retry loop, and makes each
+//! finds its contract. [`send`] then gives it its key, runs the call, and makes each
 //! attempt through the adapter's [`Client`].
 
 mod attempt;
@@ -20,7 +20,7 @@ use std::time::Instant;
 
 use http::HeaderValue;
 use stormless_core::{
-    call::{AttemptPermit, Call, CheckPermit},
+    call::{AttemptPermit, CheckPermit},
     config::url::BaseUrl,
     routing::{Target, path},
 };
@@ -51,6 +51,7 @@ pub(crate) async fn send<C: Client>(
     buffer_limit: u64,
     response: &mut Option<ClientResponse<C>>,
 ) -> Ended {
+    request.prepare(engine, target).await;
     let PreparedRequest { plan, identity, message } = request;
     let upstream = engine.upstream_state(&plan.upstream, target.origin);
     let mut exchange = Exchange {
@@ -76,10 +77,9 @@ impl<C: Client> Adapter for Exchange<'_, C> {
         &mut self,
         permit: &AttemptPermit<'_>,
         now: Instant,
-        call: &Call<'_>,
         response: &mut Option<Self::Response>,
     ) -> impl Future<Output = Result<AttemptResult, StopReason>> {
-        self.make_attempt(permit, now, call, response)
+        self.make_attempt(permit, now, response)
     }
 
     async fn check(
@@ -95,7 +95,12 @@ impl<C: Client> Adapter for Exchange<'_, C> {
         let path = path::below(self.target.path, base).unwrap_or(self.target.path);
         let (unlisted, credentials) =
             (Some((&self.message.method, path)), self.credentials_in(&self.message.headers));
-        self.plan.pause_scope(&self.engine.hasher, with_endpoint, unlisted, &credentials)
+        self.engine.pause_scope(
+            (&self.plan.contract, self.plan.overrides().tenant),
+            with_endpoint,
+            unlisted,
+            &credentials,
+        )
     }
 
     async fn drain(&mut self, response: &mut Self::Response, until: Instant) -> bool {

@@ -58,63 +58,74 @@ pub(crate) struct CallerRequest<B> {
 }
 
 impl PreparedRequest {
-    /// Finds the contract for a request to `target`, and gives the request its key.
+    /// Finds the contract for a request to `target`. Call [`prepare`](Self::prepare) next. The two
+    /// are apart so that this large value is built in place, and not moved out of a future.
+    #[inline(always)]
+    pub(crate) fn new<B>(engine: &Shared, target: &Target<'_>, request: CallerRequest<B>) -> Self
+    where
+        B: Body<Error: Into<BoxError>> + Send + Unpin + 'static,
+    {
+        let CallerRequest { method, headers, body, overrides, may_redirect_writes } = request;
+        let mut plan = Plan::new(engine.routes.route(&method, *target), overrides);
+        let may_be_redirected = plan.safety.is_write() && may_redirect_writes;
+        if may_be_redirected {
+            // A 429 from where a POST's 303 led says nothing about the POST, and that may even be
+            // the same URL.
+            plan.not_applied = Default::default();
+        }
+        let body = match body {
+            Some(body) => ReplayableBody::new(body, plan.policy().replay_limit, &engine.buffers),
+            None => ReplayableBody::Whole(Bytes::new()),
+        };
+        let message = Message { method, headers, body, lookup: None, may_be_redirected };
+        Self { plan, identity: Identity::default(), message }
+    }
+
+    /// Gives the request its key and its id, and works out where it can be looked up.
     ///
     /// It waits only if the key, or a value for the status check, is in a body that has not arrived
     /// yet. A request that does not fit its contract gets a [refusal](Identity::refusal), with which
     /// its call ends before the first attempt.
-    pub(crate) async fn new<B>(
+    pub(crate) async fn prepare(&mut self, engine: &Shared, target: &Target<'_>) {
+        let Self { plan, message: Message { body, .. }, .. } = self;
+        let mut read = None;
+        if needs_body(plan) && !body.is_oversized() {
+            // Boxed, so that the calls which read no body carry no room for it.
+            read = Some(Box::pin(read_body(plan, body)).await);
+        }
+        self.identify(engine, target, read);
+    }
+
+    /// `read` is the whole body, or why it could not be read, if it is needed.
+    fn identify(
+        &mut self,
         engine: &Shared,
         target: &Target<'_>,
-        request: CallerRequest<B>,
-    ) -> Self
-    where
-        B: Body<Error: Into<BoxError>> + Send + Unpin + 'static,
-    {
-        let CallerRequest { method, mut headers, body, overrides, may_redirect_writes } = request;
-        let mut plan = Plan::new(engine.routes.route(&method, *target), overrides);
-        let may_be_redirected = plan.safety.is_write() && may_redirect_writes;
-        if may_be_redirected {
-            // If the client follows a POST's 303, a 429 may come from the second request, even at
-            // the same URL. So no status proves that the POST was not applied.
-            plan.not_applied = Default::default();
-        }
-        let mut body = match body {
-            Some(body) => ReplayableBody::new(body, plan.policy().replay_limit, &engine.buffers),
-            None => ReplayableBody::Whole(Bytes::new()),
+        read: Option<Result<Bytes, &str>>,
+    ) {
+        let Self { plan, identity, message: Message { method, headers, body, lookup, .. } } = self;
+        let (mut whole, unreadable) = match read.transpose() {
+            Ok(whole) => (whole, None),
+            Err(why) => (None, Some(why)),
         };
-
-        let (mut whole, mut unreadable) = (None, None);
-        if needs_body(&plan) && !body.is_oversized() {
-            // Boxed, so that the calls which read no body carry no room for it.
-            match Box::pin(read_body(&mut plan, &mut body)).await {
-                Ok(bytes) => whole = Some(bytes),
-                Err(why) => unreadable = Some(why.into()),
-            }
+        let carriers = KeyCarriers { headers, body, whole: &mut whole };
+        let has_key = identity::assign(plan, carriers, engine.sends_own_headers, identity);
+        if let Some(why) = unreadable {
+            identity.refusal = Some(why.into());
         }
-        let carriers = KeyCarriers { headers: &mut headers, body: &mut body, whole: &mut whole };
-        let (mut identity, has_key) =
-            identity::assign(&mut plan, carriers, engine.sends_own_headers);
-        identity.refusal = unreadable.or(identity.refusal);
-
-        let mut lookup = None;
         plan.check_kind = plan.status_check().map(StatusCheckInternals::kind);
         if let Some(check) = plan.status_check() {
             let key = if has_key { identity.key.as_ref() } else { None };
-            match Lookup::new(check, &plan, (&method, *target), key, whole.as_ref()) {
-                Ok(ready) => lookup = Some(Box::new(ready)),
+            match Lookup::new(check, plan, (method, *target), key, whole.as_ref()) {
+                Ok(ready) => *lookup = Some(Box::new(ready)),
                 Err(problem) => _ = identity.refusal.get_or_insert(problem.into()),
             }
-        }
-        Self {
-            plan,
-            identity,
-            message: Message { method, headers, body, lookup, may_be_redirected },
         }
     }
 }
 
 /// Whether the body holds the key, or a value for the status check.
+#[inline]
 fn needs_body(plan: &Plan) -> bool {
     (plan.key_terms().pointer().is_some() && plan.wants_key())
         || plan.status_check().is_some_and(|check| check.template().is_ok_and(Template::needs_body))

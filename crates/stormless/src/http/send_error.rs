@@ -42,6 +42,12 @@ impl SendError {
     pub(super) fn into_result(self, is_unsent: bool) -> AttemptResult {
         let Self { error, cause } = self;
         let signal = if is_unsent { error.signal().not_applied() } else { error.signal() };
-        AttemptResult { signal, status: None, has_response: false, error: Some(error), cause }
+        AttemptResult {
+            signal,
+            status: None,
+            has_response: false,
+            error: Some(Box::new(error)),
+            cause,
+        }
     }
 }

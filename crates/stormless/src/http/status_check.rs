@@ -117,7 +117,7 @@ impl<C: Client> Exchange<'_, C> {
         let connect_timeout = self.plan.policy().connect_timeout;
         let parts = OutgoingParts {
             check: Some(check),
-            headers: &mut headers,
+            headers: &headers,
             body: &ReplayableBody::Whole(Bytes::new()),
             probe,
             is_repeatable: true,

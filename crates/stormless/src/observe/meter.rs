@@ -9,10 +9,10 @@ use metrics::{
 use stormless_core::{
     __private::SignalInternals,
     control::UpstreamState,
-    routing::{ResolvedUpstream, UNLISTED},
+    routing::{Contract, ResolvedUpstream, UNLISTED},
 };
 
-use crate::{AttemptRecord, CheckRecord, Outcome, Report, driver::plan::Plan};
+use crate::{AttemptRecord, CheckRecord, Outcome, Report};
 
 const CALLS: &str = "stormless_calls_total";
 const UNKNOWN: &str = "stormless_unknown_total";
@@ -75,15 +75,16 @@ fn record_gauges(upstream: &ResolvedUpstream, state: &UpstreamState) {
 
 #[derive(Clone, Copy)]
 pub(super) struct Meter<'a> {
-    pub plan: &'a Plan,
+    pub upstream: &'a ResolvedUpstream,
+    pub contract: &'a Contract,
     pub state: &'a UpstreamState,
 }
 
 impl Meter<'_> {
     fn labels<const N: usize>(&self, more: [(&'static str, SharedString); N]) -> Vec<Label> {
         let endpoint =
-            self.plan.contract.name.clone().map_or(SharedString::const_str(UNLISTED), Into::into);
-        let mut labels = upstream_label(&self.plan.upstream);
+            self.contract.name.clone().map_or(SharedString::const_str(UNLISTED), Into::into);
+        let mut labels = upstream_label(self.upstream);
         labels.push(Label::new("endpoint", endpoint));
         labels.extend(more.map(|(name, value)| Label::new(name, value)));
         labels
@@ -92,7 +93,7 @@ impl Meter<'_> {
     /// A call has taken a place under the in-flight limit, if there is one.
     pub(super) fn load(&self) {
         if self.state.limiter.is_some() {
-            record_gauges(&self.plan.upstream, self.state);
+            record_gauges(self.upstream, self.state);
         }
     }
 
@@ -111,7 +112,7 @@ impl Meter<'_> {
         counter!(ATTEMPTS, self.labels([("signal", signal.into())])).increment(1);
         if let Some(pause) = record.pause {
             self.paused(if record.signal.hint().is_some() { "hint" } else { "backoff" }, pause);
-            record_gauges(&self.plan.upstream, self.state);
+            record_gauges(self.upstream, self.state);
         }
     }
 
@@ -128,8 +129,8 @@ impl Meter<'_> {
         counter!(CALLS, self.labels([("outcome", outcome.as_str().into()), ("stop", stop.into())]))
             .increment(1);
         if outcome == Outcome::Unknown {
-            counter!(UNKNOWN, upstream_label(&self.plan.upstream)).increment(1);
+            counter!(UNKNOWN, upstream_label(self.upstream)).increment(1);
         }
-        record_gauges(&self.plan.upstream, self.state);
+        record_gauges(self.upstream, self.state);
     }
 }

@@ -58,7 +58,7 @@ pub struct Target {
 /// Sends requests to a target.
 pub(super) struct TargetClient {
     pub target: Target,
-    http: Client<Body>,
+    http: Client,
 }
 
 /// One request and its result.

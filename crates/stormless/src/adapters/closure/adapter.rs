@@ -7,7 +7,7 @@ use std::{
 
 use http::Method;
 use stormless_core::{
-    call::{AttemptPermit, Call, CheckPermit, CheckResult, Found},
+    call::{AttemptPermit, CheckPermit, CheckResult, Found},
     routing::Route,
 };
 
@@ -17,10 +17,8 @@ use crate::{
     driver::{
         adapter::{Adapter, AttemptResult, CheckResponse},
         clock::{Clock, timeout_at},
-        plan::Plan,
     },
     engine::shared::Shared,
-    observe::names::Names,
 };
 
 /// The user's `closures`, as an adapter.
@@ -30,10 +28,10 @@ use crate::{
 /// prove such bounds. A call could then not be spawned.
 pub(super) struct ClosureAdapter<'a, 'p, C, U, F: Future, G: Future> {
     pub engine: &'a Shared,
-    pub route: Route<'a>,
+    pub route: &'p Route<'a>,
     /// What tells this endpoint from others that have no contract.
     pub unlisted: Option<(&'a Method, &'a str)>,
-    pub plan: &'p Plan,
+    pub tenant: Option<u64>,
     pub key: Option<Key>,
     pub closures: U,
     pub attempt: fn(&mut U, Attempt<'a>) -> F,
@@ -44,16 +42,9 @@ pub(super) struct ClosureAdapter<'a, 'p, C, U, F: Future, G: Future> {
 }
 
 impl<'a, C, U, F: Future, G: Future> ClosureAdapter<'a, '_, C, U, F, G> {
+    #[inline]
     fn describe(&self, number: u32, time_limit: Duration) -> Attempt<'a> {
-        let route = self.route;
-        Attempt {
-            number,
-            time_limit,
-            key: self.key.clone(),
-            hooks: &self.engine.hooks,
-            names: Names::of(route.upstream, route.contract),
-            dialect: &route.upstream.dialect,
-        }
+        Attempt::new(self.engine, self.route, number, time_limit, self.key.clone())
     }
 }
 
@@ -64,28 +55,17 @@ impl<C: Clock, U, F: Future, G: Future> Adapter for ClosureAdapter<'_, '_, C, U,
     async fn attempt(
         &mut self,
         permit: &AttemptPermit<'_>,
-        now: Instant,
-        _: &Call<'_>,
+        _: Instant,
         slot: &mut Option<F::Output>,
     ) -> Result<AttemptResult, StopReason> {
-        let given = self.describe(permit.number, permit.until - now);
-        let last =
-            timeout_at(permit.until, (self.attempt)(&mut self.closures, given.clone())).await;
+        let given = self.describe(permit.number, permit.timeout);
+        let last = timeout_at(permit.until, (self.attempt)(&mut self.closures, given)).await;
+        let given = self.describe(permit.number, permit.timeout);
         let signal = match &last {
             Some(result) => (self.classify)(&mut self.closures, result, &given),
             None => Signal::from_fault(Fault::Timeout),
         };
-        let has_response = last.is_some();
-        if has_response {
-            *slot = last;
-        }
-        Ok(AttemptResult {
-            signal,
-            status: signal.status(),
-            has_response,
-            error: None,
-            cause: None,
-        })
+        Ok(keep_result(signal, last, slot))
     }
 
     async fn check(&mut self, permit: &CheckPermit<'_>, now: Instant) -> CheckResponse<F::Output> {
@@ -105,11 +85,24 @@ impl<C: Clock, U, F: Future, G: Future> Adapter for ClosureAdapter<'_, '_, C, U,
     }
 
     fn pause_scope(&self, with_endpoint: bool) -> u64 {
-        self.plan.pause_scope(
-            &self.engine.hasher,
+        self.engine.pause_scope(
+            (self.route.contract, self.tenant),
             with_endpoint,
             self.unlisted,
             &Default::default(),
         )
     }
+}
+
+/// Puts an attempt's `result` in `slot`, unless it timed out and has none.
+pub(super) fn keep_result<T>(
+    signal: Signal,
+    result: Option<T>,
+    slot: &mut Option<T>,
+) -> AttemptResult {
+    let has_response = result.is_some();
+    if has_response {
+        *slot = result;
+    }
+    AttemptResult { signal, status: signal.status(), has_response, error: None, cause: None }
 }

@@ -3,22 +3,33 @@
 use std::{fmt, time::Duration};
 
 use http::{HeaderMap, StatusCode};
-use stormless_core::config::dialect::Dialect;
+use stormless_core::routing::{Contract, ResolvedUpstream, Route};
 
-use crate::{Key, ResponseHead, Signal, hooks::Hooks, observe::names::Names};
+use crate::{Key, ResponseHead, Signal, engine::shared::Shared, observe::names::Names};
 
 /// One attempt of an [`Operation`](crate::Operation), or one of its status checks.
 #[derive(Clone)]
 pub struct Attempt<'a> {
-    pub(super) number: u32,
-    pub(super) time_limit: Duration,
-    pub(super) key: Option<Key>,
-    pub(super) hooks: &'a Hooks,
-    pub(super) names: Names<'a>,
-    pub(super) dialect: &'a Dialect,
+    number: u32,
+    time_limit: Duration,
+    key: Option<Key>,
+    engine: &'a Shared,
+    upstream: &'a ResolvedUpstream,
+    contract: &'a Contract,
 }
 
-impl Attempt<'_> {
+impl<'a> Attempt<'a> {
+    #[inline]
+    pub(super) fn new(
+        engine: &'a Shared,
+        route: &Route<'a>,
+        number: u32,
+        time_limit: Duration,
+        key: Option<Key>,
+    ) -> Self {
+        Self { number, time_limit, key, engine, upstream: route.upstream, contract: route.contract }
+    }
+
     /// Its number, from 1.
     pub fn number(&self) -> u32 {
         self.number
@@ -38,8 +49,8 @@ impl Attempt<'_> {
     /// The signal for an HTTP response that an SDK shows you, with its hints and the engine's
     /// classifier applied.
     pub fn read_head(&self, status: StatusCode, headers: &HeaderMap) -> Signal {
-        self.hooks
-            .read(&ResponseHead { names: self.names, dialect: self.dialect, status, headers }, None)
+        let (names, dialect) = (Names::of(self.upstream, self.contract), &self.upstream.dialect);
+        self.engine.hooks.read(&ResponseHead { names, dialect, status, headers }, None)
     }
 }
 

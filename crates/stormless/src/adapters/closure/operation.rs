@@ -10,21 +10,26 @@ use std::{
 };
 
 use http::Method;
-use stormless_core::{config::CheckKind, routing::Route, time::FOREVER};
+use stormless_core::{
+    call::AttemptPermit, config::CheckKind, control::UpstreamState, routing::Route, time::FOREVER,
+};
 
 use super::{
-    adapter::ClosureAdapter,
+    adapter::{ClosureAdapter, keep_result},
     attempt::{Attempt, CheckAnswer},
 };
 use crate::{
-    ConfigError, Engine, Error, Outcome, Overrides, Report, Safety, Signal,
+    ConfigError, Engine, Error, Fault, Outcome, Overrides, Report, Safety, Signal,
     driver::{
         Ended,
-        clock::{Blocking, Clock, Tokio},
-        drive,
+        clock::{Blocking, Clock, Tokio, timeout_at},
+        first_attempt::{self, Unfinished},
         plan::Plan,
+        retry_loop,
     },
     engine::shared::Shared,
+    observe::{Observer, Subject},
+    report::Identity,
 };
 
 impl Engine {
@@ -32,6 +37,7 @@ impl Engine {
     ///
     /// If the configuration has an upstream of that name, its policy and its storm control apply.
     /// Any other name gets the defaults, and a budget of its own.
+    #[inline]
     pub fn operation<'a>(&'a self, upstream: &'a str, safety: Safety) -> Operation<'a> {
         let route = self.0.routes.upstream_named(upstream).unlisted_route(safety);
         Operation { engine: &self.0, upstream, route, unlisted: None, overrides: None }
@@ -151,8 +157,8 @@ impl<'a> Operation<'a> {
     /// `check` is used only with a `settle`.
     pub(super) async fn run_on<C: Clock, T, E, F, G>(
         self,
-        attempt: impl FnMut(Attempt<'a>) -> F,
-        classify: impl FnMut(&Result<T, E>, &Attempt<'a>) -> Signal,
+        mut attempt: impl FnMut(Attempt<'a>) -> F,
+        mut classify: impl FnMut(&Result<T, E>, &Attempt<'a>) -> Signal,
         settle: Option<Duration>,
         check: impl FnMut(Attempt<'a>) -> G,
     ) -> Result<Reported<T>, Error<Result<T, E>>>
@@ -160,39 +166,103 @@ impl<'a> Operation<'a> {
         F: Future<Output = Result<T, E>>,
         G: Future<Output = CheckAnswer<T>>,
     {
-        let mut plan = Plan::new(self.route, self.overrides);
-        if plan.safety.is_write()
-            && let Some(settle) = settle
-        {
-            plan.check_kind = Some(CheckKind::Status { settle: settle.min(FOREVER) });
-        }
-        let mut identity = plan.prepare_key(plan.overrides().key.clone(), true);
-        if identity.key.is_none() {
-            plan.distrust_key();
-        }
         let state = self.engine.upstream_state(self.route.upstream, self.upstream);
-        let mut adapter = ClosureAdapter::<C, _, F, G> {
-            engine: self.engine,
-            route: self.route,
-            unlisted: self.unlisted,
-            plan: &plan,
-            key: identity.key.clone(),
-            closures: (attempt, classify, check),
-            attempt: |(attempt, _, _), given| attempt(given),
-            classify: |(_, classify, _), result, given| classify(result, given),
-            check: |(_, _, check), given| check(given),
-            confirm: CheckAnswer::into_result,
-            clock: PhantomData,
-        };
-        let mut last = None;
-        let Ended { report, cause } =
-            drive(self.engine, &plan, &state, &mut identity, &mut adapter, &mut last).await;
-        match last {
-            Some(Ok(value)) if report.outcome() != Outcome::Unknown => {
-                Ok(Reported { value, report })
+        let (mut first, mut last) = (None, None);
+        // This is the shortcut of `driver::drive`. A call with no key and no overrides takes it
+        // before it has a plan or an adapter, which cost more than all the rest of it.
+        let (now, policy) = (C::now(), &self.route.contract.policy);
+        if settle.is_none()
+            && !self.needs_plan()
+            && let Some(permit) = AttemptPermit::first(policy, &state, now, policy.deadline)
+        {
+            let (subject, mut identity) =
+                (self.subject(&state, self.route.safety), Identity::default());
+            let mut observer = Observer::new(&subject, &mut identity, false);
+            observer.sending();
+            let given = || Attempt::new(self.engine, &self.route, 1, permit.timeout, None);
+            let result = timeout_at(permit.until, attempt(given())).await;
+            let signal = match &result {
+                Some(result) => classify(result, &given()),
+                None => Signal::from_fault(Fault::Timeout),
+            };
+            if permit.record_success(&signal, &state) {
+                let report = first_attempt::answered::<C>(
+                    &subject,
+                    &mut observer,
+                    now,
+                    signal,
+                    signal.status(),
+                );
+                return match result {
+                    Some(Ok(value)) => Ok(Reported { value, report }),
+                    other => Err(Error::new(report, other, None)),
+                };
             }
-            last => Err(Error::new(report, last, cause)),
+            observer.dismiss();
+            let result = Ok(keep_result(signal, result, &mut last));
+            first = Some(Box::new(Unfinished { permit, began: now, result }));
         }
+        let rest = async move {
+            let (route, mut this) = (self.route, self);
+            let mut plan = Plan::new(route, this.overrides.take());
+            if plan.safety.is_write()
+                && let Some(settle) = settle
+            {
+                plan.check_kind = Some(CheckKind::Status { settle: settle.min(FOREVER) });
+            }
+            let mut identity = plan.prepare_key(plan.overrides().key.clone(), true);
+            if identity.key.is_none() {
+                plan.distrust_key();
+            }
+            let mut adapter = ClosureAdapter::<C, _, F, G> {
+                engine: this.engine,
+                route: &route,
+                unlisted: this.unlisted,
+                tenant: plan.overrides().tenant,
+                key: identity.key.clone(),
+                closures: (attempt, classify, check),
+                attempt: |(attempt, _, _), given| attempt(given),
+                classify: |(_, classify, _), result, given| classify(result, given),
+                check: |(_, _, check), given| check(given),
+                confirm: CheckAnswer::into_result,
+                clock: PhantomData,
+            };
+            let subject = this.subject(&state, plan.safety);
+            let Ended { report, cause } = retry_loop::run(
+                this.engine,
+                &plan,
+                &subject,
+                first,
+                &mut identity,
+                &mut adapter,
+                &mut last,
+            )
+            .await;
+            match last {
+                Some(Ok(value)) if report.outcome() != Outcome::Unknown => {
+                    Ok(Reported { value, report })
+                }
+                last => Err(Error::new(report, last, cause)),
+            }
+        };
+        Box::pin(rest).await
+    }
+
+    /// Whether the call may have a key, or anything else that its contract does not say.
+    #[inline]
+    fn needs_plan(&self) -> bool {
+        self.overrides.is_some()
+            || self.route.safety == Safety::Key
+            || self.route.status_check.is_some()
+    }
+
+    #[inline]
+    fn subject<'s>(&self, state: &'s UpstreamState, safety: Safety) -> Subject<'s>
+    where
+        'a: 's,
+    {
+        let Route { upstream, contract, .. } = self.route;
+        Subject { upstream, contract, state, safety, records_metrics: self.engine.records_metrics }
     }
 }
 

@@ -114,7 +114,7 @@ impl Middleware for RetryMiddleware {
         let headers = std::mem::take(request.headers_mut());
         let caller = CallerRequest { method, headers, body, overrides, may_redirect_writes };
         let target = setup::target(request.url());
-        let mut prepared = PreparedRequest::new(engine, &target, caller).await;
+        let mut prepared = PreparedRequest::new(engine, &target, caller);
         let mut client = send::NextMiddleware {
             request: &request,
             has_body,

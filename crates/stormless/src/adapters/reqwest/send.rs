@@ -73,7 +73,7 @@ impl Client for NextMiddleware<'_> {
         let OutgoingParts { check, headers, body, probe, is_repeatable, connect_timeout, until } =
             parts;
         let mut request = self.request.try_clone().ok_or(TransportError::new(Fault::Request))?;
-        std::mem::swap(request.headers_mut(), headers);
+        *request.headers_mut() = headers.clone();
         if let Some(CheckRequest { method, .. }) = check {
             (*request.method_mut(), *request.url_mut()) =
                 (method.clone(), self.url(check).into_owned());

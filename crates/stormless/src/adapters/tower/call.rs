@@ -9,7 +9,7 @@ use tower_service::Service;
 
 use super::layer::RetryLayer;
 use crate::{
-    BoxError, Overrides, Report, RequestBody, ResponseBody,
+    BoxError, Overrides, RequestBody, ResponseBody,
     driver::Ended,
     http::{
         client::{CheckRequest, Client, OutgoingParts},
@@ -18,35 +18,20 @@ use crate::{
     },
 };
 
-/// A request that is about to go through a [`RetryLayer`]. The proxy runs one directly, which saves
-/// the boxed future and the clones of the `Service` impl.
-pub struct TowerCall<B> {
+/// A request that is about to go through a [`RetryLayer`].
+pub(super) struct TowerCall<B> {
     head: Parts,
     body: Option<B>,
 }
 
 impl<B: Body<Error: Into<BoxError>> + Send + Unpin + 'static> TowerCall<B> {
     /// A call for `request`, which may have [`Overrides`] in its extensions.
-    pub fn new(request: Request<B>) -> Self {
+    pub(super) fn new(request: Request<B>) -> Self {
         let (head, body) = request.into_parts();
         Self { head, body: Some(body) }
     }
 
     /// Makes the call, which uses the request up. Its last response is left in `response`.
-    pub async fn run<S, R>(
-        &mut self,
-        layer: &RetryLayer,
-        service: &mut S,
-        response: &mut Option<Response<ResponseBody<R>>>,
-    ) -> Report
-    where
-        S: Service<Request<RequestBody>, Response = Response<R>>,
-        S::Error: Into<BoxError>,
-        R: Body<Error: Into<BoxError>> + Unpin,
-    {
-        self.drive(layer, service, response).await.report
-    }
-
     pub(super) async fn drive<S, R>(
         &mut self,
         layer: &RetryLayer,
@@ -68,16 +53,10 @@ impl<B: Body<Error: Into<BoxError>> + Send + Unpin + 'static> TowerCall<B> {
         };
         let (engine, uri) = (&*layer.engine.0, &self.head.uri);
         let target = Target { origin: Origin::of_uri(uri), home: layer.home, path: uri.path() };
-        let mut request = PreparedRequest::new(engine, &target, request).await;
+        let mut request = PreparedRequest::new(engine, &target, request);
         let mut client = TowerClient { service, head: &self.head };
         crate::http::send(engine, &mut request, &target, &mut client, layer.buffer_limit, response)
             .await
-    }
-}
-
-impl<B> std::fmt::Debug for TowerCall<B> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("TowerCall").finish_non_exhaustive()
     }
 }
 
@@ -124,7 +103,7 @@ where
             let mut request = Request::new(body.reader().reporting_to(probe, &self.head.method));
             *request.method_mut() = check.map_or(&self.head.method, |check| &check.method).clone();
             (*request.uri_mut(), *request.version_mut()) = (uri, self.head.version);
-            std::mem::swap(request.headers_mut(), headers);
+            *request.headers_mut() = headers.clone();
             request.extensions_mut().clone_from(&self.head.extensions);
             request.extensions_mut().insert(probe.clone());
             self.service.call(request)

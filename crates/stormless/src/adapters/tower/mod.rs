@@ -28,7 +28,7 @@
 //! Otherwise the response from a POST's new location is taken for the POST's own, and checked against
 //! its `not_applied`.
 
-pub(crate) mod call;
+mod call;
 mod layer;
 
 use std::{
@@ -108,7 +108,7 @@ where
         let overrides: Option<Overrides> = request.extensions_mut().remove();
         request.extensions_mut().insert(write.apply_to(overrides.unwrap_or_default()));
         let (Self { layer, mut inner }, mut call) = (self.clone(), TowerCall::new(request));
-        async move { call.run(&layer, &mut inner, &mut None).await }
+        async move { call.drive(&layer, &mut inner, &mut None).await.report }
     }
 }
 

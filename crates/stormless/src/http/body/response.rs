@@ -4,7 +4,7 @@ use std::{
     fmt,
     future::poll_fn,
     pin::Pin,
-    task::{Context, Poll, ready},
+    task::{Context, Poll, Waker, ready},
     time::Duration,
 };
 
@@ -66,6 +66,23 @@ impl<B: Body<Error: Into<BoxError>> + Unpin> ResponseBody<B> {
     /// Discards the whole body.
     pub(crate) fn clear(&mut self) {
         (self.data, self.trailers, self.stream) = (Bytes::new(), None, Stream::Ended);
+    }
+
+    /// Takes a small body of `size` bytes that has arrived in one piece, as most have. Returns false
+    /// if the rest is left for [`buffer`](Self::buffer).
+    pub(crate) fn buffer_if_ready(&mut self, size: u64) -> bool {
+        if size > SMALL || !self.data.is_empty() {
+            return false;
+        }
+        if let Poll::Ready(Some(Ok(frame))) =
+            self.poll_stream(&mut Context::from_waker(Waker::noop()))
+        {
+            match frame.into_data() {
+                Ok(data) => self.data = data,
+                Err(frame) => self.trailers = frame.into_trailers().ok().map(Box::new),
+            }
+        }
+        matches!(self.stream, Stream::Ended)
     }
 
     /// Reads a body of `size` bytes ahead, unless `buffers` has no room for it. Then it streams.
