@@ -15,6 +15,8 @@ pub enum Requests {
     Post,
     /// Small ones, each with a key of its own.
     KeyedPost,
+    /// The same, with no credentials.
+    AnonymousKeyedPost,
 }
 
 pub struct Round {
@@ -45,17 +47,19 @@ pub fn run(
     let script = match requests {
         Requests::Get => None,
         Requests::Post => Some("wrk.method = 'POST'; wrk.body = string.rep('x', 1024)".to_owned()),
-        Requests::KeyedPost => Some(format!(
+        Requests::KeyedPost | Requests::AnonymousKeyedPost => Some(format!(
             "n = 0; function request() n = n + 1; return wrk.format('POST', nil, {{ ['Idempotency-Key'] = '{}-' .. n, \
-             Authorization = 'ann', ['Content-Type'] = 'application/json' }}, '{{\"sku\":\"A1\"}}') end",
-            fastrand::u64(..)
+             {}['Content-Type'] = 'application/json' }}, '{{\"sku\":\"A1\"}}') end",
+            fastrand::u64(..),
+            if matches!(requests, Requests::KeyedPost) { "Authorization = 'ann', " } else { "" }
         )),
     };
     if let Some(script) = script {
         wrk.arg("-s").arg(bench.file("load.lua", &script)?);
     }
     let text = output(wrk.arg(format!("http://127.0.0.1:{}/orders", server.addr.port())))?;
-    if text.contains("Non-2xx") || text.contains("Socket errors") {
+    // HAProxy closes a few connections when an HTTP/2 service responds before it has read the body.
+    if text.contains("Non-2xx") || (server.is_ours && text.contains("Socket errors")) {
         return Err(format!("some requests failed:\n{text}").into());
     }
     let p99 = word_after(&text, " 99% ")?;

@@ -2,7 +2,9 @@
 //!
 //! `.ci/with-stores cargo bench --bench peers [-- proxy|sqlite|postgres|redis]` needs `nginx`,
 //! `haproxy`, `wrk` and `taskset`. Without `.ci/with-stores`, PostgreSQL and Redis are left out.
+//! `cargo bench --bench peers -- cost` counts instructions and allocations, and needs valgrind too.
 
+mod cost;
 mod load;
 mod proxy;
 mod servers;
@@ -22,14 +24,16 @@ const ROUNDS: usize = 9;
 
 fn main() -> Result<()> {
     let asked: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
-    let parts: [(&str, Comparison); 4] = [
+    let parts: [(&str, Comparison); 5] = [
         ("proxy", proxy::compare),
         ("sqlite", sqlite::compare),
         ("postgres", servers::postgres),
         ("redis", servers::redis),
+        ("cost", cost::count),
     ];
     for (name, compare) in parts {
-        if asked.is_empty() || asked.iter().any(|word| word == name) {
+        // Counting takes a tool that the rest can do without.
+        if (asked.is_empty() && name != "cost") || asked.iter().any(|word| word == name) {
             writeln!(io::stdout(), "{}", compare(&setup::Bench::new()?)?)?;
         }
     }

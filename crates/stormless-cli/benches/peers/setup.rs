@@ -10,18 +10,43 @@ use crate::support::{Process, Result, stormless_binary};
 pub const OWN_CORE: &str = "0";
 pub const OTHER_CORE: &str = "1";
 
+/// How a proxy speaks to the service.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Upstream {
+    Http1,
+    /// In cleartext.
+    Http2,
+    /// HTTP/1.1 over TLS 1.3.
+    Tls,
+}
+
 /// A folder, and a service that responds to every request with a 200.
 pub struct Bench {
     pub service: Process,
+    http2_port: u16,
+    tls_port: u16,
     folder: TempDir,
 }
 
 impl Bench {
     pub fn new() -> Result<Self> {
+        Self::with_response("{\"id\":17}")
+    }
+
+    pub fn with_response(body: &str) -> Result<Self> {
         // Not the system's own temporary folder, which may be in memory and never sync.
         let folder = TempDir::new_in(env!("CARGO_TARGET_TMPDIR"))?;
-        let service = nginx(&folder, OTHER_CORE, "", "return 200 '{\"id\":17}';")?;
-        Ok(Self { service, folder })
+        let identity = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()])?;
+        fs::write(folder.path().join("cert.pem"), identity.cert.pem())?;
+        fs::write(folder.path().join("key.pem"), identity.signing_key.serialize_pem())?;
+        let (http2_port, tls_port) = (free_port()?, free_port()?);
+        let location = format!("return 200 '{body}';");
+        let other_ports = format!(
+            "server {{ listen 127.0.0.1:{http2_port} http2; listen 127.0.0.1:{tls_port} ssl; ssl_protocols TLSv1.3;
+                ssl_certificate cert.pem; ssl_certificate_key key.pem; location / {{ {location} }} }}"
+        );
+        let service = nginx(&folder, OTHER_CORE, &other_ports, &location)?;
+        Ok(Self { service, http2_port, tls_port, folder })
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -43,11 +68,20 @@ impl Bench {
         nginx(&self.folder, OWN_CORE, &upstream, location)
     }
 
-    pub fn haproxy(&self) -> Result<Process> {
-        let (port, service) = (free_port()?, self.service.addr.port());
+    pub fn haproxy(&self, upstream: Upstream) -> Result<Process> {
+        let (port, service) = (
+            free_port()?,
+            match upstream {
+                Upstream::Http1 => self.service.addr.port().to_string(),
+                Upstream::Http2 => format!("{} proto h2", self.http2_port),
+                Upstream::Tls => {
+                    format!("{} ssl ca-file {}", self.tls_port, self.path("cert.pem").display())
+                }
+            },
+        );
         let config = format!(
             "global\n nbthread 1\n maxconn 1000\ndefaults\n mode http\n timeout connect 3s\n timeout client 30s\n timeout server 30s\n\
-             listen bench\n bind 127.0.0.1:{port}\n server service 127.0.0.1:{service}\n"
+             listen bench\n http-reuse always\n bind 127.0.0.1:{port}\n server service 127.0.0.1:{service}\n"
         );
         Process::start_on_port(
             pinned_command(Some(OWN_CORE), "haproxy")
@@ -59,20 +93,45 @@ impl Bench {
 
     /// Starts one of our sidecars in front of the service.
     pub fn sidecar(&self, core: Option<&str>, args: &[&str]) -> Result<Process> {
-        let upstream = format!("http://{}", self.service.addr);
-        let mut command = pinned_command(core, &stormless_binary());
-        command.current_dir(&self.folder).args(args);
-        Process::start_sidecar(command.args(["--upstream", &upstream, "--listen", "0"]))
+        self.sidecar_for(Upstream::Http1, core, args)
+    }
+
+    pub fn sidecar_for(
+        &self,
+        upstream: Upstream,
+        core: Option<&str>,
+        args: &[&str],
+    ) -> Result<Process> {
+        self.start_sidecar(pinned_command(core, &stormless_binary()).args(args), upstream)
+    }
+
+    /// Runs `command`, which starts a sidecar, with the flags that put it in front of the service.
+    pub fn start_sidecar(&self, command: &mut Command, upstream: Upstream) -> Result<Process> {
+        let (url, flags): (_, &[&str]) = match upstream {
+            Upstream::Http1 => (format!("http://{}", self.service.addr), &[]),
+            Upstream::Http2 => {
+                (format!("http://127.0.0.1:{}", self.http2_port), &["--protocol", "http2"])
+            }
+            Upstream::Tls => {
+                (format!("https://127.0.0.1:{}", self.tls_port), &["--ca-file", "cert.pem"])
+            }
+        };
+        Process::start_sidecar(command.current_dir(&self.folder).args(flags).args([
+            "--upstream",
+            &url,
+            "--listen",
+            "0",
+        ]))
     }
 }
 
-fn nginx(folder: &TempDir, core: &str, upstream: &str, location: &str) -> Result<Process> {
+fn nginx(folder: &TempDir, core: &str, blocks: &str, location: &str) -> Result<Process> {
     let port = free_port()?;
     let paths = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
         .map(|kind| format!("{kind}_temp_path temp;"));
     let config = format!(
         "daemon off; master_process off; pid {port}.pid; events {{ worker_connections 1024; }}
-         http {{ {} access_log off; keepalive_requests 100000000; {upstream}
+         http {{ {} access_log off; keepalive_requests 100000000; {blocks}
                  server {{ listen 127.0.0.1:{port}; location / {{ {location} }} }} }}",
         paths.concat()
     );

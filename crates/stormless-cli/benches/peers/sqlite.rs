@@ -15,6 +15,19 @@ INSERT INTO keys SELECT randomblob(32), randomblob(16), 'done', n, unixepoch() *
     hex(zeroblob(110)), zeroblob(150) FROM counted;
 PRAGMA wal_checkpoint(TRUNCATE);";
 
+/// A claim and its response, in the guard's own table.
+const STEPS: [&str; 2] = [
+    "INSERT INTO keys VALUES (?1, randomblob(16), 'running', 0, 0, hex(zeroblob(110)), NULL)",
+    "UPDATE keys SET state = 'done', answer = zeroblob(150), ends_at = unixepoch() WHERE id = ?1",
+];
+
+const PLAIN_TABLE: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
+    CREATE TABLE keys (id BLOB PRIMARY KEY, state TEXT, response BLOB)";
+const PLAIN_STEPS: [&str; 2] = [
+    "INSERT INTO keys VALUES (?1, 'running', NULL)",
+    "UPDATE keys SET state = 'done', response = zeroblob(500) WHERE id = ?1",
+];
+
 pub fn compare(bench: &Bench) -> Result<String> {
     let guard = |name: &str| -> Result<Process> {
         bench.sidecar(None, &["guard", "--store", &format!("sqlite:{name}")])
@@ -27,7 +40,7 @@ pub fn compare(bench: &Bench) -> Result<String> {
 
     let mut rates = [(); 3].map(|()| Vec::new());
     for round in 0..ROUNDS {
-        rates[0].push(a_transaction_a_step(&bare)?);
+        rates[0].push(a_transaction_a_step(&bare, STEPS)?);
         let empty = guard(&format!("empty-{round}.db"))?;
         rates[1].push(load::run(bench, None, &empty, Requests::KeyedPost, 2)?.per_second);
         rates[2].push(load::run(bench, None, &full, Requests::KeyedPost, 2)?.per_second);
@@ -47,14 +60,33 @@ pub fn compare(bench: &Bench) -> Result<String> {
             ratio.unwrap_or_default(),
         ]);
     }
+    Ok(format!("{}\n{}", table.to_text(false), with_larger_responses()?))
+}
+
+/// The guard with no credentials and 500-byte responses, beside a table with no index but its key.
+fn with_larger_responses() -> Result<String> {
+    let bench = Bench::with_response(&"x".repeat(500))?;
+    let bare = Connection::open(bench.path("plain.db"))?;
+    bare.execute_batch(PLAIN_TABLE)?;
+    let guard = bench.sidecar(None, &["guard", "--anonymous", "--store", "sqlite:keys.db"])?;
+    let (mut ours, mut peers) = (Vec::new(), Vec::new());
+    for _ in 0..ROUNDS {
+        peers.push(a_transaction_a_step(&bare, PLAIN_STEPS)?);
+        ours.push(load::run(&bench, None, &guard, Requests::AnonymousKeyedPost, 2)?.per_second);
+    }
+    let mut table = Table::new([
+        ("SQLite, 500-byte responses", Align::Left),
+        ("writes a second", Align::Right),
+        ("× bare", Align::Right),
+    ]);
+    for (name, rates) in [("an INSERT and an UPDATE, no HTTP", &peers), ("the guard", &ours)] {
+        table.row([name.to_owned(), thousands(median(rates.clone()) as u64), ratio(rates, &peers)]);
+    }
     Ok(table.to_text(false))
 }
 
-fn a_transaction_a_step(db: &Connection) -> Result<f64> {
-    let mut claim = db.prepare(
-        "INSERT INTO keys VALUES (?1, randomblob(16), 'running', 0, 0, hex(zeroblob(110)), NULL)",
-    )?;
-    let mut finish = db.prepare("UPDATE keys SET state = 'done', answer = zeroblob(150), ends_at = unixepoch() WHERE id = ?1")?;
+fn a_transaction_a_step(db: &Connection, [claim, finish]: [&str; 2]) -> Result<f64> {
+    let (mut claim, mut finish) = (db.prepare(claim)?, db.prepare(finish)?);
     let (started, mut writes, mut id) = (Instant::now(), 0.0, [0; 32]);
     while started.elapsed() < Duration::from_secs(1) {
         fastrand::fill(&mut id);

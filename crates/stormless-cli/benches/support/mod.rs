@@ -11,6 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use rustix::process::{Pid, Signal, kill_process};
 use tempfile::NamedTempFile;
 
 pub type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
@@ -27,6 +28,8 @@ pub fn stormless_binary() -> String {
 /// A server on loopback. It is killed when this is dropped.
 pub struct Process {
     pub addr: SocketAddr,
+    /// Whether it is one of our sidecars, and not a peer.
+    pub is_ours: bool,
     child: Child,
     /// The server's stderr. It goes to a file, so that nothing has to keep reading it.
     log: NamedTempFile,
@@ -35,7 +38,9 @@ pub struct Process {
 impl Process {
     /// Starts one of our sidecars, and blocks until it logs the address that it listens on.
     pub fn start_sidecar(command: &mut Command) -> Result<Self> {
-        Self::start(command, |log| addr_after(log, "forwarding http://"))
+        let mut process = Self::start(command, |log| addr_after(log, "forwarding http://"))?;
+        process.is_ours = true;
+        Ok(process)
     }
 
     /// Starts a server that is configured to listen on `port`, and blocks until it does.
@@ -51,7 +56,7 @@ impl Process {
         let log = NamedTempFile::new()?;
         let child = command.stdout(Stdio::null()).stderr(log.reopen()?).spawn()?;
         // This is built before the address is known, so that an error below kills the child.
-        let mut process = Self { addr: ([127, 0, 0, 1], 0).into(), child, log };
+        let mut process = Self { addr: ([127, 0, 0, 1], 0).into(), is_ours: false, child, log };
         process.addr = process.wait_for(find_addr)?;
         Ok(process)
     }
@@ -77,6 +82,13 @@ impl Process {
                 return Err(format!("a server did not start to listen: {log}").into());
             }
         }
+    }
+
+    /// Sends it SIGTERM, and waits until it has ended.
+    pub fn stop(mut self) -> Result<()> {
+        kill_process(Pid::from_child(&self.child), Signal::TERM)?;
+        self.child.wait()?;
+        Ok(())
     }
 
     /// The CPU time of all its threads, in user space and in the kernel, in microseconds.
