@@ -2,8 +2,9 @@
 
 use std::{
     future::{Ready, ready},
-    sync::Arc,
-    time::Duration,
+    pin::Pin,
+    sync::{Arc, atomic::AtomicU32},
+    time::{Duration, Instant},
 };
 
 use bytes::Bytes;
@@ -47,6 +48,19 @@ fn answer<B>(request: Request<B>) -> Ready<Result<Answer, BoxError>> {
     ready(Ok(Response::new(Empty::new())))
 }
 
+/// The least that a layer with our interface can do. It keeps a copy of the request, times the call, gives
+/// the client a shared value and the caller another, and returns a boxed future.
+fn bare_interface(request: Sent) -> Pin<Box<dyn Future<Output = Result<Answer, BoxError>>>> {
+    Box::pin(async move {
+        let (started, probe) = (Instant::now(), Arc::new(AtomicU32::new(0)));
+        let mut copy = request.clone();
+        copy.extensions_mut().insert(probe.clone());
+        let mut response = answer(copy).await?;
+        response.extensions_mut().insert(started.elapsed());
+        Ok(response)
+    })
+}
+
 fn arm(name: &'static str, mut client: impl Service<Sent> + 'static) -> Arm {
     let uri = Uri::from_static(URL);
     let call = move || {
@@ -64,6 +78,7 @@ pub fn arms() -> Vec<Arm> {
     vec![
         arm("the client alone", service_fn(answer)),
         arm("tower's retry, budget and timeout", peer.service_fn(answer)),
+        arm("our interface, with no logic", service_fn(bare_interface)),
         arm(
             "stormless, without its own headers",
             engine(1, false).layer().layer(service_fn(answer)),

@@ -27,6 +27,22 @@ end
 -- Whether the present operation has changed its record. Redis undoes nothing after an error.
 local has_written = false
 
+-- The records that join and leave the claimed set. One command for each list is much cheaper than one
+-- for each record, and a batch has no record twice.
+local joining, leaving = {}, {}
+local function update_claimed()
+    if joining[1] then
+        call("SADD", claimed, unpack(joining))
+    end
+    if leaving[1] then
+        call("SREM", claimed, unpack(leaving))
+    end
+end
+
+-- Whether no claim of this batch has a record yet, so that none needs to be read.
+local are_claims_new = false
+local NO_RECORD = {}
+
 local function apply(record, operation, token, millis, state, text, old_token)
     if operation == "trim" then
         return doubtful and call("ZREMRANGEBYSCORE", doubtful, "-inf", after(0)) or 0
@@ -41,7 +57,7 @@ local function apply(record, operation, token, millis, state, text, old_token)
         return found
     end
 
-    local found = call("HMGET", record, "token", "state", "ends_at")
+    local found = operation == "claim" and are_claims_new and NO_RECORD or call("HMGET", record, "token", "state", "ends_at")
 
     if operation == "claim" or operation == "replace" then
         local is_present = found[1] and (found[2] == "running" or tonumber(found[3]) > now)
@@ -61,7 +77,7 @@ local function apply(record, operation, token, millis, state, text, old_token)
             end
         end
         if state == "running" then
-            call("SADD", claimed, record)
+            joining[#joining + 1] = record
         else
             call("PEXPIREAT", record, after(millis))
         end
@@ -76,31 +92,44 @@ local function apply(record, operation, token, millis, state, text, old_token)
         call("HSET", record, "state", "done", "answer", text, "ends_at", after(millis))
         has_written = true
         call("PEXPIREAT", record, after(millis))
-        call("SREM", claimed, record)
+        leaving[#leaving + 1] = record
         local status = (text:byte(1) or 0) * 256 + (text:byte(2) or 0)
         if doubtful and (status >= 500 or status == 307 or status == 308 or status == 408 or status == 429) then
             call("ZADD", doubtful, after(millis), record)
         end
     elseif operation == "release" then
         call("DEL", record)
-        call("SREM", claimed, record)
+        leaving[#leaving + 1] = record
     end
     return 1
 end
 
 if count == 1 then
-    return apply(KEYS[#KEYS], unpack(ARGV, 2))
+    local result = apply(KEYS[#KEYS], unpack(ARGV, 2))
+    update_claimed()
+    return result
 end
+
+local first, claims = #KEYS - count, {}
+for index = 1, count do
+    if ARGV[index * 6 - 4] == "claim" then
+        claims[#claims + 1] = KEYS[first + index]
+    end
+end
+-- An ACL may not allow EXISTS.
+are_claims_new = claims[2] and redis.pcall("EXISTS", unpack(claims)) == 0
 
 -- In a batch, an operation that fails before it has written gets -1, and the others go on. A later
 -- failure is one of the sets that all records share, so it fails them all.
-local results, first = {}, #KEYS - count
+local results = {}
 for index = 1, count do
     has_written = false
     local is_ok, result = pcall(apply, KEYS[first + index], unpack(ARGV, index * 6 - 4, index * 6 + 1))
     if has_written and not is_ok then
+        update_claimed()
         error(result)
     end
     results[index] = is_ok and result or -1
 end
+update_claimed()
 return results

@@ -33,9 +33,10 @@ CREATE TABLE keys (
 CREATE INDEX keys_by_expiry ON keys (ends_at) WHERE state <> 'running';
 CREATE INDEX keys_claimed ON keys (id) WHERE state = 'running';";
 
-/// The records whose response starts with the status 307, 308, 408, 429, or any from 500.
-pub(super) const IS_DOUBTFUL: &str =
-    "(answer >= x'01f4' OR substr(answer, 1, 2) IN (x'0133', x'0134', x'0198', x'01ad'))";
+/// The records whose response starts with the status 307, 308, 408, 429, or any from 500. Every write
+/// evaluates this, and for `IN` SQLite would build a temporary table each time.
+pub(super) const IS_DOUBTFUL: &str = "(answer >= x'0133' AND (answer < x'0135' OR answer >= x'01f4'
+    OR (answer >= x'0198' AND answer < x'0199') OR (answer >= x'01ad' AND answer < x'01ae')))";
 
 pub(super) fn connection(path: &Path) -> Result<Connection, StoreError> {
     // An absolute path is never one of SQLite's special names, such as `:memory:`.
@@ -91,6 +92,9 @@ fn prepare(db: &mut Connection, path: &Path) -> rusqlite::Result<Result<(), Stor
     db.execute_batch(
         "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA journal_size_limit = 67108864;",
     )?;
+    // Keys are hashes, so each write changes a random page of the index. A checkpoint every 16 MiB, and
+    // not every 4, copies each such page less often. A statement's undo log needs no file.
+    db.execute_batch("PRAGMA wal_autocheckpoint = 4000; PRAGMA temp_store = MEMORY;")?;
     // A file from an older version lacks this index. SQLite maintains it for that version too.
     db.execute_batch(&format!(
         "CREATE INDEX IF NOT EXISTS keys_doubtful ON keys (id) WHERE {IS_DOUBTFUL}"
