@@ -8,6 +8,7 @@ mod admission;
 mod batches;
 mod formats;
 mod layer;
+mod listings;
 mod stores;
 mod support;
 mod transaction;

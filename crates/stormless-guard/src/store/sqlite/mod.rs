@@ -40,7 +40,7 @@ impl SqliteStore {
 
     /// A page of the ids whose records meet `condition`. An index has each condition that is used.
     async fn list_where(&self, condition: &str, cursor: Option<&str>) -> Result<Page, StoreError> {
-        let sql = format!("SELECT id FROM keys WHERE {condition} AND id > ?1 ORDER BY id LIMIT ?2");
+        let sql = page_query(condition);
         let after = row::after(cursor)?;
         let select = move |db: &Connection| {
             db.prepare_cached(&sql)?
@@ -49,6 +49,10 @@ impl SqliteStore {
         };
         row::page(self.0.run(select).await?)
     }
+}
+
+fn page_query(condition: &str) -> String {
+    format!("SELECT id FROM keys WHERE {condition} AND id > ?1 ORDER BY id LIMIT ?2")
 }
 
 fn changes(db: &Connection, sql: &str, params: impl Params) -> rusqlite::Result<usize> {
@@ -186,5 +190,21 @@ impl Store for SqliteStore {
             changes(db, "INSERT INTO history VALUES (?1)", [now()]).map(drop)
         };
         self.0.run(write).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// With the table's main index, counting the unknown keys would read every record.
+    #[test]
+    fn the_doubtful_keys_are_listed_from_their_own_index() {
+        let folder = tempfile::tempdir().unwrap();
+        let db = open::connection(&folder.path().join("keys.db")).unwrap();
+        let explain = format!("EXPLAIN QUERY PLAN {}", page_query(open::IS_DOUBTFUL));
+        let plan: String =
+            db.query_row(&explain, params![b"", 1], |row| row.get("detail")).unwrap();
+        assert!(plan.contains("keys_doubtful"), "{plan}");
     }
 }
