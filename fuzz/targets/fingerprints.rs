@@ -2,6 +2,9 @@
 
 #![no_main]
 
+#[expect(dead_code, reason = "a fingerprint only decodes")]
+#[path = "../../crates/stormless-guard/src/content_coding.rs"]
+mod content_coding;
 #[path = "../../crates/stormless-guard/src/fingerprint/mod.rs"]
 mod fingerprint;
 #[path = "../../crates/stormless-guard/src/hash.rs"]
@@ -11,15 +14,27 @@ use http::Request;
 use serde_json::Value;
 
 const JSON: &[u8] = b"application/json";
+const LIMIT: usize = 1 << 20;
 
 fn of(media_type: &[u8], body: &[u8]) -> Option<String> {
     let request = Request::post("/").header("content-type", media_type).body(()).ok()?;
-    Some(fingerprint::Subject::of(&request.into_parts().0).fingerprint(body))
+    Some(fingerprint::Subject::of(&request.into_parts().0).fingerprint(body, LIMIT).into_shared())
+}
+
+/// A compressed body that does not decode must still get a fingerprint.
+fn of_compressed(body: &[u8]) {
+    for coding in ["gzip", "deflate"] {
+        let Ok(request) = Request::post("/").header("content-encoding", coding).body(()) else {
+            return;
+        };
+        fingerprint::Subject::of(&request.into_parts().0).fingerprint(body, LIMIT);
+    }
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some(at) = memchr::memchr(b'\n', input) else { return };
     let (media_type, body) = (&input[..at], &input[at + 1..]);
+    of_compressed(body);
     if let Some(print) = of(media_type, body) {
         assert_ne!(Some(print), of(media_type, &[body, b"0"].concat()));
     }

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use http::{HeaderName, request::Parts};
+use http::{HeaderName, HeaderValue, request::Parts};
 use stormless_core::{
     config::{
         file::values::{Count, Header, Limit, Listen, MethodName, Size, Wait, Whole},
@@ -16,6 +16,7 @@ use stormless_guard::{
     store::{PostgresStore, Store},
 };
 use stormless_sidecar::guard::{GuardedService, Options, StoreName};
+use url::Url;
 
 use crate::{
     args::NetworkArgs,
@@ -143,6 +144,12 @@ struct ContractArgs {
     /// How many more may wait in the queue [default: 1024]
     #[arg(long, value_name = "N", requires = "max_in_flight")]
     max_queued: Option<Whole>,
+    /// Let pages of this origin read the guard's own responses and headers; repeat it for more
+    #[arg(long, value_name = "ORIGIN", value_parser = parse_origin)]
+    cors_origin: Vec<HeaderValue>,
+    /// Pass a keyed request's Accept-Encoding on unchanged, for a service that checks a signature
+    #[arg(long)]
+    keep_accept_encoding: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -182,6 +189,20 @@ fn parse_cookie_name(text: &str) -> Result<String, &'static str> {
         Ok(_) => Ok(text.trim().to_owned()),
         Err(_) => Err("expected a cookie's name, without `=` or its value"),
     }
+}
+
+/// The origin as a browser writes it, or `*`.
+fn parse_origin(text: &str) -> Result<HeaderValue, &'static str> {
+    let origin = match text.trim() {
+        "*" => Some("*".to_owned()),
+        text => Url::parse(text).ok().and_then(|url| {
+            let origin = url.origin().ascii_serialization();
+            (url.as_str() == format!("{origin}/") && !origin.contains('*')).then_some(origin)
+        }),
+    };
+    origin
+        .and_then(|origin| origin.try_into().ok())
+        .ok_or("expected an origin such as https://shop.example, with no path or wildcard, or *")
 }
 
 impl ScopeArgs {
@@ -246,7 +267,8 @@ impl ContractArgs {
         copy_flags!(methods => |methods: &[MethodName]| methods.iter().map(|method| method.0.clone()).collect::<Vec<_>>());
         copy_flags!(release_on => <[u16]>::to_vec);
         copy_flags!(retrying_hop => Side::hop);
-        guard.require_key(self.require_key)
+        let guard = self.cors_origin.iter().cloned().fold(guard, GuardBuilder::cors_origin);
+        guard.require_key(self.require_key).keep_accept_encoding(self.keep_accept_encoding)
     }
 }
 

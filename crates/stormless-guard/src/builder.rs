@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
-use http::{HeaderName, Method, request::Parts};
+use http::{HeaderName, HeaderValue, Method, request::Parts};
 use stormless_core::time::FOREVER;
 
 use crate::{
@@ -171,6 +171,18 @@ impl GuardBuilder {
     /// How many requests may wait in that queue. One more gets a 503. Default: 1,024.
     pub fn max_queued(self, requests: u32) -> Self {
         self.with(|settings| settings.max_queued = requests as usize)
+    }
+
+    /// Lets pages of this origin, such as `https://shop.example`, read the guard's own responses and
+    /// its headers. Call it once for each origin. `*` stands for any, without credentials. Default: none.
+    pub fn cors_origin(self, origin: HeaderValue) -> Self {
+        self.with(|settings| settings.cors_origins.push(origin))
+    }
+
+    /// Whether the service sees a keyed request's own `Accept-Encoding`. A compressed response is then
+    /// decoded for a retry that cannot read it. Default: the service sees `identity`.
+    pub fn keep_accept_encoding(self, is_kept: bool) -> Self {
+        self.with(|settings| settings.keep_accept_encoding = is_kept)
     }
 
     /// What to tell a caller whose keyed request has no scope.

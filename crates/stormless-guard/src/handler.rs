@@ -29,3 +29,7 @@ pub struct NotApplied;
 /// A response extension: the service behind a sidecar may or may not have run the request.
 #[derive(Clone, Copy, Debug)]
 pub struct InDoubt;
+
+/// A response extension: the guard made or replayed this response, so the service did not see the request's `Origin`.
+#[derive(Clone, Copy, Debug)]
+pub struct OwnResponse;

@@ -53,6 +53,8 @@ mod builder;
 mod claims;
 #[cfg(feature = "conformance")]
 pub mod conformance;
+mod content_coding;
+mod cors;
 mod execution;
 mod fingerprint;
 mod flow;
@@ -74,7 +76,10 @@ mod tasks;
 /// What only the other stormless crates may use. Any release may change it.
 #[doc(hidden)]
 pub mod __private {
-    pub use crate::{body::whole_body, handler::InDoubt};
+    pub use crate::{
+        body::whole_body,
+        handler::{InDoubt, OwnResponse},
+    };
 }
 
 pub use body::{Body, InnerBody};

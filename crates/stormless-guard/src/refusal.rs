@@ -3,7 +3,7 @@
 use http::{HeaderMap, HeaderValue, Response, StatusCode, header};
 use stormless_core::http::{problem::Problem, wire};
 
-use crate::{Body, NotApplied};
+use crate::{Body, NotApplied, handler::OwnResponse};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Refusal {
@@ -114,7 +114,13 @@ impl Refusal {
     }
 
     pub(crate) fn into_response<B>(self) -> Response<Body<B>> {
-        let mut response = self.problem().into_response().map(Body::of_bytes);
+        self.respond_with(self.problem())
+    }
+
+    /// As [`into_response`](Self::into_response), with more members in the body.
+    pub(crate) fn respond_with<B>(self, problem: Problem) -> Response<Body<B>> {
+        let mut response = problem.into_response().map(Body::of_bytes);
+        response.extensions_mut().insert(OwnResponse);
         match self {
             Self::KeyUnknown | Self::OtherCredentials | Self::RecordDamaged => {
                 mark_unknown(response.headers_mut())

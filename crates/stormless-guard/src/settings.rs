@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use http::{HeaderName, Method};
+use http::{HeaderName, HeaderValue, Method};
 use stormless_core::http::wire;
 
 #[derive(Debug)]
@@ -21,6 +21,8 @@ pub(crate) struct Settings {
     pub max_buffered: usize,
     pub max_in_flight: Option<usize>,
     pub max_queued: usize,
+    pub cors_origins: Vec<HeaderValue>,
+    pub keep_accept_encoding: bool,
     pub scope_advice: Option<String>,
 }
 
@@ -41,6 +43,8 @@ impl Default for Settings {
             max_buffered: 256 << 20,
             max_in_flight: None,
             max_queued: 1024,
+            cors_origins: Vec::new(),
+            keep_accept_encoding: false,
             scope_advice: None,
         }
     }

@@ -14,8 +14,8 @@ use crate::{
     tasks::Tasks,
 };
 
-/// The large bodies that are fingerprinted at once. JSON takes up to eight times its size for that.
-const MAX_HASHERS: usize = 2;
+/// The large bodies that are fingerprinted or decoded at once. JSON takes up to eight times its size for that.
+const MAX_COMPUTATIONS: usize = 2;
 
 pub(crate) type ScopeFn = Box<dyn Fn(&Parts) -> Option<Scope> + Send + Sync>;
 
@@ -27,7 +27,7 @@ pub(crate) struct GuardState {
     pub limiter: ConcurrencyLimiter,
     /// For the bodies of keyed requests and of their responses.
     pub memory: BufferLimit,
-    pub hashers: Arc<Semaphore>,
+    computations: Arc<Semaphore>,
     pub tasks: Tasks,
     /// Whether the background tasks have been started.
     pub maintenance: Once,
@@ -44,12 +44,26 @@ impl GuardState {
             claim_context: Arc::new(ClaimContext::new(&settings, tasks.clone())),
             limiter: ConcurrencyLimiter::new(settings.max_in_flight, settings.max_queued),
             memory: BufferLimit::new(settings.max_buffered.max(settings.max_body)),
-            hashers: Arc::new(Semaphore::new(MAX_HASHERS)),
+            computations: Arc::new(Semaphore::new(MAX_COMPUTATIONS)),
             maintenance: Once::new(),
             tasks,
             settings,
             scope,
             strategy,
         }
+    }
+
+    /// Does long work off the runtime's threads. None only if the runtime is shutting down.
+    pub(crate) async fn compute<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Option<T> {
+        // The slot stays taken until the work is done, even if the caller leaves.
+        let slot = self.computations.clone().acquire_owned().await;
+        let work = move || {
+            let _slot = slot;
+            work()
+        };
+        tokio::task::spawn_blocking(work).await.ok()
     }
 }

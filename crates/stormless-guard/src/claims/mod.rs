@@ -104,6 +104,11 @@ pub(crate) trait ActiveClaim: Send + Sync {
         true
     }
 
+    /// Whether the run can still be undone after the service has responded.
+    fn may_roll_back(&self) -> bool {
+        false
+    }
+
     /// Keeps the claim from lapsing for as long as it is polled.
     async fn keep_alive(&self) -> Infallible {
         std::future::pending().await

@@ -265,6 +265,10 @@ impl ActiveClaim for TransactionClaim {
         status.as_u16() < 500
     }
 
+    fn may_roll_back(&self) -> bool {
+        true
+    }
+
     async fn finish(self: Box<Self>, result: RunResult) -> ClaimOutcome {
         // Whatever goes wrong before the COMMIT, none will ever be sent.
         let transaction = match with_timeout("record an answer", self.prepare(result))

@@ -9,7 +9,7 @@ use stormless_core::{__private::KeyInternals, Key};
 use crate::{
     body,
     buffers::Reservation,
-    fingerprint::Subject,
+    fingerprint::{Fingerprint, Subject},
     observe::TARGET,
     record::{RequestSummary, redirect},
     refusal::Refusal,
@@ -75,9 +75,10 @@ impl KeyedRequest {
         let location = str::from_utf8(headers.get(header::LOCATION)?.as_bytes()).ok()?;
         let mut subject = self.subject.clone();
         subject.uri = redirect::resolve(&self.subject.uri, location)?;
-        let next = fingerprint(guard, &subject, &self.content).await?;
+        let next = fingerprint(guard, &subject, &self.content).await?.into_shared();
         // A key runs once at each URL, so a loop leads only to replays.
-        let has_run = next == self.summary.fingerprint || self.summary.redirect_of(&next).is_some();
+        let has_run =
+            next == self.summary.shared_fingerprint() || self.summary.redirect_of(&next).is_some();
         if has_run { None } else { Some(next) }
     }
 
@@ -89,16 +90,21 @@ impl KeyedRequest {
 }
 
 /// None only if the runtime is shutting down.
-async fn fingerprint(guard: &GuardState, subject: &Subject, content: &Content) -> Option<String> {
-    if content.data.iter().map(Bytes::len).sum::<usize>() <= INLINE_HASH_LIMIT {
-        return Some(subject.fingerprint(&body::join(&content.data)));
+async fn fingerprint(
+    guard: &GuardState,
+    subject: &Subject,
+    content: &Content,
+) -> Option<Fingerprint> {
+    let (size, max_body) =
+        (content.data.iter().map(Bytes::len).sum::<usize>(), guard.settings.max_body);
+    if size <= INLINE_HASH_LIMIT && !subject.is_compressed() {
+        return Some(subject.fingerprint(&body::join(&content.data), max_body));
     }
-    // The hasher's slot and the memory stay taken until the hash is done, even if the caller leaves.
-    let slot = guard.hashers.clone().acquire_owned().await;
+    // The memory stays taken until the hash is done, even if the caller leaves.
     let (subject, content) = (subject.clone(), content.clone());
     let hash = move || {
-        let (_slot, content) = (slot, content);
-        subject.fingerprint(&body::join(&content.data))
+        let content = content;
+        subject.fingerprint(&body::join(&content.data), max_body)
     };
-    tokio::task::spawn_blocking(hash).await.ok()
+    guard.compute(hash).await
 }

@@ -1,17 +1,21 @@
 //! Runs the service once, and stores what came of it.
 
+mod event_stream;
 pub(crate) mod keyed_request;
 pub(crate) mod service;
 
-use std::pin::pin;
+use std::{
+    pin::{Pin, pin},
+    sync::Arc,
+};
 
-use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header};
+use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header, response};
 use stormless_core::http::wire;
 use tokio::time::Instant;
 
 use self::{
     keyed_request::KeyedRequest,
-    service::{InnerService, call, catch_panic_with_timeout},
+    service::{InnerService, call, catch_panic_until},
 };
 use crate::{
     Body, NotApplied, RetryingHop,
@@ -38,6 +42,13 @@ enum RunEnd<R> {
     Lost(Response<Body<R>>),
 }
 
+/// How far a run has come when its caller can be given a response.
+enum Progress<R> {
+    Ended(RunEnd<R>),
+    /// The service has begun a stream of events, which has yet to be read.
+    Streaming(Response<R>),
+}
+
 impl<R> From<Refusal> for RunEnd<R> {
     fn from(refusal: Refusal) -> Self {
         let response = refusal.into_response();
@@ -50,33 +61,56 @@ impl<R> From<Refusal> for RunEnd<R> {
 }
 
 /// A request that holds its key, or its transaction.
-pub(crate) struct Run<'a> {
-    pub guard: &'a GuardState,
-    pub keyed: Option<&'a KeyedRequest>,
+pub(crate) struct Run {
+    pub guard: Arc<GuardState>,
+    pub keyed: Option<KeyedRequest>,
     pub active: Box<dyn ActiveClaim>,
     pub permit: RunPermit,
 }
 
-impl Run<'_> {
+impl Run {
     /// Runs the request, and returns its response once the store has recorded what became of the key.
+    /// Of an event stream, only the end waits for that.
     pub(crate) async fn complete<S: InnerService<B>, B: InnerBody>(
         self,
         inner: S,
         mut request: Request<Body<B>>,
     ) -> Response<Body<S::Body>> {
-        let Self { guard, keyed, active, permit } = self;
-        let (settings, started) = (&guard.settings, Instant::now());
-        active.extend_request(request.extensions_mut());
-        let ran = {
-            let work = pin!(capture(guard, &*active, inner, request));
-            tokio::select! {
-                biased;
-                ran = catch_panic_with_timeout(settings.run_timeout, work) => ran.unwrap_or_else(RunEnd::from),
-                never = active.keep_alive() => match never {},
-            }
+        let started = Instant::now();
+        self.active.extend_request(request.extensions_mut());
+        let progress = {
+            let work = pin!(capture(&self.guard, &*self.active, inner, request));
+            self.watch(started, work).await
         };
+        let ran = match progress {
+            Ok(Progress::Ended(ran)) => ran,
+            Ok(Progress::Streaming(response)) => {
+                return event_stream::relay(self, started, response);
+            }
+            Err(refusal) => refusal.into(),
+        };
+        self.record(started, ran).await
+    }
+
+    /// Waits for the service's `work`, within the run's time limit, and keeps the claim alive meanwhile.
+    async fn watch<T>(
+        &self,
+        started: Instant,
+        work: Pin<&mut impl Future<Output = Result<T, Refusal>>>,
+    ) -> Result<T, Refusal> {
+        tokio::select! {
+            biased;
+            done = catch_panic_until(started + self.guard.settings.run_timeout, work) => done,
+            never = self.active.keep_alive() => match never {},
+        }
+    }
+
+    /// Stores what came of the run, and returns the response that its caller is to get.
+    async fn record<R>(self, started: Instant, ran: RunEnd<R>) -> Response<Body<R>> {
+        let (guard, keyed, active) = (&self.guard, self.keyed.as_ref(), self.active);
+        let settings = &guard.settings;
         observe::ran(started.elapsed());
-        drop(permit);
+        drop(self.permit);
 
         let mut is_response_doubtful = false;
         let (result, mut response) = match ran {
@@ -154,21 +188,21 @@ async fn capture<S: InnerService<B>, B: InnerBody>(
     active: &dyn ActiveClaim,
     inner: S,
     mut request: Request<Body<B>>,
-) -> Result<RunEnd<S::Body>, Refusal> {
+) -> Result<Progress<S::Body>, Refusal> {
     // The service gets an id of the guard's own to echo, whether or not the caller sent one.
     let attempt_id = Token::random().and_then(|id| HeaderValue::try_from(hex(id.as_bytes())).ok());
     let headers = request.headers_mut();
     headers.remove(wire::ATTEMPT_ID);
     headers.extend(attempt_id.clone().map(|id| (wire::ATTEMPT_ID, id)));
     // Ask for an uncompressed response, since a retry may accept different encodings.
-    if headers.contains_key(header::ACCEPT_ENCODING) {
+    if !guard.settings.keep_accept_encoding && headers.contains_key(header::ACCEPT_ENCODING) {
         headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
     }
 
     let (mut head, body) = call(inner, request).await?.into_parts();
     let echo = head.headers.remove(wire::NOT_APPLIED);
     if head.extensions.get::<InDoubt>().is_some() {
-        return Ok(RunEnd::Lost(Response::from_parts(head, Body::passed(body))));
+        return Ok(Progress::Ended(RunEnd::Lost(Response::from_parts(head, Body::passed(body)))));
     }
     let may_have_copies = guard.settings.retrying_hop.is_some_and(RetryingHop::is_behind);
     let gives_proof = echo.is_some() && echo == attempt_id && head.status.as_u16() >= 400;
@@ -180,14 +214,32 @@ async fn capture<S: InnerService<B>, B: InnerBody>(
         head.extensions.insert(NotApplied);
     }
     if head.extensions.get::<NotApplied>().is_some() {
-        return Ok(RunEnd::NotApplied(Response::from_parts(head, Body::passed(body))));
+        return Ok(Progress::Ended(RunEnd::NotApplied(Response::from_parts(
+            head,
+            Body::passed(body),
+        ))));
     }
     if may_have_copies && !shows_a_write(head.status) {
         mark_unknown(&mut head.headers);
     }
+    // A caller must not see a success that may yet be undone.
+    if event_stream::is_one(&head, &body) && !active.may_roll_back() {
+        return Ok(Progress::Streaming(Response::from_parts(head, body)));
+    }
+    read_response(guard, head, body, |_| {}).await.map(Progress::Ended)
+}
+
+/// Reads as much of a response as can be stored, and shows each piece to `observer` as it comes.
+async fn read_response<R: InnerBody>(
+    guard: &GuardState,
+    head: response::Parts,
+    body: R,
+    observer: impl Fn(&[u8]),
+) -> Result<RunEnd<R>, Refusal> {
     let mut memory = Reservation::default();
-    let count = |bytes| {
-        guard.memory.overdraw(&mut memory, bytes);
+    let count = |piece: &[u8]| {
+        guard.memory.overdraw(&mut memory, piece.len());
+        observer(piece);
         true
     };
     let body = Body::read(body, guard.settings.max_stored_body, count)
@@ -218,7 +270,9 @@ pub(crate) async fn unguarded<S: InnerService<B>, B: InnerBody>(
     // With no key to hold them back, the copies from a hop on either side all run.
     let may_have_copies =
         guard.settings.retrying_hop.is_some() && !request.method().is_idempotent();
-    match catch_panic_with_timeout(guard.settings.run_timeout, pin!(call(inner, request))).await {
+    match catch_panic_until(Instant::now() + guard.settings.run_timeout, pin!(call(inner, request)))
+        .await
+    {
         Ok(mut response) => {
             if is_relayed(response.headers()) {
                 response.headers_mut().remove(wire::NOT_APPLIED);

@@ -5,12 +5,11 @@ use std::{
     panic::{AssertUnwindSafe, catch_unwind},
     pin::Pin,
     task::Poll,
-    time::Duration,
 };
 
 use http::{Request, Response};
 use stormless_core::http::wire;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout_at};
 use tower_service::Service;
 
 use crate::{Body, CallerDeadline, body::InnerBody, refusal::Refusal};
@@ -48,15 +47,15 @@ pub(super) async fn call<S: InnerService<B>, B: InnerBody>(
 }
 
 /// Runs the service's code under a time limit, and survives its panics.
-pub(super) async fn catch_panic_with_timeout<T>(
-    limit: Duration,
+pub(super) async fn catch_panic_until<T>(
+    deadline: Instant,
     mut work: Pin<&mut impl Future<Output = Result<T, Refusal>>>,
 ) -> Result<T, Refusal> {
     let caught = poll_fn(|cx| {
         catch_unwind(AssertUnwindSafe(|| work.as_mut().poll(cx)))
             .unwrap_or(Poll::Ready(Err(Refusal::RunFailed)))
     });
-    timeout(limit, caught).await.unwrap_or(Err(Refusal::RunTimeout))
+    timeout_at(deadline, caught).await.unwrap_or(Err(Refusal::RunTimeout))
 }
 
 pub(crate) fn caller_has_given_up<B>(request: &Request<B>) -> bool {

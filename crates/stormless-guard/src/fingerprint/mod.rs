@@ -1,10 +1,30 @@
 //! Tells whether two requests are the same one. Stored fingerprints depend on every rule here.
 
+mod form;
 mod json;
 
 use http::{Method, Uri, header, request::Parts};
 
-use crate::hash::{Fields, hex};
+use crate::{
+    content_coding::Codings,
+    hash::{Fields, hex},
+};
+
+/// The hashes of one request. Two requests are the same if either of these is.
+#[derive(Default)]
+pub(crate) struct Fingerprint {
+    /// Of the request as it was sent. An older guard knows only this one.
+    pub exact: String,
+    /// Of the request with its body decoded and its fields in order, unless it came that way.
+    pub normalized: Option<String>,
+}
+
+impl Fingerprint {
+    /// The hash that every spelling of the request shares.
+    pub(crate) fn into_shared(self) -> String {
+        self.normalized.unwrap_or(self.exact)
+    }
+}
 
 /// What the fingerprint takes from a request's head.
 #[derive(Clone)]
@@ -14,6 +34,7 @@ pub(crate) struct Subject {
     essence: String,
     parameters: String,
     boundary: Option<String>,
+    codings: Codings,
 }
 
 impl Subject {
@@ -51,15 +72,39 @@ impl Subject {
             essence,
             parameters: parameters.join(";"),
             boundary: boundary.filter(|boundary| !boundary.is_empty()),
+            codings: Codings::of(&head.headers),
         }
     }
 
-    pub(crate) fn fingerprint(&self, body: &[u8]) -> String {
-        let Self { method, uri, essence, parameters, boundary } = self;
+    /// Whether the body may be much more work than its size suggests.
+    pub(crate) fn is_compressed(&self) -> bool {
+        self.codings.is_safe_to_decode()
+    }
+
+    /// A body that decodes to more than `max_body` is not decoded.
+    pub(crate) fn fingerprint(&self, body: &[u8], max_body: usize) -> Fingerprint {
+        let query = self.uri.query().unwrap_or_default().as_bytes();
+        let decoded = self.is_compressed().then(|| self.codings.decode(body, max_body)).flatten();
+        let is_form = self.essence == "application/x-www-form-urlencoded"
+            && (decoded.is_some() || self.codings.is_empty());
+        let sorted = is_form.then(|| form::sorted(decoded.as_deref().unwrap_or(body))).flatten();
+        let normalized =
+            match (form::sorted(query), sorted.or(decoded)) {
+                (None, None) => None,
+                (new_query, new_body) => Some(self.hash(
+                    new_query.as_deref().unwrap_or(query),
+                    new_body.as_deref().unwrap_or(body),
+                )),
+            };
+        Fingerprint { exact: self.hash(query, body), normalized }
+    }
+
+    fn hash(&self, query: &[u8], body: &[u8]) -> String {
+        let Self { method, uri, essence, parameters, boundary, .. } = self;
         let fields = Fields::new("stormless fingerprint 1")
             .and(method.as_str())
             .and(uri.path())
-            .and(uri.query().unwrap_or_default())
+            .and(query)
             .and(essence)
             .and(parameters);
         let is_json = essence == "application/json" || essence.ends_with("+json");
@@ -96,7 +141,7 @@ mod tests {
     fn of(media_type: &str, body: impl AsRef<[u8]>) -> String {
         let request =
             http::Request::post("/orders?a=1").header("content-type", media_type).body(()).unwrap();
-        Subject::of(&request.into_parts().0).fingerprint(body.as_ref())
+        Subject::of(&request.into_parts().0).fingerprint(body.as_ref(), 1 << 20).exact
     }
 
     fn json(body: impl AsRef<[u8]>) -> String {

@@ -39,7 +39,7 @@ pub(super) async fn handle<S: InnerService<B>, B: InnerBody>(
                     let existing = ClaimResult::Existing(record.clone());
                     Box::pin(refuse_if_lost(guard, &keyed, existing, first_sent)).await?;
                 }
-                return respond_from_record(guard, &keyed, record);
+                return Box::pin(respond_from_record(guard, &keyed, &head.headers, record)).await;
             }
             guard.limiter.acquire(head.extensions.get::<CallerDeadline>().copied()).await?
         }
@@ -91,11 +91,13 @@ async fn claim_and_run<S: InnerService<B>, B: InnerBody>(
     }
     match claimed {
         ClaimResult::Acquired(active) => {
-            Ok(Run { guard: &guard, keyed: Some(&keyed), active, permit }
-                .complete(inner, request)
-                .await)
+            Ok(Run { guard, keyed: Some(keyed), active, permit }.complete(inner, request).await)
         }
-        ClaimResult::Existing(record) => respond_from_record(&guard, &keyed, record),
+        ClaimResult::Existing(record) => {
+            let head = request.into_parts().0;
+            drop(permit);
+            Box::pin(respond_from_record(&guard, &keyed, &head.headers, record)).await
+        }
         ClaimResult::Busy => Err(Refusal::KeyInUse),
     }
 }

@@ -14,8 +14,8 @@ use stormless_core::{http::wire, time::FOREVER};
 use tokio::time::Instant;
 
 use crate::{
-    Body, CallerDeadline, InnerService, NotApplied, RetryingHop, body::InnerBody, key, maintenance,
-    observe, refusal::Refusal, state::GuardState,
+    Body, CallerDeadline, InnerService, NotApplied, RetryingHop, body::InnerBody, cors, key,
+    maintenance, observe, refusal::Refusal, state::GuardState,
 };
 
 pub(crate) async fn handle<S: InnerService<B>, B: InnerBody>(
@@ -29,8 +29,15 @@ pub(crate) async fn handle<S: InnerService<B>, B: InnerBody>(
     if let Some(limit) = wire::caller_timeout(request.headers()) {
         request.extensions_mut().insert(CallerDeadline(Instant::now() + limit.min(FOREVER)));
     }
-    let mut response =
-        route(&guard, inner, request).await.unwrap_or_else(|refusal| refuse(&guard, refusal));
+    let origins = &guard.settings.cors_origins;
+    let origin =
+        if origins.is_empty() { None } else { cors::allowed_origin(origins, request.headers()) };
+    let mut response = route(&guard, inner, request, origin.is_some())
+        .await
+        .unwrap_or_else(|refusal| refuse(&guard, refusal));
+    if let Some(origin) = origin {
+        cors::allow(origin, &mut response);
+    }
     let (hop, is_not_applied) =
         (guard.settings.retrying_hop, response.extensions_mut().remove::<NotApplied>().is_some());
     let headers = response.headers_mut();
@@ -56,7 +63,7 @@ fn refuse<R>(guard: &GuardState, refusal: Refusal) -> Response<Body<R>> {
     observe::request(refusal.code());
     match (&guard.settings.scope_advice, refusal) {
         (Some(advice), Refusal::ScopeMissing) => {
-            refusal.problem().with("detail", advice.as_str()).into_response().map(Body::of_bytes)
+            refusal.respond_with(refusal.problem().with("detail", advice.as_str()))
         }
         _ => refusal.into_response(),
     }
@@ -69,8 +76,12 @@ fn route<S: InnerService<B>, B: InnerBody>(
     guard: &Arc<GuardState>,
     inner: S,
     request: Request<B>,
+    is_origin_allowed: bool,
 ) -> Routed<'_, S::Body> {
     if status::segment(request.uri().path()).is_some() {
+        if is_origin_allowed && let Some(response) = cors::preflight(&request) {
+            return Box::pin(ready(Ok(response)));
+        }
         let head = request.into_parts().0;
         return Box::pin(async move {
             status::handle(guard, &head, status::segment(head.uri.path()).unwrap_or_default()).await

@@ -16,8 +16,9 @@ pub(super) async fn receive<B: InnerBody>(
     body: B,
 ) -> Result<(Body<B>, Reservation), Refusal> {
     let mut memory = Reservation::default();
-    let read =
-        Body::read(body, guard.settings.max_body, |bytes| guard.memory.reserve(&mut memory, bytes));
+    let read = Body::read(body, guard.settings.max_body, |piece| {
+        guard.memory.reserve(&mut memory, piece.len())
+    });
     match timeout(guard.settings.upload_timeout, read).await {
         Ok(Ok(body)) => Ok((body, memory)),
         Ok(Err(ReadError::Broken)) => Err(Refusal::BodyBroken),

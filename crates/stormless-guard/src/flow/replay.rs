@@ -1,7 +1,7 @@
 //! The response to a request whose key already has a record.
 
 use bytes::Bytes;
-use http::Response;
+use http::{HeaderMap, Response};
 
 use crate::{
     Body,
@@ -14,43 +14,54 @@ use crate::{
     store::{Record, State},
 };
 
-/// Replays the stored response, or says why the request cannot run. Nothing about the record is
-/// revealed unless the request is the same one.
-pub(super) fn respond_from_record<R>(
+/// Replays the stored response to the request with these headers, or says why it cannot run.
+pub(super) async fn respond_from_record<R>(
     guard: &GuardState,
     keyed: &KeyedRequest,
+    headers: &HeaderMap,
     record: Record,
 ) -> Result<Response<Body<R>>, Refusal> {
-    let damaged = || {
-        tracing::error!(target: TARGET, id = %keyed.id, "a key's record cannot be read");
-        Refusal::RecordDamaged
-    };
-    let replay = |answer: Bytes| {
-        if guard.memory.is_overdrawn() {
-            return Err(Refusal::Overloaded);
-        }
-        let mut memory = Reservation::default();
-        guard.memory.overdraw(&mut memory, answer.len());
-        let answer = StoredResponse::decode(answer).ok_or_else(damaged)?;
-        observe::request("replayed");
-        let replay = answer.replay(&guard.settings.key_header, &keyed.key_line);
-        Ok(replay.map(|body| body.counted(memory)))
-    };
+    let answer = stored_answer(keyed, record)?;
+    if guard.memory.is_overdrawn() {
+        return Err(Refusal::Overloaded);
+    }
+    let mut memory = Reservation::default();
+    guard.memory.overdraw(&mut memory, answer.len());
+    let mut answer = StoredResponse::decode(answer).ok_or_else(|| damaged(keyed))?;
+    if guard.settings.keep_accept_encoding && !answer.codings().are_accepted_by(headers) {
+        let limit = guard.settings.max_stored_body;
+        answer =
+            guard.compute(move || answer.decompressed(limit)).await.ok_or(Refusal::KeyInUse)?;
+        memory = Reservation::default();
+        guard.memory.overdraw(&mut memory, answer.size());
+    }
+    observe::request("replayed");
+    let replay = answer.replay(&guard.settings.key_header, &keyed.key_line);
+    Ok(replay.map(|body| body.counted(memory)))
+}
+
+fn damaged(keyed: &KeyedRequest) -> Refusal {
+    tracing::error!(target: TARGET, id = %keyed.id, "a key's record cannot be read");
+    Refusal::RecordDamaged
+}
+
+/// Nothing about the record is revealed unless the request is the same one.
+fn stored_answer(keyed: &KeyedRequest, record: Record) -> Result<Bytes, Refusal> {
     // A cancellation has never seen the request.
     if record.state != State::Cancelled {
-        let stored = RequestSummary::decode(&record.request).ok_or_else(damaged)?;
+        let stored = RequestSummary::decode(&record.request).ok_or_else(|| damaged(keyed))?;
         // This comes first, so that another caller cannot learn whether its request matches.
         if stored.binding != keyed.summary.binding {
             return Err(Refusal::OtherCredentials);
         }
-        if let Some(earlier) = stored.redirect_of(&keyed.summary.fingerprint) {
-            return replay(earlier.answer().ok_or_else(damaged)?);
+        if let Some(earlier) = stored.redirect_of(keyed.summary.shared_fingerprint()) {
+            return earlier.answer().ok_or_else(|| damaged(keyed));
         }
         // Another copy of this follow-up took the key first, and has given it back since.
         if redirect::followed_by(&keyed.summary, &record).is_some() {
             return Err(Refusal::KeyInUse);
         }
-        if stored.fingerprint != keyed.summary.fingerprint {
+        if !stored.is_same_request(&keyed.summary) {
             return Err(Refusal::KeyReused);
         }
     }
@@ -61,6 +72,6 @@ pub(super) fn respond_from_record<R>(
             keyed.log_unknown("a caller retried a key whose first run's fate is unknown");
             Err(Refusal::KeyUnknown)
         }
-        State::Done(answer) => replay(answer),
+        State::Done(answer) => Ok(answer),
     }
 }

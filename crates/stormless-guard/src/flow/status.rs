@@ -9,6 +9,8 @@ use super::loss;
 use crate::{
     Body,
     claims::KeyStatus,
+    fingerprint::Fingerprint,
+    handler::OwnResponse,
     key::{self, Malformed},
     observe,
     record::{RequestSummary, StoredResponse, masked},
@@ -45,7 +47,7 @@ pub(super) async fn handle<R>(
     if head.method == Method::DELETE && !loss::may_have_lost(guard, first_sent).await? {
         let (token, summary) = (
             Token::random().ok_or(Refusal::StoreUnavailable)?,
-            RequestSummary::new(head, &key, &scope, String::new()),
+            RequestSummary::new(head, &key, &scope, Fingerprint::default()),
         );
         cancellation =
             Some(Claim::cancelled(id, token, summary.encode(), guard.settings.retention));
@@ -156,6 +158,7 @@ fn respond<R>(status: StatusCode, document: &serde_json::Value) -> Response<Body
     observe::request("status");
     let mut response = Response::new(Body::of_bytes(format!("{document}\n").into()));
     *response.status_mut() = status;
+    response.extensions_mut().insert(OwnResponse);
     response
         .headers_mut()
         .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));

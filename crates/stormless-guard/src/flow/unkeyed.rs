@@ -60,10 +60,8 @@ async fn pass_through<S: InnerService<B>, B: InnerBody>(
         };
         Ok(match active {
             Some(active) => {
-                Box::pin(
-                    Run { guard: &owner, keyed: None, active, permit }.complete(inner, request),
-                )
-                .await
+                Box::pin(Run { guard: owner, keyed: None, active, permit }.complete(inner, request))
+                    .await
             }
             None => execution::unguarded(&owner, inner, request, permit).await,
         })

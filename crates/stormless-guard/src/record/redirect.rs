@@ -50,7 +50,7 @@ pub(crate) fn followed_by(
 ) -> Option<(Followed, Vec<Redirect>)> {
     let State::Done(answer) = &record.state else { return None };
     if !asks_for_resend(StoredResponse::status_of(answer)?)
-        || StoredResponse::decode(answer.clone())?.follow_up.as_ref() != Some(&request.fingerprint)
+        || StoredResponse::decode(answer.clone())?.follow_up? != request.shared_fingerprint()
     {
         return None;
     }
@@ -59,8 +59,9 @@ pub(crate) fn followed_by(
         return None;
     }
     // They are equal if this follow-up has been here before, and changed nothing.
-    if stored.fingerprint != request.fingerprint {
-        stored.redirects.push(Redirect::new(stored.fingerprint, stored.path, answer));
+    if !stored.is_same_request(request) {
+        let fingerprint = stored.shared_fingerprint().to_owned();
+        stored.redirects.push(Redirect::new(fingerprint, stored.path, answer));
     }
     Some((Followed { token: record.token, answer: answer.clone() }, stored.redirects))
 }

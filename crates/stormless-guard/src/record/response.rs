@@ -4,7 +4,7 @@ use bytes::{Buf, BufMut, Bytes};
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode, header, response};
 use stormless_core::{call, call::Found, http::wire};
 
-use crate::Body;
+use crate::{Body, content_coding::Codings, handler::OwnResponse};
 
 /// The header under which [`StoredResponse::follow_up`] is stored.
 const FOLLOW_UP: HeaderName = HeaderName::from_static("stormless-follow-up");
@@ -90,10 +90,10 @@ impl StoredResponse {
     }
 
     pub(crate) fn encode(mut self) -> Bytes {
-        if let Some(Ok(fingerprint)) = self.follow_up.map(HeaderValue::try_from) {
+        if let Some(Ok(fingerprint)) = self.follow_up.take().map(HeaderValue::try_from) {
             self.headers.insert(FOLLOW_UP, fingerprint);
         }
-        let mut bytes = Vec::with_capacity(256 + self.body.as_ref().map_or(0, Bytes::len));
+        let mut bytes = Vec::with_capacity(256 + self.size());
         bytes.put_u16(self.status.as_u16());
         bytes.put_u8(self.body.is_some().into());
         for fields in [&self.headers, &self.trailers] {
@@ -132,6 +132,37 @@ impl StoredResponse {
         Some(Self { status, headers, trailers, body: has_body.then_some(bytes), follow_up })
     }
 
+    pub(crate) fn codings(&self) -> Codings {
+        Codings::of(&self.headers)
+    }
+
+    /// The same response with its body decompressed. The body is left out if that fails, or if it is
+    /// then over `limit`.
+    pub(crate) fn decompressed(mut self, limit: usize) -> Self {
+        let codings = self.codings();
+        self.body = self.body.and_then(|body| match body.is_empty() {
+            true => Some(body),
+            false => codings.decode(&body, limit).map(Bytes::from),
+        });
+        // These describe the compressed bytes.
+        for name in [
+            "content-encoding",
+            "content-length",
+            "content-digest",
+            "repr-digest",
+            "digest",
+            "content-md5",
+        ] {
+            self.headers.remove(name);
+            self.trailers.remove(name);
+        }
+        self
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.body.as_ref().map_or(0, Bytes::len)
+    }
+
     /// The response to a later request, which has `key_line` in `key_header`.
     pub(crate) fn replay<B>(
         self,
@@ -148,6 +179,7 @@ impl StoredResponse {
         }
         let mut response = Response::new(Body::held(body.unwrap_or_default(), trailers, None));
         (*response.status_mut(), *response.headers_mut()) = (status, headers);
+        response.extensions_mut().insert(OwnResponse);
         response
     }
 }

@@ -7,7 +7,7 @@ use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 use stormless_core::{Key, http::wire};
 
-use crate::scope::Scope;
+use crate::{fingerprint::Fingerprint, scope::Scope};
 
 const MAX_PATH: usize = 512;
 
@@ -18,7 +18,9 @@ const FOLLOWED: &str = "followed:";
 /// What is kept of a keyed request: enough to recognise it, and to look its write up.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) struct RequestSummary {
-    pub fingerprint: String,
+    fingerprint: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    normalized: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub binding: Option<String>,
     pub method: String,
@@ -64,18 +66,29 @@ impl RequestSummary {
         head: &request::Parts,
         key: &Key,
         scope: &Scope,
-        fingerprint: String,
+        fingerprint: Fingerprint,
     ) -> Self {
         let id =
             wire::correlation_id(&head.headers).and_then(|id| wire::loggable(id, [key.expose()]));
         Self {
-            fingerprint,
+            fingerprint: fingerprint.exact,
+            normalized: fingerprint.normalized,
             binding: scope.binding(key),
             method: head.method.to_string(),
             path: masked(head.uri.path(), key),
             correlation_id: id.map(Into::into),
             redirects: Vec::new(),
         }
+    }
+
+    /// The fingerprint that every spelling of the request shares.
+    pub(crate) fn shared_fingerprint(&self) -> &str {
+        self.normalized.as_ref().unwrap_or(&self.fingerprint)
+    }
+
+    pub(crate) fn is_same_request(&self, other: &Self) -> bool {
+        self.fingerprint == other.fingerprint
+            || self.shared_fingerprint() == other.shared_fingerprint()
     }
 
     pub(crate) fn encode(&self) -> String {

@@ -6,9 +6,12 @@
 
 mod admission;
 mod batches;
+mod compression;
+mod event_streams;
 mod formats;
 mod layer;
 mod listings;
+mod same_request;
 mod stores;
 mod support;
 mod transaction;

@@ -2,6 +2,7 @@
 
 use std::{
     convert::Infallible,
+    io::Write,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::SeqCst},
@@ -50,6 +51,13 @@ pub async fn sql(url: &str, statements: &str) {
 
 pub fn reply(status: u16, body: &str) -> Response<Body> {
     Response::builder().status(status).body(body.to_owned().into()).unwrap()
+}
+
+/// The header's time changes the bytes, but not what they hold.
+pub fn gzip(content: &[u8], time: u32) -> Vec<u8> {
+    let mut encoder = flate2::GzBuilder::new().mtime(time).write(Vec::new(), Default::default());
+    encoder.write_all(content).unwrap();
+    encoder.finish().unwrap()
 }
 
 pub fn post(key: &str) -> http::request::Builder {
@@ -110,7 +118,10 @@ impl Setup {
     }
 
     /// Sends a request, and leaves its response unread.
-    pub async fn open(&self, request: http::request::Builder) -> impl Sized + use<> {
+    pub async fn open(
+        &self,
+        request: http::request::Builder,
+    ) -> Response<stormless_guard::Body<Body>> {
         self.service.clone().oneshot(request.body("sku".into()).unwrap()).await.unwrap()
     }
 

@@ -17,7 +17,10 @@ use stormless_core::{
     Fault, Probe, TransportError,
     config::{network::Network, url::BaseUrl},
 };
-use stormless_guard::{__private::InDoubt, Body, NotApplied};
+use stormless_guard::{
+    __private::{InDoubt, OwnResponse},
+    Body, NotApplied,
+};
 
 use crate::{
     Problem, StartError,
@@ -120,6 +123,7 @@ async fn with_connect_timeout<T>(
 
 fn own_response(problem: Problem, is_unsent: bool) -> ServiceResponse {
     let mut response = problem.into_response().map(|body| Either::Right(Full::new(body)));
+    response.extensions_mut().insert(OwnResponse);
     if is_unsent {
         response.extensions_mut().insert(NotApplied);
     } else {

@@ -1,5 +1,6 @@
 //! `stormless guard`, on every store.
 
+mod browsers;
 mod contract;
 mod crashes;
 mod doubtful_answers;

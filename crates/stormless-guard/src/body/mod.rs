@@ -1,11 +1,13 @@
 //! Bodies that the guard has read, wholly or in part.
 
+pub(crate) mod live;
+
 use std::{
     collections::VecDeque,
     fmt,
     pin::Pin,
     sync::LazyLock,
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
 };
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
@@ -35,6 +37,8 @@ pub struct Body<B> {
     /// Boxed, because a body is moved many times and few have trailers.
     trailers: Option<Box<HeaderMap>>,
     rest: Option<B>,
+    /// Where all of it comes from instead, while the guard is still reading it.
+    live: Option<live::Receiver<Self>>,
 }
 
 /// Why a body was not read.
@@ -45,7 +49,7 @@ pub(crate) enum ReadError {
 
 impl<B> Body<B> {
     pub(crate) fn held(data: Bytes, trailers: HeaderMap, rest: Option<B>) -> Self {
-        Self { blocks: VecDeque::new(), data, trailers: boxed(trailers), rest }
+        Self { blocks: VecDeque::new(), data, trailers: boxed(trailers), rest, live: None }
     }
 
     pub(crate) fn of_bytes(data: Bytes) -> Self {
@@ -54,6 +58,15 @@ impl<B> Body<B> {
 
     pub(crate) fn passed(body: B) -> Self {
         Self::held(Bytes::new(), HeaderMap::new(), Some(body))
+    }
+
+    pub(crate) fn live(receiver: live::Receiver<Self>) -> Self {
+        Self { live: Some(receiver), ..Self::of_bytes(Bytes::new()) }
+    }
+
+    /// What follows the data that has been read.
+    pub(crate) fn remainder(self) -> Self {
+        Self { blocks: VecDeque::new(), data: Bytes::new(), ..self }
     }
 
     /// The same body, with all that has been read in one piece.
@@ -107,15 +120,16 @@ impl<B: InnerBody> Body<B> {
     pub(crate) async fn read(
         mut body: B,
         limit: usize,
-        mut reserve: impl FnMut(usize) -> bool,
+        mut reserve: impl FnMut(&[u8]) -> bool,
     ) -> Result<Self, ReadError> {
         let (mut data, mut trailers) = (Blocks::default(), HeaderMap::new());
         while (data.len() as u64).saturating_add(body.size_hint().lower()) <= limit as u64 {
             let Some(frame) = body.frame().await else {
                 return Ok(data.into_body(trailers, None));
             };
-            match frame.map_err(|_| ReadError::Broken)?.into_data() {
-                Ok(piece) if reserve(piece.remaining()) => data.put(piece),
+            let frame = frame.map_err(|_| ReadError::Broken)?;
+            match frame.map_data(|mut piece| piece.copy_to_bytes(piece.remaining())).into_data() {
+                Ok(piece) if reserve(&piece) => data.put(piece),
                 Ok(_) => return Err(ReadError::NoMemory),
                 Err(frame) => trailers = frame.into_trailers().unwrap_or_default(),
             }
@@ -150,7 +164,13 @@ impl Blocks {
     }
 
     fn into_body<B>(self, trailers: HeaderMap, rest: Option<B>) -> Body<B> {
-        Body { blocks: self.full, data: self.last.freeze(), trailers: boxed(trailers), rest }
+        Body {
+            blocks: self.full,
+            data: self.last.freeze(),
+            trailers: boxed(trailers),
+            rest,
+            live: None,
+        }
     }
 }
 
@@ -177,6 +197,16 @@ impl<B: InnerBody> http_body::Body for Body<B> {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        if let Some(receiver) = &self.live {
+            match ready!(receiver.poll_next(cx)) {
+                live::Next::Data(data) => return Poll::Ready(Some(Ok(Frame::data(data)))),
+                live::Next::End(remainder) => *self = remainder,
+                live::Next::Broken => {
+                    self.live = None;
+                    return Poll::Ready(Some(Err("the run broke off".into())));
+                }
+            }
+        }
         if let Some(block) = self.blocks.pop_front() {
             return Poll::Ready(Some(Ok(Frame::data(block))));
         }
@@ -194,13 +224,17 @@ impl<B: InnerBody> http_body::Body for Body<B> {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.blocks.is_empty()
+        self.live.is_none()
+            && self.blocks.is_empty()
             && self.data.is_empty()
             && self.trailers.is_none()
             && self.rest.as_ref().is_none_or(B::is_end_stream)
     }
 
     fn size_hint(&self) -> SizeHint {
+        if self.live.is_some() {
+            return SizeHint::default();
+        }
         // HTTP/1.1 has room for trailers only in a body of no stated length.
         let rest = self
             .rest
