@@ -28,6 +28,11 @@ impl Codings {
         matches!(&self.0[..], [name] if name == b"gzip" || name == b"deflate")
     }
 
+    /// Whether [`decode`](Self::decode) knows each of these codings.
+    pub(crate) fn are_known(&self) -> bool {
+        self.0.iter().all(|name| matches!(&name[..], b"gzip" | b"deflate" | b"br" | b"zstd"))
+    }
+
     /// Whether the caller that sent these headers can read such a body. One that names no coding
     /// usually cannot, although RFC 9110 would allow any.
     pub(crate) fn are_accepted_by(&self, request: &HeaderMap) -> bool {

@@ -11,11 +11,18 @@ const EXPOSED: HeaderValue = HeaderValue::from_static(
      stormless-outcome, x-should-retry",
 );
 
-/// What to send in `Access-Control-Allow-Origin`, if the request comes from one of `allowed`.
-pub(crate) fn allowed_origin(allowed: &[HeaderValue], request: &HeaderMap) -> Option<HeaderValue> {
+pub(crate) struct Origin {
+    of_request: HeaderValue,
+    /// What to send in `Access-Control-Allow-Origin`.
+    allowed: HeaderValue,
+}
+
+/// The request's origin, if it is one of `allowed`.
+pub(crate) fn allowed_origin(allowed: &[HeaderValue], request: &HeaderMap) -> Option<Origin> {
     let origin = request.get(header::ORIGIN)?;
     let listed = allowed.iter().find(|listed| *listed == origin);
-    listed.or_else(|| allowed.iter().find(|listed| *listed == "*")).cloned()
+    let listed = listed.or_else(|| allowed.iter().find(|listed| *listed == "*"))?;
+    Some(Origin { of_request: origin.clone(), allowed: listed.clone() })
 }
 
 /// The response to a browser that asks whether it may use a status route, if `request` is that question.
@@ -39,14 +46,17 @@ pub(crate) fn preflight<B, R>(request: &Request<B>) -> Option<Response<Body<R>>>
 }
 
 /// Adds the CORS headers for `origin` to a response.
-pub(crate) fn allow<R>(origin: HeaderValue, response: &mut Response<R>) {
+pub(crate) fn allow<R>(origin: Origin, response: &mut Response<R>) {
     let is_own = response.extensions().get::<OwnResponse>().is_some();
     let headers = response.headers_mut();
     // A replay has the headers of the first request, which may have come from no browser at all.
-    let lacks_origin =
-        headers.get(header::ACCESS_CONTROL_ALLOW_ORIGIN).is_none_or(|it| it != "*" && it != origin);
-    if is_own && lacks_origin {
-        if origin != "*" {
+    // One that the service allowed for this very origin keeps that, since `*` would allow less.
+    let stored = headers.get(header::ACCESS_CONTROL_ALLOW_ORIGIN);
+    if is_own && stored != Some(&origin.of_request) {
+        let origin = origin.allowed;
+        if origin == "*" {
+            headers.remove(header::ACCESS_CONTROL_ALLOW_CREDENTIALS);
+        } else {
             let yes = HeaderValue::from_static("true");
             headers.insert(header::ACCESS_CONTROL_ALLOW_CREDENTIALS, yes);
         }

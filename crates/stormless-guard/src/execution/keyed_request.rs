@@ -97,7 +97,7 @@ async fn fingerprint(
 ) -> Option<Fingerprint> {
     let (size, max_body) =
         (content.data.iter().map(Bytes::len).sum::<usize>(), guard.settings.max_body);
-    if size <= INLINE_HASH_LIMIT && !subject.is_compressed() {
+    if subject.max_decoded_size(size) <= INLINE_HASH_LIMIT {
         return Some(subject.fingerprint(&body::join(&content.data), max_body));
     }
     // The memory stays taken until the hash is done, even if the caller leaves.

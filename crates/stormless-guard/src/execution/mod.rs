@@ -9,7 +9,7 @@ use std::{
     sync::Arc,
 };
 
-use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header, response};
+use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, Version, header, response};
 use stormless_core::http::wire;
 use tokio::time::Instant;
 
@@ -199,6 +199,8 @@ async fn capture<S: InnerService<B>, B: InnerBody>(
         headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
     }
 
+    // Over HTTP/1.0, a stream that the guard's death cuts short would look complete.
+    let can_break_stream = request.version() > Version::HTTP_10;
     let (mut head, body) = call(inner, request).await?.into_parts();
     let echo = head.headers.remove(wire::NOT_APPLIED);
     if head.extensions.get::<InDoubt>().is_some() {
@@ -223,7 +225,7 @@ async fn capture<S: InnerService<B>, B: InnerBody>(
         mark_unknown(&mut head.headers);
     }
     // A caller must not see a success that may yet be undone.
-    if event_stream::is_one(&head, &body) && !active.may_roll_back() {
+    if event_stream::is_one(&head, &body) && can_break_stream && !active.may_roll_back() {
         return Ok(Progress::Streaming(Response::from_parts(head, body)));
     }
     read_response(guard, head, body, |_| {}).await.map(Progress::Ended)

@@ -10,6 +10,12 @@ use crate::{
     hash::{Fields, hex},
 };
 
+/// A compressed body is decoded to this many times its size at most, so that a small upload cannot
+/// cost much work.
+const MAX_EXPANSION: usize = 32;
+/// A body that decodes to no more than this is decoded, however small it was.
+const ALWAYS_DECODED: usize = 16 << 10;
+
 /// The hashes of one request. Two requests are the same if either of these is.
 #[derive(Default)]
 pub(crate) struct Fingerprint {
@@ -76,15 +82,20 @@ impl Subject {
         }
     }
 
-    /// Whether the body may be much more work than its size suggests.
-    pub(crate) fn is_compressed(&self) -> bool {
-        self.codings.is_safe_to_decode()
+    /// The most bytes that are hashed for a body of this size.
+    pub(crate) fn max_decoded_size(&self, size: usize) -> usize {
+        match self.codings.is_safe_to_decode() {
+            true => size.saturating_mul(MAX_EXPANSION).max(ALWAYS_DECODED),
+            false => size,
+        }
     }
 
-    /// A body that decodes to more than `max_body` is not decoded.
+    /// A body that would grow past `max_body` or [`Self::max_decoded_size`] is not decoded.
     pub(crate) fn fingerprint(&self, body: &[u8], max_body: usize) -> Fingerprint {
         let query = self.uri.query().unwrap_or_default().as_bytes();
-        let decoded = self.is_compressed().then(|| self.codings.decode(body, max_body)).flatten();
+        let limit = self.max_decoded_size(body.len()).min(max_body);
+        let decoded =
+            self.codings.is_safe_to_decode().then(|| self.codings.decode(body, limit)).flatten();
         let is_form = self.essence == "application/x-www-form-urlencoded"
             && (decoded.is_some() || self.codings.is_empty());
         let sorted = is_form.then(|| form::sorted(decoded.as_deref().unwrap_or(body))).flatten();

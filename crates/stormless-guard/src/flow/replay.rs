@@ -6,6 +6,7 @@ use http::{HeaderMap, Response};
 use crate::{
     Body,
     buffers::Reservation,
+    content_coding::Codings,
     execution::keyed_request::KeyedRequest,
     observe::{self, TARGET},
     record::{RequestSummary, StoredResponse, redirect},
@@ -28,7 +29,7 @@ pub(super) async fn respond_from_record<R>(
     let mut memory = Reservation::default();
     guard.memory.overdraw(&mut memory, answer.len());
     let mut answer = StoredResponse::decode(answer).ok_or_else(|| damaged(keyed))?;
-    if guard.settings.keep_accept_encoding && !answer.codings().are_accepted_by(headers) {
+    if guard.settings.keep_accept_encoding && needs_decoding(&answer.codings(), headers) {
         let limit = guard.settings.max_stored_body;
         answer =
             guard.compute(move || answer.decompressed(limit)).await.ok_or(Refusal::KeyInUse)?;
@@ -38,6 +39,11 @@ pub(super) async fn respond_from_record<R>(
     observe::request("replayed");
     let replay = answer.replay(&guard.settings.key_header, &keyed.key_line);
     Ok(replay.map(|body| body.counted(memory)))
+}
+
+/// An unknown coding is often a mistake such as `utf-8`, so that body is replayed as it is.
+fn needs_decoding(codings: &Codings, request: &HeaderMap) -> bool {
+    codings.are_known() && !codings.are_accepted_by(request)
 }
 
 fn damaged(keyed: &KeyedRequest) -> Refusal {

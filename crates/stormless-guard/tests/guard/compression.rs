@@ -51,13 +51,18 @@ async fn a_replay_is_decoded_only_for_a_retry_that_cannot_read_it() {
 
 #[tokio::test]
 async fn a_replay_that_cannot_be_decoded_keeps_its_status_and_says_that_the_body_is_missing() {
-    for (coding, body) in
-        [("gzip", gzip(&[0; 1001], 0)), ("gzip", TEXT.into()), ("compress", TEXT.into())]
-    {
+    for (coding, body) in [("gzip", gzip(&[0; 1001], 0)), ("gzip", TEXT.into())] {
         let setup = compressing(in_memory().max_stored_body(1000), coding, body);
         accepting(&setup, coding).await;
         let replay = accepting(&setup, "identity").await;
         assert_eq!(replay.summary(), "201  replayed");
         assert!(replay.headers.contains_key("stormless-body-omitted"));
     }
+}
+
+#[tokio::test]
+async fn a_body_with_an_unknown_coding_is_replayed_as_it_is() {
+    let setup = compressing(in_memory(), "UTF-8", TEXT.into());
+    accepting(&setup, "gzip").await;
+    assert_eq!(accepting(&setup, "gzip").await.summary(), "201 created created created replayed");
 }

@@ -85,6 +85,16 @@ async fn a_stream_past_the_stored_size_still_reaches_its_caller_whole() {
     assert_eq!(setup.post("k").await, "200  replayed");
 }
 
+#[tokio::test(start_paused = true)]
+async fn events_are_held_back_over_http_1_0() {
+    let (setup, mut events) = streaming(in_memory());
+    events.send_data("data: 1\n\n".into()).await.unwrap();
+    let mut response = std::pin::pin!(setup.open(post("k").version(http::Version::HTTP_10)));
+    assert!(timeout(ms(5000), &mut response).await.is_err());
+    drop(events);
+    assert_eq!(response.await.into_body().collect().await.unwrap().to_bytes(), "data: 1\n\n");
+}
+
 #[tokio::test]
 #[ignore = "needs PostgreSQL: run .ci/with-stores"]
 async fn nothing_is_shown_of_a_run_that_may_still_roll_back() {

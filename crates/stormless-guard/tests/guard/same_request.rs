@@ -1,5 +1,7 @@
 //! Which retries count as the request that was first sent with their key.
 
+use std::io::Read;
+
 use http::request::Builder;
 use stormless_guard::{
     Guard,
@@ -12,7 +14,7 @@ const FORM: &str = "application/x-www-form-urlencoded";
 
 /// Whether the second request gets the first one's response. It never runs.
 async fn are_same(first: (Builder, Vec<u8>), second: (Builder, Vec<u8>)) -> bool {
-    let setup = Setup::new(in_memory().max_body(4096), |_, _| async { reply(201, "made") });
+    let setup = Setup::new(in_memory().max_body(20_000), |_, _| async { reply(201, "made") });
     assert_eq!(setup.send(first.0, first.1).await.summary(), "201 made");
     let summary = setup.send(second.0, second.1).await.summary();
     assert_eq!(setup.runs(), 1);
@@ -34,7 +36,10 @@ async fn the_order_of_fields_counts_only_within_a_list() {
         ("a=1&b=2", "b=2&a=1", true),
         ("c=3&a=1&b=2", "b=2&c=3&a=1", true),
         ("a=1&b=2&a=3", "b=2&a=1&a=3", true),
-        ("m%5Bx%5D=1&m%5By%5D=2", "m%5By%5D=2&m%5Bx%5D=1", true),
+        ("m%5Bx%5D=1&m%5By%5D=2", "m%5By%5D=2&m%5Bx%5D=1", false),
+        ("a=1&a%5B0%5D=2", "a%5B0%5D=2&a=1", false),
+        ("to=1&+to=2", "+to=2&to=1", false),
+        ("x=0;to=1&to=2", "to=2&x=0;to=1", false),
         ("a=1&b=2", "b=1&a=2", false),
         ("a=1&a=2", "a=2&a=1", false),
         ("a=1&%61=2", "%61=2&a=1", false),
@@ -50,6 +55,30 @@ async fn the_order_of_fields_counts_only_within_a_list() {
 }
 
 #[tokio::test]
+async fn json_or_xml_that_is_labelled_as_a_form_is_not_sorted() {
+    for text in
+        [r#"{"run":"a&&FIRST&&SECOND&&z"}"#, "<o>a&FIRST&SECOND&z</o>", "a b&FIRST&SECOND&z"]
+    {
+        let swapped =
+            text.replace("FIRST", "THIRD").replace("SECOND", "FIRST").replace("THIRD", "SECOND");
+        assert!(!are_same(typed(FORM, text), typed(FORM, &swapped)).await, "{text}");
+    }
+}
+
+#[tokio::test]
+async fn bytes_after_a_deflated_body_count() {
+    let deflated = |rest: &[u8]| {
+        let mut body = Vec::new();
+        flate2::read::ZlibEncoder::new(&b"sku"[..], Default::default())
+            .read_to_end(&mut body)
+            .unwrap();
+        (post("k").header("content-encoding", "deflate"), [&body, rest].concat())
+    };
+    assert!(are_same(deflated(b""), (post("k"), b"sku".into())).await);
+    assert!(!are_same(deflated(b""), deflated(b"more")).await);
+}
+
+#[tokio::test]
 async fn a_compressed_body_counts_as_what_it_holds() {
     let first = || gzipped(gzip(br#"{"a":1,"b":2}"#, 1));
     assert!(are_same(first(), gzipped(gzip(br#"{"a":1,"b":2}"#, 2))).await);
@@ -62,9 +91,14 @@ async fn a_compressed_body_counts_as_what_it_holds() {
 
 #[tokio::test]
 async fn a_body_that_is_damaged_or_decodes_past_the_limit_must_match_exactly() {
-    let large = |time| gzipped(gzip(&[b' '; 4097], time));
+    let large = |time| gzipped(gzip(&[b' '; 16_385], time));
     assert!(are_same(large(1), large(1)).await);
-    assert!(!are_same(large(1), large(2)).await);
+    assert!(!are_same(large(1), large(2)).await, "it grows too many times");
+    let mut random = fastrand::Rng::with_seed(1);
+    let digits: Vec<_> = (0..20_001).map(|_| random.u8(b'0'..=b'9')).collect();
+    for (content, is_same) in [(&digits[1..], true), (&digits, false)] {
+        assert_eq!(are_same(gzipped(gzip(content, 1)), gzipped(gzip(content, 2))).await, is_same);
+    }
     assert!(are_same(gzipped(b"no gzip".into()), gzipped(b"no gzip".into())).await);
     assert!(!are_same(gzipped(b"no gzip".into()), gzipped(b"another".into())).await);
 }

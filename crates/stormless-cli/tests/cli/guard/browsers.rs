@@ -47,6 +47,21 @@ async fn any_origin_gets_no_credentials() {
 }
 
 #[tokio::test]
+async fn a_replay_has_the_headers_for_the_origin_that_asks_now() {
+    let stored = Step::status(201).header("access-control-allow-origin", SHOP);
+    let service = server([stored.header("access-control-allow-credentials", "true")]);
+    let keys = Keys::new(Kind::Memory).await;
+    let guard = keys.guard(&service, &["--cors-origin", "*"]).await;
+    for (origin, allowed, credentials) in
+        [(SHOP, SHOP, Some("true")), (SHOP, SHOP, Some("true")), ("https://b.example", "*", None)]
+    {
+        let answer = guard.call(keys.request(&guard, "a").header("origin", origin), "sku").await;
+        assert_eq!(reader(&answer), Some(allowed));
+        assert_eq!(answer.header("access-control-allow-credentials"), credentials);
+    }
+}
+
+#[tokio::test]
 async fn the_guard_answers_only_the_preflights_of_its_own_routes() {
     let (keys, service) = (Keys::new(Kind::Memory).await, server([Step::status(403)]));
     let guard = keys.guard(&service, &["--cors-origin", SHOP]).await;
