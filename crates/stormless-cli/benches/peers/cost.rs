@@ -1,7 +1,7 @@
 //! The instructions and the allocations of one request, counted by callgrind. Unlike a time, they are
 //! nearly the same on every run, so they show what a change costs.
 
-use std::{collections::HashSet, fs};
+use std::fs;
 
 use stormless_report::{Align, Table, thousands};
 
@@ -51,7 +51,8 @@ fn profile(
     (requests, secs): (Requests, u32),
 ) -> Result<[f64; 3]> {
     let mut command = pinned_command(None, "valgrind");
-    command.args(["--tool=callgrind", "--callgrind-out-file=cost.out", &stormless_binary()]);
+    command.args(["--tool=callgrind", "--callgrind-out-file=cost.out", "--compress-strings=no"]);
+    command.arg(stormless_binary());
     let sidecar = bench.start_sidecar(command.args(args).args(["--threads", "1"]), upstream)?;
     let ran = load::run(bench, None, &sidecar, requests, secs)?;
     sidecar.stop()?;
@@ -59,28 +60,27 @@ fn profile(
     Ok([ran.requests, number_after(&profile, "totals:")?, allocations(&profile)?])
 }
 
-/// The calls of Rust's allocator. A profile names each function once, as in `cfn=(7) name`, and gives
-/// its number alone from then on. A `calls=` line counts the calls of the last `cfn`.
+/// The calls that enter mimalloc to allocate. Rust's own allocator functions are inlined, so they
+/// cannot be counted. In a profile, a `calls=` line counts the calls from the last `fn` to the last `cfn`.
 fn allocations(profile: &str) -> Result<f64> {
-    let (mut allocators, mut is_allocator, mut calls) = (HashSet::new(), false, 0.0);
+    let in_mimalloc = |function: &str| function.trim_start_matches('_').starts_with("mi_");
+    let (mut caller, mut callee, mut calls) = ("", "", 0.0);
     for line in profile.lines() {
-        if let Some(function) = line.strip_prefix("cfn=").or(line.strip_prefix("fn=")) {
-            let (number, name) = function.split_once(' ').unwrap_or((function, ""));
-            if ["__rust_alloc", "__rust_alloc_zeroed", "__rust_realloc"]
-                .iter()
-                .any(|it| name.ends_with(it))
-            {
-                allocators.insert(number);
-            }
-            is_allocator = allocators.contains(number);
-        } else if is_allocator && line.starts_with("calls=") {
+        if let Some(function) = line.strip_prefix("fn=") {
+            caller = function;
+        } else if let Some(function) = line.strip_prefix("cfn=") {
+            callee = function;
+        } else if line.starts_with("calls=")
+            && !in_mimalloc(caller)
+            && in_mimalloc(callee)
+            && callee.contains("alloc")
+        {
             calls += number_after(line, "calls=")?;
         }
     }
-    if allocators.is_empty() {
+    if calls == 0.0 {
         return Err(
-            "valgrind did not read the binary's symbols; version 3.19 cannot, so use a newer one"
-                .into(),
+            "the profile has no allocation; valgrind may be too old to read the binary".into()
         );
     }
     Ok(calls)
