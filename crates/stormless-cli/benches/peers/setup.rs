@@ -41,8 +41,10 @@ impl Bench {
         fs::write(folder.path().join("key.pem"), identity.signing_key.serialize_pem())?;
         let (http2_port, tls_port) = (free_port()?, free_port()?);
         let location = format!("return 200 '{body}';");
+        // nginx takes an HTTP/2 connection for a flood if it discards far more than it sends.
         let other_ports = format!(
-            "server {{ listen 127.0.0.1:{http2_port} http2; listen 127.0.0.1:{tls_port} ssl; ssl_protocols TLSv1.3;
+            "server {{ listen 127.0.0.1:{http2_port} http2; location / {{ return 200 '{body:200}'; }} }}
+             server {{ listen 127.0.0.1:{tls_port} ssl; ssl_protocols TLSv1.3;
                 ssl_certificate cert.pem; ssl_certificate_key key.pem; location / {{ {location} }} }}"
         );
         let service = nginx(&folder, OTHER_CORE, &other_ports, &location)?;

@@ -8,6 +8,7 @@ mod connect;
 mod direct;
 mod failure;
 mod faults;
+mod gathered_writes;
 mod http2;
 mod multiplex;
 mod pool;

@@ -13,6 +13,7 @@ use bytes::Bytes;
 use h2::client::{Builder, SendRequest};
 
 use super::{
+    gathered_writes::GatheredWrites,
     socket::{CertificateRefusal, Io},
     tasks::Tasks,
 };
@@ -125,6 +126,7 @@ impl Multiplex {
         refusal: Option<CertificateRefusal>,
         tasks: &Tasks,
     ) -> Result<Stream, h2::Error> {
+        let socket = GatheredWrites::new(socket);
         // The protocol's own windows, of 64 KiB, would slow every large response down.
         let handshake = Builder::new()
             .initial_max_send_streams(ASSUMED_MAX_STREAMS)
@@ -133,9 +135,9 @@ impl Multiplex {
             .max_send_buffer_size(1 << 20)
             .max_header_list_size(256 << 10)
             .enable_push(false)
-            .handshake(socket);
+            .handshake(socket.clone());
         let (sender, connection) = handshake.await?;
-        tasks.spawn(connection);
+        tasks.spawn(socket.drive(connection));
         let opened = Instant::now();
         let state = Arc::new(State { opened, is_retired: AtomicBool::new(false), refusal });
         let mut entry = Entry { sender, state, used: opened };
