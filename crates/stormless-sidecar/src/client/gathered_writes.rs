@@ -64,6 +64,19 @@ impl AsyncWrite for GatheredWrites {
         Pin::new(&mut *lock(&self.0)).poll_write(cx, buf)
     }
 
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[io::IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut *lock(&self.0)).poll_write_vectored(cx, bufs)
+    }
+
+    /// A frame that is larger than the buffer then leaves together with its head, without a copy.
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
         Poll::Ready(Ok(()))
     }
@@ -77,9 +90,9 @@ impl AsyncWrite for GatheredWrites {
 mod tests {
     use std::time::Duration;
 
-    use bytes::Bytes;
+    use bytes::{Buf, Bytes};
     use h2::client::ResponseFuture;
-    use tokio::{sync::mpsc, time::timeout};
+    use tokio::{io::AsyncWriteExt, sync::mpsc, time::timeout};
 
     use super::*;
 
@@ -89,11 +102,25 @@ mod tests {
     impl AsyncWrite for Writes {
         fn poll_write(
             self: Pin<&mut Self>,
-            _: &mut Context<'_>,
+            cx: &mut Context<'_>,
             buf: &[u8],
         ) -> Poll<io::Result<usize>> {
-            let sent = self.0.send(buf.to_vec());
-            Poll::Ready(sent.map(|()| buf.len()).map_err(|_| io::ErrorKind::TimedOut.into()))
+            self.poll_write_vectored(cx, &[io::IoSlice::new(buf)])
+        }
+
+        fn poll_write_vectored(
+            self: Pin<&mut Self>,
+            _: &mut Context<'_>,
+            bufs: &[io::IoSlice<'_>],
+        ) -> Poll<io::Result<usize>> {
+            let bytes: Vec<_> = bufs.iter().flat_map(|buf| buf.iter().copied()).collect();
+            let length = bytes.len();
+            let sent = self.0.send(bytes);
+            Poll::Ready(sent.map(|()| length).map_err(|_| io::ErrorKind::TimedOut.into()))
+        }
+
+        fn is_write_vectored(&self) -> bool {
+            true
         }
 
         fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -131,6 +158,16 @@ mod tests {
         let first = timeout(Duration::from_secs(5), written.recv()).await.unwrap().unwrap();
         let bodies = first.split(|byte| *byte != b'~').filter(|run| run.len() == 1024);
         assert_eq!(bodies.count(), 8);
+    }
+
+    #[tokio::test]
+    async fn a_large_frame_leaves_in_one_write_with_its_head() {
+        let (writes, mut written) = mpsc::unbounded_channel();
+        let mut socket =
+            GatheredWrites::new(Box::new(tokio::io::join(tokio::io::empty(), Writes(writes))));
+        let mut frame = Bytes::from(vec![0; 9]).chain(Bytes::from(vec![1; 2 * BUFFER_BYTES]));
+        socket.write_all_buf(&mut frame).await.unwrap();
+        assert_eq!(written.try_recv().unwrap().len(), 9 + 2 * BUFFER_BYTES);
     }
 
     #[tokio::test]
