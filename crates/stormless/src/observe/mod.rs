@@ -23,6 +23,7 @@ pub(crate) struct Subject<'a> {
     pub contract: &'a Contract,
     pub state: &'a UpstreamState,
     pub safety: Safety,
+    #[cfg_attr(not(feature = "metrics"), allow(dead_code))]
     pub records_metrics: bool,
 }
 
