@@ -18,6 +18,7 @@ use sqlx::{
     ConnectOptions, Connection as _, Executor, PgConnection, PgPool, Postgres,
     pool::PoolConnection, postgres::PgConnectOptions,
 };
+use tokio::{runtime::Handle, sync::oneshot};
 
 use crate::{
     Kind, Opening, StoreError,
@@ -145,6 +146,23 @@ pub fn for_pooler(options: &PgConnectOptions) -> PgConnectOptions {
     options.clone().extra_float_digits(None).statement_cache_capacity(0)
 }
 
+/// Opens a connection, on a thread of its own.
+///
+/// While it hashes the password, the driver yields to the runtime some 800 times. On a busy runtime each
+/// of those turns takes milliseconds, so a login would time out just when the load calls for one.
+async fn log_in(options: PgConnectOptions) -> Result<PgConnection, sqlx::Error> {
+    let (runtime, (mut sender, connected)) = (Handle::current(), oneshot::channel());
+    tokio::task::spawn_blocking(move || {
+        runtime.block_on(async {
+            tokio::select! {
+                connection = options.connect() => drop(sender.send(connection)),
+                () = sender.closed() => {}
+            }
+        });
+    });
+    connected.await.unwrap_or(Err(sqlx::Error::WorkerCrashed))
+}
+
 /// Whether commits have been waiting for a synchronous standby for seconds.
 ///
 /// No time limit ends that wait, and neither does closing the connection. So while it lasts, a new
@@ -174,7 +192,7 @@ impl<C: ConnectionCheck> Server<C> {
             ("jit", "off"),
             ("stormless.direct", "on"),
         ]);
-        let mut db = match options.connect().await {
+        let mut db = match log_in(options).await {
             // A protocol violation, or a feature that is not supported.
             Err(sqlx::Error::Database(error))
                 if error.code().is_some_and(|code| code == "08P01" || code == "0A000") =>
@@ -200,7 +218,7 @@ impl<C: ConnectionCheck> Server<C> {
         let mut connection = match direct {
             Some(db) => Connection::Direct(db),
             None => {
-                let db = for_pooler(options).connect().await?;
+                let db = log_in(for_pooler(options)).await?;
                 has_pooler.store(true, Relaxed);
                 Connection::ThroughPooler(db)
             }

@@ -6,6 +6,7 @@ mod delivery;
 mod fleet;
 mod format;
 mod limits;
+mod logins;
 mod operators;
 mod recording;
 mod repeats;
@@ -145,16 +146,9 @@ async fn post(proxy: &Proxy, key: &str) -> Answer {
 
 /// Has a write accepted, and returns its id.
 async fn accept(proxy: &Proxy, key: &str) -> String {
-    let send = || proxy.call(order(proxy, key).header("prefer", "respond-async"), "{\"sku\":1}");
-    let (mut answer, began) = (send().await, Instant::now());
-    // A busy database may not commit in time. A caller then repeats its request with the same key.
-    while answer.status == 503
-        && String::from_utf8_lossy(&answer.body).contains("journal-unavailable")
-        && began.elapsed() < PATIENCE
-    {
-        answer = send().await;
-    }
-    assert_eq!(answer.status, 202, "{answer:?}");
+    let answer =
+        proxy.call(order(proxy, key).header("prefer", "respond-async"), "{\"sku\":1}").await;
+    assert_eq!(answer.status, 202, "{answer:?}\n{}", proxy.process.stderr());
     id_of(&answer)
 }
 

@@ -174,14 +174,14 @@ async fn check_warns_where_a_contract_leaves_the_journal_nothing_safe_to_do() {
         ("", LATER, day, "missing-journal"),
         ("journal = 'postgres://a:hunter2@db/x'\n", LATER, day, "credentials-in-url"),
     ] {
-        let file = format!("{top}{}", config("http://127.0.0.1:1", upstream, endpoint));
+        let upstream = format!("{upstream}\npolicy.attempt_timeout = '5s'");
+        let file = format!("{top}{}", config("http://127.0.0.1:1", &upstream, endpoint));
         let ran = Sandbox::with_config(&file).run(&["check"]).await;
         let warnings: Vec<_> = ran
             .text()
             .split("warning[")
             .skip(1)
             .filter_map(|rest| rest.split(']').next())
-            .filter(|code| *code != "no-attempt-timeout")
             .collect();
         assert_eq!(warnings.join(" "), expected, "{file}");
         assert!(!ran.text().contains("hunter2"));

@@ -28,7 +28,7 @@ pub fn checked(
 on_journals!(the_status_check_settles_it_later_and_it_is_never_sent_again);
 async fn the_status_check_settles_it_later_and_it_is_never_sent_again(journal: Journal) {
     let (service, check) = checked(Step::close, 503);
-    // The deadline covers the entry's commit too, which a busy database can hold up.
+    // The deadline also covers a login and the entry's commit.
     let proxy = journal.proxy(&service, LATER, &format!("{CHECKED}\npolicy.deadline = '2s'")).await;
     for (key, found, state) in [("a", 200, "applied"), ("b", 404, "failed")] {
         check.store(503, SeqCst);
