@@ -1,13 +1,13 @@
 //! What only the other stormless crates may use. Nothing here is public API, and any release may
 //! change it.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::SystemTime};
 
 use http::Request;
 use stormless::Engine;
 use stormless_core::routing::ResolvedUpstream;
 
-use crate::{Body, Journal, JournalBuilder, entry::NOTICE_LANE, observe::TARGET};
+use crate::{Body, EntryId, Journal, JournalBuilder, entry::NOTICE_LANE, observe::TARGET};
 pub use crate::{
     background::deliver::Home,
     caller::{Called, Refusal, Reply},
@@ -61,6 +61,16 @@ pub async fn call(
     options: Options,
 ) -> Called {
     journal.call(engine, request, options).await
+}
+
+/// The entry that an earlier [`call`] with `request` has, and when it may first have been applied.
+pub async fn entry_of(
+    journal: &Journal,
+    engine: Engine,
+    request: Request<Body>,
+    options: Options,
+) -> Option<(EntryId, Option<SystemTime>)> {
+    crate::intake::find::entry_of(journal.shared(), engine, request, options).await
 }
 
 /// Whether none of the lanes that this process works on has an entry, and no process holds one.

@@ -3,6 +3,7 @@
 use std::{io, net::SocketAddr};
 
 use stormless::ConfigError;
+use stormless_core::config::network::ListenAddress;
 use stormless_guard::{RouteError, store::StoreError};
 
 use crate::client::SetupError;
@@ -13,6 +14,8 @@ use crate::client::SetupError;
 pub enum StartError {
     #[error("cannot listen on {0}: {1}")]
     Bind(SocketAddr, io::Error),
+    #[error("cannot listen on {0}: {1}")]
+    BindByUrl(ListenAddress, io::Error),
     #[error("cannot listen for signals: {0}")]
     Signals(io::Error),
     #[error("cannot record metrics: {0}")]

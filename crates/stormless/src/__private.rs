@@ -6,7 +6,7 @@ use stormless_core::routing::Routes;
 
 #[cfg(feature = "tower")]
 pub use crate::adapters::tower::recorded::{Declared, Earlier, RecordedCall, Terms};
-use crate::{Engine, Key, Report};
+use crate::{Engine, Key, Overrides, Report, overrides::KeySeed};
 pub use crate::{
     adapters::transport::{LentRequest, Transport, TransportCall},
     driver::recorder::Recorder,
@@ -32,4 +32,14 @@ pub fn generated_key(report: &Report) -> Option<(&HeaderName, &Key)> {
 /// A reservation of no bytes yet, within the engine's `max_buffered`.
 pub fn reservation(engine: &Engine) -> Reservation {
     engine.0.buffers.empty_reservation()
+}
+
+/// Has a generated key made from `seed`, so that the caller can learn it again after a crash.
+pub fn with_key_seed(overrides: Overrides, seed: [u8; 32]) -> Overrides {
+    Overrides { key_seed: Some(Box::new(KeySeed(seed))), ..overrides }
+}
+
+/// Whether [`with_key_seed`] has given it a seed.
+pub fn has_key_seed(overrides: &Overrides) -> bool {
+    overrides.key_seed.is_some()
 }

@@ -11,12 +11,16 @@ use stormless_core::__private::KeyInternals;
 
 use crate::Key;
 
-/// A key from the operating system's generator, unless that fails: a version 4 UUID, or if that is
-/// over `max_length`, letters and digits.
+/// A key from the operating system's generator, unless that fails.
 pub fn new_key(max_length: usize) -> Option<Key> {
-    const DIGITS: &[u8; 32] = b"abcdefghijklmnopqrstuvwxyz234567";
     let mut bytes = [0; 32];
     getrandom::fill(&mut bytes).ok()?;
+    key_from(bytes, max_length)
+}
+
+/// The key for these random `bytes`: a version 4 UUID, or if that is over `max_length`, letters and digits.
+pub(crate) fn key_from(bytes: [u8; 32], max_length: usize) -> Option<Key> {
+    const DIGITS: &[u8; 32] = b"abcdefghijklmnopqrstuvwxyz234567";
     if max_length >= 36 {
         return Key::from_header(&uuid(*bytes.first_chunk()?));
     }

@@ -25,6 +25,7 @@ use crate::{Key, Policy, Safety, StatusCheck};
 pub struct Overrides {
     pub(crate) safety: Option<Safety>,
     pub(crate) key: Option<Key>,
+    pub(crate) key_seed: Option<Box<KeySeed>>,
     pub(crate) key_retention: Option<Duration>,
     pub(crate) policy: Option<Box<Policy>>,
     pub(crate) deadline_at: Option<Instant>,
@@ -40,6 +41,16 @@ pub struct Overrides {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct LookUpOnly {
     pub cancels: bool,
+}
+
+/// The random bytes from which a call's key is made, if it needs one and has none.
+#[derive(Clone)]
+pub(crate) struct KeySeed(pub [u8; 32]);
+
+impl std::fmt::Debug for KeySeed {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("KeySeed").finish_non_exhaustive()
+    }
 }
 
 /// What most calls have.

@@ -9,6 +9,7 @@
 
 mod adapters;
 mod bodies;
+mod by_url;
 mod callers;
 mod check;
 mod check_large;

@@ -27,6 +27,7 @@ impl<'a> Call<'a> {
     ) -> Next {
         if signal.effective_status() == Some(StatusCode::TOO_MANY_REQUESTS)
             && !signal.replayed
+            && !self.params.policy.skips_pauses
             && let Some(hint) = signal.hint
         {
             self.upstream.pauses.start(now, hint, |scope| driver.pause_scope(scope));
@@ -264,6 +265,9 @@ impl<'a> Call<'a> {
         }
         if !driver.is_replayable() {
             return Err(StopReason::BodyNotReplayable);
+        }
+        if policy.skips_pauses {
+            pause = Duration::ZERO;
         }
         self.check_circuit(now + pause)?;
         // The budget comes last, so that a token is spent only on a retry that will be made.

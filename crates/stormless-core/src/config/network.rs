@@ -142,6 +142,39 @@ pub fn parse_listen(text: &str) -> Result<SocketAddr, ConfigError> {
         .map_err(|_| ConfigError::new("expected an address and a port, as in \"127.0.0.1:7400\""))
 }
 
+/// Where a proxy serves all its upstreams.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ListenAddress {
+    /// A port.
+    Tcp(SocketAddr),
+    /// A unix socket.
+    Unix(PathBuf),
+}
+
+impl FromStr for ListenAddress {
+    type Err = ConfigError;
+
+    fn from_str(text: &str) -> Result<Self, ConfigError> {
+        if text.trim().starts_with("unix:")
+            && let Address::Unix(path) = text.parse()?
+        {
+            return Ok(Self::Unix(path));
+        }
+        parse_listen(text).map(Self::Tcp).map_err(|_| {
+            ConfigError::new("expected an address such as \"127.0.0.1:7400\", or unix:PATH")
+        })
+    }
+}
+
+impl fmt::Display for ListenAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tcp(addr) => write!(f, "http://{addr}"),
+            Self::Unix(path) => write!(f, "unix:{}", path.display()),
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

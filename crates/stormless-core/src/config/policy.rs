@@ -33,6 +33,7 @@ pub struct Policy {
     pub(crate) jitter: Option<Jitter>,
     pub(crate) retry_on: Option<StatusSet>,
     pub(crate) replay_limit: Option<u64>,
+    pub(crate) skips_pauses: bool,
 }
 
 impl Policy {
@@ -124,6 +125,8 @@ pub struct ResolvedPolicy {
     pub backoff: Backoff,
     pub retry_on: StatusSet,
     pub replay_limit: u64,
+    /// Whether a retry is made at once. It is still made only if its pause would have fitted.
+    pub skips_pauses: bool,
 }
 
 impl Default for ResolvedPolicy {
@@ -144,6 +147,7 @@ impl Default for ResolvedPolicy {
             },
             retry_on: [408, 429, 502, 503, 504].into_iter().chain(520..=524).collect(),
             replay_limit: 1 << 20,
+            skips_pauses: false,
         }
     }
 }
@@ -171,6 +175,7 @@ impl ResolvedPolicy {
             },
             retry_on: layer.retry_on.unwrap_or(self.retry_on),
             replay_limit: layer.replay_limit.unwrap_or(self.replay_limit),
+            skips_pauses: layer.skips_pauses || self.skips_pauses,
         }
     }
 }

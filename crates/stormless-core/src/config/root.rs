@@ -13,6 +13,8 @@ pub struct Config {
     /// Layers, the lowest first.
     pub(crate) policies: Vec<Policy>,
     pub(crate) upstreams: Vec<Upstream>,
+    /// The settings of every origin that `upstreams` does not cover.
+    pub(crate) unlisted: Option<Box<Upstream>>,
     pub(crate) journal: Option<JournalName>,
     /// For the upstreams that name none.
     pub(crate) notify: Option<NotifyUrl>,
@@ -48,6 +50,12 @@ pub trait ConfigInternals: Sized {
     /// The same policy, with `upstreams` in place of the present ones.
     fn with_upstreams(&self, upstreams: Vec<Upstream>) -> Self;
 
+    /// Gives the settings of `upstream`, which has no URL or endpoints, to every unlisted origin.
+    fn with_unlisted(self, upstream: Upstream) -> Self;
+
+    /// Adds a layer under which retries do not wait, for a user's tests.
+    fn without_pauses(self) -> Self;
+
     /// Whether it has a setting that only a journal acts on.
     fn has_delivery(&self) -> bool;
 
@@ -67,6 +75,14 @@ impl ConfigInternals for Config {
 
     fn with_upstreams(&self, upstreams: Vec<Upstream>) -> Self {
         Self { upstreams, ..self.clone() }
+    }
+
+    fn with_unlisted(self, upstream: Upstream) -> Self {
+        Self { unlisted: Some(Box::new(upstream)), ..self }
+    }
+
+    fn without_pauses(self) -> Self {
+        self.policy(Policy { skips_pauses: true, ..Policy::new() })
     }
 
     fn has_delivery(&self) -> bool {

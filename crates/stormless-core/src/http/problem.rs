@@ -10,6 +10,7 @@ use serde_json::{Map, Value};
 #[must_use]
 pub struct Problem {
     status: StatusCode,
+    code: &'static str,
     members: Map<String, Value>,
 }
 
@@ -17,10 +18,14 @@ pub struct Problem {
 #[derive(Clone, Debug)]
 pub struct Explanation(pub String);
 
+/// An extension of a problem's response: its code.
+#[derive(Clone, Copy, Debug)]
+pub struct Code(pub &'static str);
+
 impl Problem {
     /// A problem of type `urn:stormless:<code>`. One code always has one `title`.
-    pub fn new(status: StatusCode, code: &str, title: &str) -> Self {
-        Self { status, members: Map::new() }
+    pub fn new(status: StatusCode, code: &'static str, title: &str) -> Self {
+        Self { status, code, members: Map::new() }
             .with("type", format!("urn:stormless:{code}"))
             .with("title", title)
             .with("status", status.as_u16())
@@ -47,6 +52,7 @@ impl Problem {
         let media_type = HeaderValue::from_static("application/problem+json");
         response.headers_mut().insert(header::CONTENT_TYPE, media_type);
         response.extensions_mut().insert(Explanation(text));
+        response.extensions_mut().insert(Code(self.code));
         response
     }
 }

@@ -107,16 +107,23 @@ impl Routes {
                 upstream.url.as_ref().is_some_and(|url| behind_hops.contains(url));
         }
         let are_all_plain = upstreams.iter().all(|upstream| upstream.is_plain);
+        let defaults = Upstream::named(UNLISTED);
+        let unlisted = config.unlisted.as_deref().unwrap_or(&defaults);
         Ok(Self {
             are_all_plain,
             upstreams: upstreams.into_iter().map(Arc::new).collect(),
-            unlisted: Arc::new(ResolvedUpstream::new(None, &Upstream::named(UNLISTED), config)?),
+            unlisted: Arc::new(ResolvedUpstream::new(None, unlisted, config)?),
         })
     }
 
     /// The listed upstreams, in their order.
     pub fn upstreams(&self) -> &[Arc<ResolvedUpstream>] {
         &self.upstreams
+    }
+
+    /// The upstream that stands for every origin that is not listed.
+    pub fn unlisted(&self) -> &Arc<ResolvedUpstream> {
+        &self.unlisted
     }
 
     /// The upstream called `name`, or else the one that stands for all others.
@@ -161,7 +168,7 @@ impl Routes {
                     Ordering::Greater => best,
                     Ordering::Equal => best.or_same_url(other),
                 });
-            best.unwrap_or_else(|| self.unlisted.unlisted_route(Safety::of_method(method)))
+            best.unwrap_or_else(|| self.unlisted.method_route(method))
         };
         if (self.are_all_plain && path::is_plain(target.path)) || self.upstreams.is_empty() {
             return read(Reading::Exact, target.path);

@@ -324,6 +324,12 @@ impl ResolvedUpstream {
         }
     }
 
+    /// What applies to a request that matches none of its endpoints.
+    #[inline]
+    pub(super) fn method_route(self: &Arc<Self>, method: &Method) -> Route<'_> {
+        self.route_under(self.unlisted(method), method)
+    }
+
     fn unlisted(&self, method: &Method) -> &Arc<Contract> {
         let preset = self.preset.iter().find(|(covered, _)| covered == method);
         preset.map_or(&self.fallback, |(_, contract)| contract)

@@ -1,5 +1,6 @@
 //! Takes a caller's write in: it gets an entry, or finds the one that its key has.
 
+pub(crate) mod find;
 mod prefer;
 mod repeat;
 pub(crate) mod request;

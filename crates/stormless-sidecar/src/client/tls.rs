@@ -32,8 +32,8 @@ pub(super) fn config(network: &Network) -> Result<ClientConfig, SetupError> {
     })
 }
 
-/// The system's roots. The upstreams that are set up together share one copy, and a later reload
-/// reads them again.
+/// The system's roots. All clients share one copy, until a client that is set up later finds that they
+/// have changed.
 fn system_roots() -> Result<Arc<RootCertStore>, SetupError> {
     const SHARED_FOR: Duration = Duration::from_secs(1);
     static LATEST: Mutex<Option<(Instant, Arc<RootCertStore>)>> = Mutex::new(None);
@@ -47,7 +47,8 @@ fn system_roots() -> Result<Arc<RootCertStore>, SetupError> {
     if roots.is_empty() {
         return Err(SetupError::NoRoots);
     }
-    Ok(latest.insert((Instant::now(), Arc::new(roots))).1.clone())
+    let unchanged = latest.take().map(|(_, old)| old).filter(|old| old.roots == roots.roots);
+    Ok(latest.insert((Instant::now(), unchanged.unwrap_or_else(|| Arc::new(roots)))).1.clone())
 }
 
 fn roots(ca_file: Option<&Path>) -> Result<Arc<RootCertStore>, SetupError> {

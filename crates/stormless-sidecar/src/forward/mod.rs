@@ -94,10 +94,22 @@ impl Gateway {
         Ok((Request::from_parts(head, body), tunnel))
     }
 
-    /// The path that the upstream gets for `uri`, which is below its base path.
-    pub fn path_of<'a>(&self, uri: &'a Uri) -> Cow<'a, str> {
+    /// Where it leads.
+    pub fn url(&self) -> &BaseUrl {
+        &self.url
+    }
+
+    /// Whether `request` has a URL of the upstream's own origin on its request line.
+    pub fn has_real_url<B>(&self, request: &Request<B>) -> bool {
+        Origin::of_uri(request.uri()).is_some_and(|origin| origin.is(Origin::of(&self.url)))
+            && request.extensions().get::<AbsoluteForm>().is_some()
+    }
+
+    /// The path that the upstream gets for `request`.
+    pub fn path_of<'a, B>(&self, request: &'a Request<B>) -> Cow<'a, str> {
+        let uri = request.uri();
         match self.url.path() {
-            "" => uri.path().into(),
+            base if base.is_empty() || self.has_real_url(request) => uri.path().into(),
             base => [base, uri.path()].concat().into(),
         }
     }
@@ -133,7 +145,7 @@ impl Gateway {
             return Ok(base);
         }
         let title = "The URL is not one that this proxy serves";
-        let detail = "this port serves one upstream, and is no forward proxy; use its address as your base URL, and not in HTTP_PROXY";
+        let detail = "this port serves one upstream, and is no forward proxy; use its address as your base URL, or run the proxy with --by-url";
         Err(Problem::new(StatusCode::MISDIRECTED_REQUEST, "misdirected", title)
             .with("detail", detail))
     }

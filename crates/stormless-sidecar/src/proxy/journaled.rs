@@ -27,49 +27,52 @@ impl Journaled {
     pub(super) async fn call(
         &self,
         engine: &Engine,
-        home: usize,
+        home: Option<usize>,
         request: Request<Body>,
     ) -> Called {
-        let options = __private::Options { home: Some(home), must_accept: false };
+        let options = __private::Options { home, must_accept: false };
         __private::call(&self.journal, engine.clone(), request, options).await
     }
+}
 
-    /// Answers a request for `rest`, which follows [`RESULTS_PATH`].
-    pub(super) async fn result(
-        &self,
-        method: &Method,
-        rest: &str,
-    ) -> Result<Response<Body>, Problem> {
-        if !matches!(*method, Method::GET | Method::HEAD) {
-            return Err(Problem::bad_request(
-                StatusCode::METHOD_NOT_ALLOWED,
-                format!("{RESULTS_PATH} takes only GET and HEAD"),
-            ));
-        }
-        let missing =
-            || Problem::new(StatusCode::NOT_FOUND, "no-entry", "The journal has no such entry");
-        let unreadable = |_| {
-            Problem::new(
-                StatusCode::SERVICE_UNAVAILABLE,
-                "journal-unreadable",
-                "The journal cannot be read",
-            )
-        };
-        let (id, wants_answer) =
-            rest.strip_suffix("/answer").map_or((rest, false), |id| (id, true));
-        let id = id.parse().map_err(|_| missing())?;
-        let status = self.journal.status(id).await.map_err(unreadable)?.ok_or_else(missing)?;
-        if !wants_answer {
-            return Ok(status.to_response().map(Body::from));
-        }
-        let mut answer = self.journal.answer(id).await.map_err(unreadable)?.ok_or_else(|| {
-            Problem::new(StatusCode::CONFLICT, "no-answer", "The entry has no answer")
-                .with("state", status.state.as_str())
-        })?;
-        Called::mark(Some(id), &mut answer);
-        answer.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
-        Ok(answer)
+pub(super) fn no_journal() -> Problem {
+    Problem::bad_request(StatusCode::NOT_FOUND, "there is no journal")
+}
+
+/// Answers a request for `rest`, which follows [`RESULTS_PATH`].
+pub(super) async fn result(
+    journal: &Journal,
+    method: &Method,
+    rest: &str,
+) -> Result<Response<Body>, Problem> {
+    if !matches!(*method, Method::GET | Method::HEAD) {
+        return Err(Problem::bad_request(
+            StatusCode::METHOD_NOT_ALLOWED,
+            format!("{RESULTS_PATH} takes only GET and HEAD"),
+        ));
     }
+    let missing =
+        || Problem::new(StatusCode::NOT_FOUND, "no-entry", "The journal has no such entry");
+    let unreadable = |_| {
+        Problem::new(
+            StatusCode::SERVICE_UNAVAILABLE,
+            "journal-unreadable",
+            "The journal cannot be read",
+        )
+    };
+    let (id, wants_answer) = rest.strip_suffix("/answer").map_or((rest, false), |id| (id, true));
+    let id = id.parse().map_err(|_| missing())?;
+    let status = journal.status(id).await.map_err(unreadable)?.ok_or_else(missing)?;
+    if !wants_answer {
+        return Ok(status.to_response().map(Body::from));
+    }
+    let mut answer = journal.answer(id).await.map_err(unreadable)?.ok_or_else(|| {
+        Problem::new(StatusCode::CONFLICT, "no-answer", "The entry has no answer")
+            .with("state", status.state.as_str())
+    })?;
+    Called::mark(Some(id), &mut answer);
+    answer.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    Ok(answer)
 }
 
 /// The response to a write for which the journal has none. `attempt_id` is the caller's.

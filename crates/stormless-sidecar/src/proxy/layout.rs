@@ -3,7 +3,10 @@
 use std::net::SocketAddr;
 
 use stormless::Config;
-use stormless_core::config::{network::Network, url::BaseUrl};
+use stormless_core::config::{
+    network::{ListenAddress, Network},
+    url::BaseUrl,
+};
 
 /// What a proxy serves.
 #[derive(Debug)]
@@ -12,6 +15,19 @@ pub struct Layout {
     pub config: Config,
     /// The ports.
     pub listeners: Vec<Listener>,
+    /// The address that serves every upstream, in place of those.
+    pub by_url: Option<ByUrl>,
+}
+
+/// One address for all upstreams, which picks by each request's URL.
+#[derive(Debug)]
+pub struct ByUrl {
+    /// Where it listens. A reload does not change that.
+    pub listen: ListenAddress,
+    /// How connections to each upstream are made, in the configuration's order.
+    pub networks: Vec<Network>,
+    /// How connections to any other origin are made, if those are served.
+    pub any_origin: Option<Network>,
 }
 
 /// One port, and the upstream that it leads to.

@@ -7,8 +7,6 @@ use stormless_core::{
     routing::{Origin, path},
 };
 
-use crate::server::AbsoluteForm;
-
 /// The mapping for one upstream.
 pub(super) struct Links {
     url: BaseUrl,
@@ -27,16 +25,9 @@ impl Links {
         (rewrites_urls || !url.path().is_empty()).then(|| Self { url: url.clone(), rewrites_urls })
     }
 
-    /// None for a caller that uses the upstream's own URLs, as through `HTTP_PROXY`.
-    pub(super) fn entrance<B>(&self, request: &Request<B>) -> Option<Entrance> {
-        let is_real = |origin: Origin<'_>| origin.is(Origin::of(&self.url));
-        if Origin::of_uri(request.uri()).is_some_and(is_real)
-            && request.extensions().get::<AbsoluteForm>().is_some()
-        {
-            return None;
-        }
+    pub(super) fn entrance<B>(&self, request: &Request<B>) -> Entrance {
         let host = || crate::forward::callers_host(request.uri(), request.headers());
-        Some(Entrance { host: self.rewrites_urls.then(host).flatten() })
+        Entrance { host: self.rewrites_urls.then(host).flatten() }
     }
 
     pub(super) fn rewrite(&self, headers: &mut HeaderMap, entrance: &Entrance) {
@@ -124,7 +115,7 @@ mod tests {
         let request = Request::get("/").header("host", "localhost:7400").body(()).unwrap();
         let mut headers =
             HeaderMap::from_iter([(name.parse().unwrap(), value.as_bytes().try_into().unwrap())]);
-        links.rewrite(&mut headers, &links.entrance(&request).unwrap());
+        links.rewrite(&mut headers, &links.entrance(&request));
         String::from_utf8(headers[name].as_bytes().into()).unwrap()
     }
 

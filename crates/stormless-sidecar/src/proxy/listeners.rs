@@ -45,7 +45,7 @@ impl Listeners {
         // Everything that can fail comes first, so that an error leaves the ports as they were.
         let (mut ready, mut clients) = (Vec::new(), Vec::new());
         for listener in listeners {
-            let forwarder = Arc::new(Forwarder::new(engine, &listener, journal)?);
+            let forwarder = Arc::new(Forwarder::for_port(engine, &listener, journal)?);
             let (name, url) = (listener.upstream.clone(), listener.url.clone());
             clients.push(Listed { name, url, client: forwarder.client.clone() });
             let is_open = self.open.iter().any(|open| open.listener.has_port_of(&listener));

@@ -1,5 +1,6 @@
 //! The proxy: the engine as a sidecar, for a caller in any language.
 
+mod by_url;
 mod grpc;
 mod journaled;
 mod layout;
@@ -14,7 +15,7 @@ use arc_swap::ArcSwap;
 use stormless::Engine;
 use stormless_core::__private::ConfigInternals;
 use stormless_core::{
-    config::{network::Network, url::BaseUrl},
+    config::url::BaseUrl,
     routing::{Origin, ResolvedUpstream},
 };
 use stormless_journal::{
@@ -22,9 +23,9 @@ use stormless_journal::{
     Journal, JournalBuilder,
 };
 
-use self::listeners::Listeners;
+use self::{by_url::ByUrlPort, listeners::Listeners};
 pub use self::{
-    layout::{Layout, Listener},
+    layout::{ByUrl, Layout, Listener},
     service::BUFFERED_RESPONSE,
 };
 use crate::{
@@ -42,6 +43,7 @@ const BUFFERED: &str = "stormless_buffered_bytes";
 
 /// Runs a proxy as a process's main job: it serves until SIGTERM, and then drains. `load` reads the
 /// layout, at the start and at each SIGHUP. `journal` gives the journal for the first layout, if it has one.
+/// `stop` is polled once the proxy serves, and its end counts as a SIGTERM.
 ///
 /// # Errors
 ///
@@ -51,6 +53,7 @@ pub async fn run<E: From<StartError> + fmt::Display>(
     max_buffered: u64,
     mut load: impl FnMut() -> Result<Layout, E>,
     journal: impl FnOnce(&Layout) -> Result<Option<JournalBuilder>, E>,
+    stop: impl Future<Output = ()>,
 ) -> Result<(), E> {
     let mut signals = Signals::listen().map_err(StartError::Signals)?;
     let layout = load()?;
@@ -60,23 +63,30 @@ pub async fn run<E: From<StartError> + fmt::Display>(
     let admin = serving.open_admin(Some(GAUGE_LIFETIME))?;
     let engine = Engine::builder(layout.config).max_buffered(max_buffered).metrics(admin.is_some());
     let engine = engine.build().map_err(StartError::Config)?;
-    let mut proxy = match journal {
-        Some(journal) => {
-            Proxy::with_journal(engine, layout.listeners, serving.limits, journal).await?
-        }
-        None => Proxy::start(engine, layout.listeners, serving.limits)?,
-    };
+    // The journal works on no upstream until the ports are open, and their clients are there.
+    let mut proxy = Proxy::start(engine.clone(), Vec::new(), serving.limits)?;
+    if let Some(builder) = journal {
+        let opening = with_role(builder, &Role::Proxy).open(engine.clone(), proxy.clients.clone());
+        proxy.journal = Some(opening.await.map_err(StartError::Journal)?);
+    }
+    proxy.serve(engine, layout.listeners, layout.by_url)?;
     let admin = admin.map(|port| proxy.serve_admin(&serving, port));
 
-    while signals.next().await == Signal::HangUp {
-        let layout = load().inspect(|layout| {
-            if journal_of(layout) != first_journal {
-                tracing::warn!(
-                    "the file's `journal` has changed, which takes effect only after a restart"
-                );
-            }
-        });
-        report_reload(layout.and_then(|layout| Ok(proxy.reload(layout)?)), "reloaded");
+    let reloads = async {
+        while signals.next().await == Signal::HangUp {
+            let layout = load().inspect(|layout| {
+                if journal_of(layout) != first_journal {
+                    tracing::warn!(
+                        "the file's `journal` has changed, which takes effect only after a restart"
+                    );
+                }
+            });
+            report_reload(layout.and_then(|layout| Ok(proxy.reload(layout)?)), "reloaded");
+        }
+    };
+    tokio::select! {
+        () = reloads => {}
+        () = stop => {}
     }
     serving.shut_down(admin, signals, proxy.drain()).await;
     Ok(())
@@ -86,16 +96,27 @@ pub async fn run<E: From<StartError> + fmt::Display>(
 pub struct Proxy {
     engine: Arc<ArcSwap<Engine>>,
     listeners: Listeners,
+    by_url: ByUrlPort,
     clients: Clients,
     journal: Option<Journal>,
 }
 
-/// The upstreams that a request to one of `listeners` may turn out to be for.
-fn reachable(engine: &Engine, listeners: &[Listener]) -> Vec<Arc<ResolvedUpstream>> {
-    let is_served =
-        |url: &BaseUrl| listeners.iter().any(|it| Origin::of(&it.url).is(Origin::of(url)));
-    let upstreams = stormless::__private::routes(engine).upstreams().iter();
-    upstreams.filter(|upstream| upstream.url.as_ref().is_some_and(is_served)).cloned().collect()
+/// The upstreams that a request may turn out to be for.
+fn reachable(
+    engine: &Engine,
+    listeners: &[Listener],
+    by_url: Option<&ByUrl>,
+) -> Vec<Arc<ResolvedUpstream>> {
+    let is_served = |url: &BaseUrl| {
+        by_url.is_some() || listeners.iter().any(|it| Origin::of(&it.url).is(Origin::of(url)))
+    };
+    let routes = stormless::__private::routes(engine);
+    let listed = routes.upstreams().iter().filter(|it| it.url.as_ref().is_some_and(is_served));
+    let mut reachable: Vec<_> = listed.cloned().collect();
+    if by_url.is_some_and(|by_url| by_url.any_origin.is_some()) {
+        reachable.push(routes.unlisted().clone());
+    }
+    reachable
 }
 
 impl Proxy {
@@ -112,32 +133,28 @@ impl Proxy {
         let mut proxy = Self {
             engine: Arc::new(ArcSwap::from_pointee(engine.clone())),
             listeners: Listeners::new(limits),
+            by_url: ByUrlPort::new(limits),
             clients: Clients::default(),
             journal: None,
         };
-        proxy.serve(engine, listeners)?;
+        proxy.serve(engine, listeners, None)?;
         Ok(proxy)
     }
 
-    /// As [`start`](Self::start), with a journal.
-    async fn with_journal(
+    fn serve(
+        &mut self,
         engine: Engine,
         listeners: Vec<Listener>,
-        limits: Limits,
-        builder: JournalBuilder,
-    ) -> Result<Self, StartError> {
-        // It works on no upstream until the ports are open, and their clients are there.
-        let mut proxy = Self::start(engine.clone(), Vec::new(), limits)?;
-        let opening = with_role(builder, &Role::Proxy).open(engine.clone(), proxy.clients.clone());
-        proxy.journal = Some(opening.await?);
-        proxy.serve(engine, listeners)?;
-        Ok(proxy)
-    }
-
-    fn serve(&mut self, engine: Engine, listeners: Vec<Listener>) -> Result<(), StartError> {
-        let upstreams = reachable(&engine, &listeners);
-        let listed = self.listeners.set(&engine, listeners, self.journal.as_ref())?;
-        self.clients.set(listed, Network::default());
+        by_url: Option<ByUrl>,
+    ) -> Result<(), StartError> {
+        let journal = self.journal.as_ref();
+        let upstreams = reachable(&engine, &listeners, by_url.as_ref());
+        let any_origin = by_url.as_ref().and_then(|by_url| by_url.any_origin.clone());
+        let listed = match by_url {
+            Some(by_url) => self.by_url.set(&engine, by_url, journal)?,
+            None => self.listeners.set(&engine, listeners, journal)?,
+        };
+        self.clients.set(listed, any_origin.unwrap_or_default());
         if let Some(journal) = &self.journal {
             stormless_journal::__private::reload(journal, engine.clone(), &upstreams);
         }
@@ -157,12 +174,13 @@ impl Proxy {
     /// If any part of it cannot be used. Nothing has changed then.
     pub fn reload(&mut self, layout: Layout) -> Result<(), StartError> {
         let engine = self.engine.load().reconfigured(layout.config)?;
-        self.serve(engine, layout.listeners)
+        self.serve(engine, layout.listeners, layout.by_url)
     }
 
     /// Closes every port, and waits for the last connection, and for the journal's attempts in flight.
     pub async fn drain(self) {
         self.listeners.drain().await;
+        self.by_url.drain().await;
         if let Some(journal) = &self.journal {
             journal.close().await;
         }

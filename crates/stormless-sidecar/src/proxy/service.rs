@@ -18,8 +18,9 @@ use stormless::{
     Engine, Overrides, ResponseBody, TransportError,
 };
 use stormless_core::{
+    config::url::BaseUrl,
     http::{date, grpc, wire},
-    routing::Target,
+    routing::{Origin, ResolvedUpstream, Route, Target},
     time::later,
 };
 use stormless_journal::{
@@ -29,7 +30,7 @@ use stormless_journal::{
 use tower_service::Service;
 
 use super::{
-    journaled::{Journaled, refused},
+    journaled::{Journaled, no_journal, refused, result},
     layout::Listener,
     links::{Entrance, Links},
     response::{explain, problem},
@@ -39,7 +40,6 @@ use crate::{
     client::{Client, ClientBody, WholeRequest},
     forward,
     forward::{Gateway, Relayed, Tunnel},
-    server::AbsoluteForm,
 };
 
 /// A call's last response, if its length is known and up to this, is read inside its attempt, so that a cut in it can
@@ -48,6 +48,8 @@ pub const BUFFERED_RESPONSE: u64 = 256 << 10;
 
 type ProxyBody = Either<Relayed<ResponseBody<ClientBody>>, Box<Body>>;
 pub(super) type ProxyResponse = Response<ProxyBody>;
+pub(super) type ProxyFuture =
+    Pin<Box<dyn Future<Output = Result<ProxyResponse, Infallible>> + Send>>;
 
 /// A body that does not come straight from the upstream.
 pub(super) fn other_body(body: Body) -> ProxyBody {
@@ -60,12 +62,12 @@ pub(super) struct ProxyService(Arc<ArcSwap<Forwarder>>);
 
 /// Forwards to one upstream, under one configuration.
 pub(super) struct Forwarder {
-    gateway: Gateway,
-    engine: Engine,
-    /// The upstream's index in the engine's configuration.
-    upstream: usize,
+    pub gateway: Gateway,
+    pub engine: Engine,
+    /// The upstream's index in the engine's configuration, if it is listed.
+    pub upstream: Option<usize>,
     pub client: Client,
-    journaled: Option<Journaled>,
+    pub journaled: Option<Journaled>,
     should_retry: Option<HeaderName>,
     links: Option<Links>,
 }
@@ -97,57 +99,110 @@ impl ProxyService {
 impl Service<Request<Incoming>> for ProxyService {
     type Response = ProxyResponse;
     type Error = Infallible;
-    type Future = Pin<Box<dyn Future<Output = Result<ProxyResponse, Infallible>> + Send>>;
+    type Future = ProxyFuture;
 
     fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
         Poll::Ready(Ok(()))
     }
 
     fn call(&mut self, request: Request<Incoming>) -> Self::Future {
-        let forwarder = self.0.load_full();
-        let recipient = Recipient {
-            grpc: grpc::Caller::of(request.method(), request.headers()),
-            entrance: forwarder.links.as_ref().and_then(|links| links.entrance(&request)),
-        };
-        if forwarder.journaled.is_some() && forwarder.needs_journal(&request) {
-            return Box::pin(async move {
-                let mut response = forwarder.through_journal(request).await.unwrap_or_else(refusal);
-                forwarder.adapt(&mut response, &recipient);
-                Ok(response)
-            });
-        }
-        let mut call = match forwarder.accept(request) {
-            Ok(call) => call,
-            Err(problem) => {
-                let mut response = refusal(problem);
-                forwarder.adapt(&mut response, &recipient);
-                return Box::pin(ready(Ok(response)));
-            }
-        };
-        Box::pin(async move {
-            let mut response = forwarder.forward(&mut call).await;
-            forwarder.adapt(&mut response, &recipient);
-            Ok(response)
-        })
+        self.0.load_full().call(request, None)
     }
 }
 
 impl Forwarder {
+    /// Forwards to `url`, which is that of `upstream` or, if that is the unlisted one, any origin.
     pub(super) fn new(
-        engine: &Engine,
-        listener: &Listener,
+        (engine, upstream): (&Engine, &ResolvedUpstream),
+        url: &BaseUrl,
+        client: Client,
         journal: Option<&Journal>,
     ) -> Result<Self, StartError> {
-        let upstream = stormless::__private::routes(engine).listed_upstream(&listener.upstream)?;
         Ok(Self {
-            gateway: Gateway::new(&listener.url)?,
+            gateway: Gateway::new(url)?,
             engine: engine.clone(),
-            upstream: upstream.index.unwrap_or_default(),
+            upstream: upstream.index,
             should_retry: upstream.dialect.should_retry_header.clone(),
-            client: Client::new(&listener.url, &listener.network)?,
+            client,
             journaled: journal.map(|journal| Journaled::new(journal, upstream)),
-            links: Links::new(&listener.url, listener.network.rewrite_urls),
+            links: None,
         })
+    }
+
+    /// Forwards what arrives at one upstream's own port.
+    pub(super) fn for_port(
+        engine: &Engine,
+        Listener { upstream, url, network, .. }: &Listener,
+        journal: Option<&Journal>,
+    ) -> Result<Self, StartError> {
+        let upstream = stormless::__private::routes(engine).listed_upstream(upstream)?;
+        let forwarder = Self::new((engine, upstream), url, Client::new(url, network)?, journal)?;
+        Ok(Self { links: Links::new(url, network.rewrite_urls), ..forwarder })
+    }
+
+    /// Makes the call. The request's headers add to `given`.
+    #[inline]
+    pub(super) fn call(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+        given: Option<Box<Overrides>>,
+    ) -> ProxyFuture {
+        // A caller that uses the upstream's own URLs, as through `HTTP_PROXY`, needs none mapped.
+        let links = self.links.as_ref().filter(|_| !self.gateway.has_real_url(&request));
+        let recipient = Recipient {
+            grpc: grpc::Caller::of(request.method(), request.headers()),
+            entrance: links.map(|links| links.entrance(&request)),
+        };
+        if self.journaled.is_some() && self.needs_journal(&request) {
+            return Box::pin(async move {
+                let mut response =
+                    self.through_journal(request, given).await.unwrap_or_else(refusal);
+                self.adapt(&mut response, &recipient);
+                Ok(response)
+            });
+        }
+        let mut call = match self.accept(request, given) {
+            Ok(call) => call,
+            Err(problem) => {
+                let mut response = refusal(problem);
+                self.adapt(&mut response, &recipient);
+                return Box::pin(ready(Ok(response)));
+            }
+        };
+        Box::pin(async move {
+            let mut response = self.forward(&mut call).await;
+            self.adapt(&mut response, &recipient);
+            Ok(response)
+        })
+    }
+
+    /// The origin, where the upstream's index does not give it.
+    #[inline]
+    fn unlisted_origin(&self) -> Option<Origin<'_>> {
+        if self.upstream.is_none() { Some(Origin::of(self.gateway.url())) } else { None }
+    }
+
+    /// The contract of `request`.
+    pub(super) fn route<B>(&self, request: &Request<B>) -> Route<'_> {
+        let (origin, path) = (self.unlisted_origin(), self.gateway.path_of(request));
+        let target = Target { origin, home: self.upstream, path: &path };
+        stormless::__private::routes(&self.engine).route(request.method(), target)
+    }
+
+    /// `request` as a journal takes it: with its whole URL, and with its settings in its extensions.
+    pub(super) fn complete<B: http_body::Body>(
+        &self,
+        mut request: Request<B>,
+        given: Option<Box<Overrides>>,
+    ) -> Result<(Request<Relayed<B>>, Option<Tunnel>), Problem> {
+        let overrides = overrides(request.headers_mut(), given)?;
+        let (mut request, tunnel) = self.gateway.request(request)?;
+        *request.uri_mut() = self.gateway.absolute(request.uri())?;
+        request.extensions_mut().insert(self.client.clone());
+        if let Some(overrides) = overrides {
+            request.extensions_mut().insert(*overrides);
+        }
+        Ok((request, tunnel))
     }
 
     #[inline]
@@ -162,36 +217,20 @@ impl Forwarder {
 
     /// Whether `request` may be a write, or asks for a write's result.
     fn needs_journal(&self, request: &Request<Incoming>) -> bool {
-        let (method, uri) = (request.method(), request.uri());
-        let path = self.gateway.path_of(uri);
-        let target = Target { origin: None, home: Some(self.upstream), path: &path };
-        // A whole URL on the request line may already have the base path, so the journal finds its route.
-        uri.path().starts_with(RESULTS_PATH)
-            || (uri.authority().is_some() && request.extensions().get::<AbsoluteForm>().is_some())
-            || stormless::__private::routes(&self.engine).route(method, target).safety.is_write()
+        request.uri().path().starts_with(RESULTS_PATH) || self.route(request).safety.is_write()
     }
 
     async fn through_journal(
         &self,
-        mut request: Request<Incoming>,
+        request: Request<Incoming>,
+        given: Option<Box<Overrides>>,
     ) -> Result<ProxyResponse, Problem> {
-        let Some(journaled) = &self.journaled else {
-            return Err(Problem::bad_request(StatusCode::NOT_FOUND, "there is no journal"));
-        };
-        let relay = |response, tunnel| {
-            forward::response(response, tunnel).map(|body| other_body(Body::new(body)))
-        };
+        let journaled = self.journaled.as_ref().ok_or_else(no_journal)?;
         if let Some(rest) = request.uri().path().strip_prefix(RESULTS_PATH) {
-            return Ok(relay(journaled.result(request.method(), rest).await?, None));
+            return Ok(relay(result(&journaled.journal, request.method(), rest).await?, None));
         }
-        let overrides = overrides(request.headers_mut())?;
         let attempt_id = wire::lines(request.headers(), &wire::ATTEMPT_ID).next().cloned();
-        let (mut request, tunnel) = self.gateway.request(request)?;
-        *request.uri_mut() = self.gateway.absolute(request.uri())?;
-        request.extensions_mut().insert(self.client.clone());
-        if let Some(overrides) = overrides {
-            request.extensions_mut().insert(overrides);
-        }
+        let (request, tunnel) = self.complete(request, given)?;
         let Called { id, reply } =
             journaled.call(&self.engine, self.upstream, request.map(Body::new)).await;
         let mut response = match reply {
@@ -210,9 +249,13 @@ impl Forwarder {
         Ok(response)
     }
 
-    fn accept(&self, mut request: Request<Incoming>) -> Result<AcceptedRequest, Problem> {
+    fn accept(
+        &self,
+        mut request: Request<Incoming>,
+        given: Option<Box<Overrides>>,
+    ) -> Result<AcceptedRequest, Problem> {
         // These headers are meant for this hop, so they count even if `Connection` names them.
-        let overrides = overrides(request.headers_mut())?.map(Box::new);
+        let overrides = overrides(request.headers_mut(), given)?;
         let attempt_id = wire::lines(request.headers(), &wire::ATTEMPT_ID).next().cloned();
 
         // What the next hop will not get is removed before the engine decides on safety.
@@ -221,7 +264,8 @@ impl Forwarder {
     }
 
     async fn forward(&self, request: &mut AcceptedRequest) -> ProxyResponse {
-        let (upstream, mut last_response) = ((&self.engine, self.upstream), None);
+        let (upstream, mut last_response) =
+            ((&self.engine, self.upstream, self.unlisted_origin()), None);
         let report =
             request.call.run(upstream, &self.client, BUFFERED_RESPONSE, &mut last_response).await;
         let report = report.expect("a request is forwarded once");
@@ -267,8 +311,13 @@ impl Transport for Client {
     }
 }
 
+/// A response from the journal, on its way to the caller.
+pub(super) fn relay(response: Response<Body>, tunnel: Option<Tunnel>) -> ProxyResponse {
+    forward::response(response, tunnel).map(|body| other_body(Body::new(body)))
+}
+
 /// The response to a request for which no call is made.
-fn refusal(problem: Problem) -> ProxyResponse {
+pub(super) fn refusal(problem: Problem) -> ProxyResponse {
     let mut response = own_response(problem);
     // This tells a layer further out that the 421 is ours, should a service relay it.
     if response.status() == StatusCode::MISDIRECTED_REQUEST {
@@ -281,10 +330,15 @@ fn own_response(problem: Problem) -> ProxyResponse {
     problem.into_response().map(|body| other_body(body.into()))
 }
 
-/// What the caller's headers ask of this call, if anything.
-fn overrides(headers: &mut HeaderMap) -> Result<Option<Overrides>, Problem> {
-    let mut overrides = wire::caller_timeout(headers)
-        .map(|limit| Overrides::new().no_later_than(later(Instant::now(), limit)));
+/// Adds what the caller's headers ask of this call, if anything.
+fn overrides(
+    headers: &mut HeaderMap,
+    mut overrides: Option<Box<Overrides>>,
+) -> Result<Option<Box<Overrides>>, Problem> {
+    if let Some(limit) = wire::caller_timeout(headers) {
+        let deadline = later(Instant::now(), limit);
+        overrides = Some(Box::new(overrides.unwrap_or_default().no_later_than(deadline)));
+    }
     if let Some(value) = wire::take(headers, &wire::FIRST_SENT) {
         let first_sent = date::parse_past(value.to_str().unwrap_or_default(), SystemTime::now())
             .map_err(|problem| {
@@ -293,7 +347,7 @@ fn overrides(headers: &mut HeaderMap) -> Result<Option<Overrides>, Problem> {
                     format!("Stormless-First-Sent: {problem}"),
                 )
             })?;
-        overrides = Some(overrides.unwrap_or_default().first_sent(first_sent));
+        overrides = Some(Box::new(overrides.unwrap_or_default().first_sent(first_sent)));
     }
     Ok(overrides)
 }

@@ -16,9 +16,10 @@ use http::{Response, Version};
 use http_body::{Body, Frame, SizeHint};
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
-    net::TcpStream,
     time::{Instant, Sleep, sleep},
 };
+
+use super::listener::Stream;
 
 use crate::BoxError;
 
@@ -198,7 +199,7 @@ impl<B: Body<Error: Into<BoxError>> + Unpin> Body for WatchedBody<B> {
 
 /// A socket that reports when a request begins to arrive.
 pub(super) struct WatchedSocket {
-    stream: TcpStream,
+    stream: Stream,
     activity: Arc<Activity>,
     /// The pieces of a small write, put together.
     joined: Vec<u8>,
@@ -207,7 +208,7 @@ pub(super) struct WatchedSocket {
 }
 
 impl WatchedSocket {
-    pub(super) fn new(stream: TcpStream, activity: Arc<Activity>) -> Self {
+    pub(super) fn new(stream: Stream, activity: Arc<Activity>) -> Self {
         Self { stream, activity, joined: Vec::new(), lingering: None }
     }
 
@@ -217,7 +218,7 @@ impl WatchedSocket {
         let mut discarded = [0; 16 << 10];
         while Instant::now() < *end {
             let mut buf = ReadBuf::new(&mut discarded);
-            match Pin::new(&mut self.stream).poll_read(cx, &mut buf) {
+            match self.stream.io().poll_read(cx, &mut buf) {
                 Poll::Ready(Ok(())) if !buf.filled().is_empty() => {
                     silence.as_mut().reset(Instant::now() + LINGER_SILENCE);
                 }
@@ -231,8 +232,10 @@ impl WatchedSocket {
 
 impl Drop for WatchedSocket {
     fn drop(&mut self) {
-        if self.activity.must_reset.load(Relaxed) {
-            let _ = self.stream.set_zero_linger();
+        if self.activity.must_reset.load(Relaxed)
+            && let Some(stream) = self.stream.tcp()
+        {
+            let _ = stream.set_zero_linger();
         }
     }
 }
@@ -243,7 +246,7 @@ impl AsyncRead for WatchedSocket {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        ready!(Pin::new(&mut self.stream).poll_read(cx, buf))?;
+        ready!(self.stream.io().poll_read(cx, buf))?;
         let activity = &self.activity;
         if activity.requests.load(Relaxed) == 0 && !activity.is_http2.load(Relaxed) {
             activity.between_requests.store(false, Relaxed);
@@ -258,7 +261,7 @@ impl AsyncWrite for WatchedSocket {
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(cx, buf)
+        self.stream.io().poll_write(cx, buf)
     }
 
     fn poll_write_vectored(
@@ -269,11 +272,11 @@ impl AsyncWrite for WatchedSocket {
         // Copying a small response is cheaper than `writev`, which goes through the kernel's file layer.
         let Self { stream, joined, .. } = &mut *self;
         if bufs.iter().map(|buf| buf.len()).sum::<usize>() > MAX_JOINED {
-            return Pin::new(stream).poll_write_vectored(cx, bufs);
+            return stream.io().poll_write_vectored(cx, bufs);
         }
         joined.clear();
         bufs.iter().for_each(|buf| joined.extend_from_slice(buf));
-        Pin::new(stream).poll_write(cx, joined)
+        stream.io().poll_write(cx, joined)
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -281,7 +284,7 @@ impl AsyncWrite for WatchedSocket {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(cx)
+        self.stream.io().poll_flush(cx)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -289,7 +292,7 @@ impl AsyncWrite for WatchedSocket {
             return Poll::Ready(Ok(()));
         }
         if self.lingering.is_none() {
-            ready!(Pin::new(&mut self.stream).poll_shutdown(cx))?;
+            ready!(self.stream.io().poll_shutdown(cx))?;
             if self.activity.had_upload.load(Relaxed) {
                 let silence = Box::pin(sleep(LINGER_SILENCE));
                 self.lingering = Some((Instant::now() + LINGER_TIME, silence));

@@ -1,6 +1,7 @@
 //! Serves a tower service over HTTP/1.1 and cleartext HTTP/2, within limits, and drains.
 
 mod activity;
+mod listener;
 mod poll_when_woken;
 
 use std::{
@@ -24,9 +25,9 @@ use hyper_util::{
     rt::{TokioExecutor, TokioIo},
     server::conn::auto,
 };
-use stormless_core::http::wire;
+use stormless_core::{config::network::ListenAddress, http::wire};
 use tokio::{
-    net::{TcpListener, TcpSocket, TcpStream},
+    net::TcpSocket,
     sync::{OwnedSemaphorePermit, Semaphore, watch},
     time::{Instant, sleep},
 };
@@ -34,6 +35,7 @@ use tower_service::Service;
 
 use self::{
     activity::{Activity, Awaiting, WatchedResponse, WatchedSocket},
+    listener::{Listener, Stream},
     poll_when_woken::poll_only_when_woken,
 };
 use crate::{BoxError, TARGET, header_case};
@@ -102,9 +104,9 @@ pub(crate) struct AbsoluteForm {
 
 /// A port that is bound, and not yet served.
 #[derive(Debug)]
-pub struct Port {
-    listener: TcpListener,
-    addr: SocketAddr,
+pub struct Port<A = SocketAddr> {
+    listener: Listener,
+    addr: A,
     preserves_case: bool,
 }
 
@@ -115,15 +117,26 @@ impl Port {
     ///
     /// If the address is in use, or not this machine's.
     pub fn bind(addr: SocketAddr) -> io::Result<Self> {
-        let socket = if addr.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        socket.set_reuseaddr(cfg!(unix))?;
-        // Connections inherit this. It is what ends a tunnel whose far side has vanished.
-        socket.set_keepalive(true)?;
-        socket.bind(addr)?;
-        let listener = socket.listen(4096)?;
-        Ok(Self { addr: listener.local_addr()?, listener, preserves_case: false })
+        let (listener, addr) = Listener::tcp(addr)?;
+        Ok(Self { addr, listener, preserves_case: false })
     }
+}
 
+impl Port<ListenAddress> {
+    /// Binds a port or a unix socket. Unless the socket `is_owner_only`, the umask decides who may use it.
+    pub(crate) fn bind_either(address: &ListenAddress, is_owner_only: bool) -> io::Result<Self> {
+        let (listener, addr) = match address {
+            ListenAddress::Tcp(addr) => {
+                let (listener, addr) = Listener::tcp(*addr)?;
+                (listener, ListenAddress::Tcp(addr))
+            }
+            ListenAddress::Unix(path) => (Listener::unix(path, is_owner_only)?, address.clone()),
+        };
+        Ok(Self { addr, listener, preserves_case: false })
+    }
+}
+
+impl<A: Clone> Port<A> {
     /// Whether each HTTP/1.1 request is to keep the letter case of its header names.
     #[must_use]
     pub fn preserving_case(self, preserves_case: bool) -> Self {
@@ -131,12 +144,12 @@ impl Port {
     }
 
     /// The address, with the port that the system chose if asked to.
-    pub fn addr(&self) -> SocketAddr {
-        self.addr
+    pub fn addr(&self) -> A {
+        self.addr.clone()
     }
 
     /// Starts serving.
-    pub fn serve(self, service: impl HttpService, limits: Limits) -> Server {
+    pub fn serve(self, service: impl HttpService, limits: Limits) -> Server<A> {
         let (drain, draining) = watch::channel(false);
         let preserves_case = Arc::new(AtomicBool::new(self.preserves_case));
         tokio::spawn(accept_all(self.listener, service, limits, preserves_case.clone(), draining));
@@ -146,16 +159,16 @@ impl Port {
 
 /// A port that is being served.
 #[derive(Debug)]
-pub struct Server {
-    addr: SocketAddr,
+pub struct Server<A = SocketAddr> {
+    addr: A,
     drain: watch::Sender<bool>,
     preserves_case: Arc<AtomicBool>,
 }
 
-impl Server {
+impl<A: Clone> Server<A> {
     /// Where it listens.
-    pub fn addr(&self) -> SocketAddr {
-        self.addr
+    pub fn addr(&self) -> A {
+        self.addr.clone()
     }
 
     /// As [`Port::preserving_case`], for new connections.
@@ -180,7 +193,7 @@ impl Server {
 }
 
 async fn accept_all(
-    listener: TcpListener,
+    listener: Listener,
     service: impl HttpService,
     limits: Limits,
     preserves_case: Arc<AtomicBool>,
@@ -208,11 +221,11 @@ async fn accept_all(
     loop {
         spare = spare.or_else(|| TcpSocket::new_v4().ok());
         let accepted = tokio::select! {
-            accepted = listener.accept() => accepted,
+            accepted = poll_fn(|cx| listener.poll_accept(cx)) => accepted,
             _ = draining.changed() => return,
         };
         match (accepted, slots.clone().try_acquire_owned()) {
-            (Ok((stream, _)), Ok(slot)) => {
+            (Ok(stream), Ok(slot)) => {
                 let permit = ConnectionPermit { _slot: Arc::new(slot), draining: draining.clone() };
                 let preserves_case = preserves_case.load(Relaxed);
                 tokio::spawn(serve_connection(
@@ -241,15 +254,14 @@ async fn accept_all(
 }
 
 async fn serve_connection(
-    stream: TcpStream,
+    stream: Stream,
     (builder, preserves_case): (Arc<auto::Builder<TokioExecutor>>, bool),
     service: impl HttpService,
     limits: Limits,
     permit: ConnectionPermit,
 ) {
-    // Without it the connection is only slower.
-    let _ = stream.set_nodelay(true);
-    let (activity, local) = (Arc::new(Activity::default()), stream.local_addr().ok());
+    let activity = Arc::new(Activity::default());
+    let local = stream.tcp().and_then(|stream| stream.local_addr().ok());
     let respond = service_fn(|mut request: Request<Incoming>| {
         let in_progress = activity.begin(request.version(), !request.body().is_end_stream());
         if preserves_case && request.version() < Version::HTTP_2 {

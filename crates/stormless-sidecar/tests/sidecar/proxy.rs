@@ -13,7 +13,7 @@ use crate::support::{LIMITS, any_port, assert_has, post, url_of};
 
 /// A port for each of the `upstreams`.
 fn layout(upstreams: &[(&str, &Server, SocketAddr)]) -> Layout {
-    let mut layout = Layout { config: Config::new(), listeners: Vec::new() };
+    let mut layout = Layout { config: Config::new(), listeners: Vec::new(), by_url: None };
     for &(name, server, listen) in upstreams {
         let policy = Policy::new().base(Duration::from_millis(1));
         layout.config = layout.config.upstream(Upstream::new(name, &server.url("")).policy(policy));
@@ -28,7 +28,7 @@ fn layout(upstreams: &[(&str, &Server, SocketAddr)]) -> Layout {
 }
 
 fn proxy_for(server: &Server) -> Proxy {
-    let Layout { config, listeners } = layout(&[("shop", server, any_port())]);
+    let Layout { config, listeners, .. } = layout(&[("shop", server, any_port())]);
     Proxy::start(Engine::new(config).unwrap(), listeners, LIMITS).unwrap()
 }
 

@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use http::{Extensions, HeaderMap, Method, Request, Response, Uri};
 use http_body::Body;
-use stormless_core::routing::Target;
+use stormless_core::routing::{Origin, Target};
 
 use crate::{
     BoxError, Engine, Overrides, Probe, Report, RequestBody, ResponseBody, TransportError,
@@ -64,17 +64,17 @@ impl<B: Body<Error: Into<BoxError>> + Send + Unpin + 'static> TransportCall<B> {
         Self { method: head.method, uri: head.uri, request: Some(request) }
     }
 
-    /// Makes the call to the upstream at `index` in the engine's configuration, and leaves its last
-    /// response in `response`. One of known length up to `buffer_limit` is read within its attempt.
+    /// Makes the call to the upstream at index `home` in the engine's configuration, or else to `origin`,
+    /// and leaves its last response in `response`. One of known length up to `buffer_limit` is read within its attempt.
     /// Returns None if the call has been made before.
     pub async fn run<T: Transport>(
         &mut self,
-        (engine, index): (&Engine, usize),
+        (engine, home, origin): (&Engine, Option<usize>, Option<Origin<'_>>),
         transport: &T,
         buffer_limit: u64,
         response: &mut Option<Response<ResponseBody<T::Body>>>,
     ) -> Option<Report> {
-        let target = Target { origin: None, home: Some(index), path: self.uri.path() };
+        let target = Target { origin, home, path: self.uri.path() };
         let mut request = PreparedRequest::new(&engine.0, &target, self.request.take()?);
         let mut client = TransportClient { transport, method: &self.method, uri: &self.uri };
         Some(

@@ -158,7 +158,11 @@ impl Plan {
         // A new key would make a resumed write look like a new one, and it could run twice.
         let is_resumed = self.overrides().first_sent.is_some();
         if !self.is_key_given && has_room && self.wants_key() && !is_resumed {
-            identity.key = ids::new_key(self.key_terms().longest());
+            let longest = self.key_terms().longest();
+            identity.key = match &self.overrides().key_seed {
+                Some(seed) => ids::key_from(seed.0, longest),
+                None => ids::new_key(longest),
+            };
             identity.generated_in = Some(self.key_terms().header_name().clone());
         }
         identity.refusal = self.check_key(identity.key.as_ref()).err().map(Into::into);

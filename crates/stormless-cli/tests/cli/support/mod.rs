@@ -13,7 +13,7 @@ pub mod tonic_peer;
 use std::time::{Duration, Instant};
 
 pub use certs::Authority;
-pub use command::{Ran, Sandbox, send};
+pub use command::{Ran, Running, Sandbox, send};
 pub use proxy::{Answer, Proxy, Raw, stream};
 use stormless_faults::{Received, Server, Step};
 

@@ -320,6 +320,7 @@ impl PolicyTable {
         let wait = |value: Opt<Wait>| value.map(|Parsed(Wait(wait))| wait);
         let cap_span = self.cap.as_ref().map(Spanned::span);
         let policy = Policy {
+            skips_pauses: false,
             deadline: limit(self.deadline),
             attempt_timeout: limit(self.attempt_timeout),
             connect_timeout: limit(self.connect_timeout),
