@@ -1,0 +1,156 @@
+// Finds the proxy, and hands one request to it.
+"use strict";
+
+const http = require("node:http");
+const net = require("node:net");
+const { pipeline } = require("node:stream/promises");
+const { addressOf } = require("./child.js");
+const { StormlessError } = require("./errors.js");
+
+/**
+ * @typedef {object} Message
+ * @property {string} method
+ * @property {string} target A whole URL, or the path of one of the proxy's own routes.
+ * @property {Record<string, string>} headers
+ * @property {Uint8Array | ReadableStream<Uint8Array> | null} body
+ * @property {AbortSignal | null} [signal]
+ * @property {boolean} [isHandedOver] Set once the proxy may have got any of it.
+ */
+
+class Agent extends http.Agent {
+  /** @param {net.NetConnectOpts} options */
+  createConnection(options) {
+    const socket = net.createConnection(options);
+    // Otherwise a connection that the proxy has closed stays in the pool for a few more turns.
+    socket.on("free", () => socket.once("end", destroyIfIdle));
+    return socket;
+  }
+
+  /**
+   * @param {net.Socket} socket
+   * @param {http.ClientRequest} request
+   */
+  reuseSocket(socket, request) {
+    socket.off("end", destroyIfIdle);
+    super.reuseSocket(socket, request);
+  }
+}
+
+/** @this {net.Socket} */
+function destroyIfIdle() {
+  this.destroy();
+}
+
+// It drops an idle connection long before the proxy would.
+const agent = new Agent({ keepAlive: true, timeout: 60_000 });
+
+/** Waits until the event loop has looked at its sockets, and so has seen any that were closed. */
+const afterNextPoll = () => new Promise((resolve) => setImmediate(setImmediate, resolve));
+
+/** STORMLESS_PROXY as `unix:PATH` or `HOST:PORT`, if it is set. */
+function sharedAddress() {
+  const text = process.env.STORMLESS_PROXY?.trim();
+  if (!text || text.startsWith("unix:")) return text?.replace("unix://", "unix:") || undefined;
+  const [, host, port] = /^(?:http:\/\/)?(?:([^/@ ]*):)?(\d{1,5})\/?$/.exec(text) ?? [];
+  if (!(Number(port) > 0 && Number(port) < 65536)) {
+    throw new StormlessError("STORMLESS_PROXY must be unix:PATH or HOST:PORT");
+  }
+  return `${host || "127.0.0.1"}:${port}`;
+}
+
+/** @param {string} address */
+function destination(address) {
+  if (address.startsWith("unix:")) return { socketPath: address.slice("unix:".length) };
+  const colon = address.lastIndexOf(":");
+  return { host: address.slice(0, colon).replace(/[[\]]/g, ""), port: address.slice(colon + 1) };
+}
+
+/**
+ * @param {string} address
+ * @param {Message} message
+ * @returns {Promise<http.IncomingMessage>}
+ */
+function exchange(address, message) {
+  const { method, target, headers, body, signal } = message;
+  return new Promise((resolve, reject) => {
+    signal?.throwIfAborted();
+    const request = http.request({ ...destination(address), agent, method, path: target, headers });
+    /** @type {http.IncomingMessage | undefined} */
+    let response;
+    const abort = () => {
+      reject(signal?.reason);
+      (response ?? request).destroy();
+    };
+    signal?.addEventListener("abort", abort);
+    request.on("close", () => {
+      signal?.removeEventListener("abort", abort);
+      if (!response) reject(new Error("the proxy gave no response"));
+    });
+    request.on("error", reject);
+    request.on("response", (incoming) => resolve((response = incoming)));
+    // A stream is left untouched until there is a connection, so that another proxy can take it.
+    const write = () => {
+      message.isHandedOver = true;
+      if (!(body instanceof ReadableStream)) return request.end(body);
+      request.flushHeaders();
+      return pipeline(body, request).catch(reject);
+    };
+    request.on("socket", (socket) => {
+      if (socket.connecting) socket.once("connect", write);
+      else if (!socket.destroyed) write();
+    });
+  });
+}
+
+/** The proxy for one set of settings. */
+class Proxy {
+  /** @type {import("./child.js").Command | undefined} */
+  #command;
+  #address = sharedAddress();
+
+  /**
+   * @param {import("./settings.js").Settings} settings
+   * @param {boolean} hasPauses
+   */
+  constructor(settings, hasPauses) {
+    if (this.#address) settings.checkForSharedProxy();
+    else this.#command = settings.command(hasPauses);
+    /** The deadline that each request must carry, since the proxy was not started with it. */
+    this.deadline = this.#address ? settings.options.deadline : undefined;
+  }
+
+  /**
+   * Resolves at the response's head. A child that cannot be reached is started again.
+   * @param {Message} message
+   */
+  async send(message) {
+    await afterNextPoll();
+    const address = this.#address ?? (await this.#start(message.signal));
+    try {
+      return await exchange(address, message);
+    } catch (error) {
+      const isUnreachable = Object(error).syscall === "connect" && !message.isHandedOver;
+      if (!isUnreachable || !this.#command) throw error;
+      return exchange(await this.#start(message.signal, address), message);
+    }
+  }
+
+  /**
+   * @param {AbortSignal | null | undefined} signal
+   * @param {string} [unreachable]
+   * @returns {Promise<string>}
+   */
+  #start(signal, unreachable) {
+    const command = /** @type {import("./child.js").Command} */ (this.#command);
+    return new Promise((resolve, reject) => {
+      signal?.throwIfAborted();
+      const abort = () => reject(signal?.reason);
+      signal?.addEventListener("abort", abort);
+      addressOf(command, unreachable)
+        .then((address) => resolve((this.#address = address)), reject)
+        .finally(() => signal?.removeEventListener("abort", abort));
+    });
+  }
+}
+
+exports.Proxy = Proxy;
