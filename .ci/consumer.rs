@@ -13,6 +13,13 @@ async fn create() -> String {
     format!("order {}", ORDERS.fetch_add(1, Ordering::SeqCst) + 1)
 }
 
+async fn call_with_no_configuration(
+    url: String,
+    order: &'static str,
+) -> Result<reqwest::Response, Box<dyn std::error::Error>> {
+    include!("first.rs")
+}
+
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let app: Router = include!("server.rs");
@@ -28,6 +35,11 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let response = include!("client.rs");
     assert_eq!(response.text().await?, "order 1");
     assert_eq!((proxy.delivery_count(), ORDERS.load(Ordering::SeqCst)), (2, 1));
-    println!("the README's snippets made one order in two requests");
+
+    let proxy = Proxy::start(&service, [Fault::drop_answer()])?;
+    let error = call_with_no_configuration(proxy.url("/orders"), order).await.err();
+    assert!(error.is_some_and(|error| error.to_string().contains("unknown")));
+    assert_eq!(proxy.delivery_count(), 1);
+    println!("the README's snippets repeated only the write that had a key");
     Ok(())
 }

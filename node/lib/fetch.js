@@ -4,7 +4,7 @@ const { Call } = require("./call.js");
 const { networkError } = require("./errors.js");
 const { waitFor } = require("./journal.js");
 const { Proxy } = require("./proxy.js");
-const { messageOf, redirected } = require("./request.js");
+const { messageOf, redirected, requestOf } = require("./request.js");
 const { fetchedFrom } = require("./response.js");
 const { Settings } = require("./settings.js");
 
@@ -68,8 +68,7 @@ function createFetch(options = {}) {
    * @param {RequestInit} [init]
    */
   async function fetch(input, init) {
-    const request = new Request(input, init);
-    const url = new URL(request.url);
+    const [request, url] = requestOf(input, init ?? {});
     settings.check(url, init ?? {});
     if (request.integrity) throw networkError("stormless does not check `integrity`");
     const message = await messageOf(request, url, init?.body);

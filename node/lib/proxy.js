@@ -2,9 +2,9 @@
 "use strict";
 
 const http = require("node:http");
-const net = require("node:net");
 const { pipeline } = require("node:stream/promises");
 const { addressOf } = require("./child.js");
+const { afterNextPoll, agentFor } = require("./connections.js");
 const { StormlessError } = require("./errors.js");
 
 /**
@@ -17,36 +17,6 @@ const { StormlessError } = require("./errors.js");
  * @property {boolean} [isHandedOver] Set once the proxy may have got any of it.
  */
 
-class Agent extends http.Agent {
-  /** @param {net.NetConnectOpts} options */
-  createConnection(options) {
-    const socket = net.createConnection(options);
-    // Otherwise a connection that the proxy has closed stays in the pool for a few more turns.
-    socket.on("free", () => socket.once("end", destroyIfIdle));
-    return socket;
-  }
-
-  /**
-   * @param {net.Socket} socket
-   * @param {http.ClientRequest} request
-   */
-  reuseSocket(socket, request) {
-    socket.off("end", destroyIfIdle);
-    super.reuseSocket(socket, request);
-  }
-}
-
-/** @this {net.Socket} */
-function destroyIfIdle() {
-  this.destroy();
-}
-
-// It drops an idle connection long before the proxy would.
-const agent = new Agent({ keepAlive: true, timeout: 60_000 });
-
-/** Waits until the event loop has looked at its sockets, and so has seen any that were closed. */
-const afterNextPoll = () => new Promise((resolve) => setImmediate(setImmediate, resolve));
-
 /** STORMLESS_PROXY as `unix:PATH` or `HOST:PORT`, if it is set. */
 function sharedAddress() {
   const text = process.env.STORMLESS_PROXY?.trim();
@@ -58,13 +28,6 @@ function sharedAddress() {
   return `${host || "127.0.0.1"}:${port}`;
 }
 
-/** @param {string} address */
-function destination(address) {
-  if (address.startsWith("unix:")) return { socketPath: address.slice("unix:".length) };
-  const colon = address.lastIndexOf(":");
-  return { host: address.slice(0, colon).replace(/[[\]]/g, ""), port: address.slice(colon + 1) };
-}
-
 /**
  * @param {string} address
  * @param {Message} message
@@ -74,7 +37,10 @@ function exchange(address, message) {
   const { method, target, headers, body, signal } = message;
   return new Promise((resolve, reject) => {
     signal?.throwIfAborted();
-    const request = http.request({ ...destination(address), agent, method, path: target, headers });
+    // As a list, the headers are written without being copied first.
+    const lines = ["host", "stormless"];
+    for (const name in headers) lines.push(name, headers[name]);
+    const request = http.request({ agent: agentFor(address), method, path: target, headers: lines });
     /** @type {http.IncomingMessage | undefined} */
     let response;
     const abort = () => {

@@ -4,12 +4,15 @@
 const { networkError } = require("./errors.js");
 
 /** @typedef {import("./proxy.js").Message} Message */
+/** @typedef {Pick<Request, "method" | "headers" | "redirect" | "integrity">} PlainGet */
 
 const DEFAULT_HEADERS = { accept: "*/*", "accept-encoding": "gzip, br", "user-agent": "node" };
 // These are about the connection to the proxy, which is not the caller's.
 const DROPPED = ["host", "connection", "keep-alive", "transfer-encoding", "upgrade", "expect"];
 const ABOUT_BODY = /^(content-(encoding|language|length|location|type)|transfer-encoding)$/;
 const CREDENTIALS = /^(authorization|cookie|proxy-authorization)$/;
+// Node sends any other method chunked, unless it is told that there is no body.
+const WITHOUT_BODY = ["GET", "HEAD", "DELETE", "OPTIONS"];
 const MAX_COPIED_BLOB = 1 << 20;
 
 /**
@@ -43,7 +46,25 @@ async function bodyOf(request, given) {
 }
 
 /**
- * @param {Request} request
+ * The request that the arguments of `fetch` stand for. A plain GET needs no `Request` to be built,
+ * which would add a tenth to its time.
+ * @param {string | URL | Request} input
+ * @param {RequestInit} init
+ * @returns {[Request | PlainGet, URL]}
+ */
+function requestOf(input, init) {
+  let isPlain = !(input instanceof Request) && (init.method ?? "GET") === "GET";
+  for (const name in init) isPlain &&= ["method", "headers", "signal"].includes(name);
+  const url = isPlain && init.constructor === Object && URL.canParse(`${input}`) && new URL(`${input}`);
+  if (url && !url.username && !url.password) {
+    return [{ method: "GET", headers: new Headers(init.headers), redirect: "follow", integrity: "" }, url];
+  }
+  const request = new Request(input, init);
+  return [request, new URL(request.url)];
+}
+
+/**
+ * @param {Request | PlainGet} request
  * @param {URL} url
  * @param {RequestInit["body"]} given
  * @returns {Promise<Message>}
@@ -54,10 +75,11 @@ async function messageOf(request, url, given) {
   // A range is of the encoded bytes, which could not be decoded alone.
   if (request.headers.has("range")) headers["accept-encoding"] = "identity";
   for (const [name, value] of request.headers) if (!DROPPED.includes(name)) headers[name] = value;
-  const [target, body] = [targetOf(url), await bodyOf(request, given)];
+  const [target, body] = [targetOf(url), request instanceof Request ? await bodyOf(request, given) : null];
   if (body instanceof Uint8Array) headers["content-length"] = String(body.length);
   else if (given instanceof Blob) headers["content-length"] = String(given.size);
-  else if (!body) delete headers["content-length"];
+  else if (!body && WITHOUT_BODY.includes(request.method)) delete headers["content-length"];
+  else if (!body) headers["content-length"] = "0";
   else if (!headers["content-length"]) headers["transfer-encoding"] = "chunked";
   return { method: request.method, target, headers, body };
 }
@@ -87,4 +109,4 @@ function redirected(message, status, location) {
   return becomesGet ? { ...next, method: "GET", body: null } : next;
 }
 
-module.exports = { messageOf, redirected };
+module.exports = { messageOf, redirected, requestOf };

@@ -96,11 +96,15 @@ function withHead({ statusCode: status = 0, statusMessage: statusText, rawHeader
  * @param {(error: unknown) => unknown} explain
  */
 function streamed(incoming, method, explain) {
-  if (method !== "HEAD" && !WITHOUT_BODY.includes(incoming.statusCode ?? 0)) {
-    return withHead(incoming, streamOf(decoded(incoming), explain));
+  const hasBody = method !== "HEAD" && !WITHOUT_BODY.includes(incoming.statusCode ?? 0);
+  const source = hasBody ? decoded(incoming) : incoming;
+  if (hasBody && !(source === incoming && incoming.complete)) {
+    return withHead(incoming, streamOf(source, explain));
   }
+  // A small body has arrived with its head.
+  const body = hasBody ? (incoming.read() ?? new Uint8Array()) : null;
   incoming.resume();
-  return withHead(incoming, null);
+  return withHead(incoming, body);
 }
 
 /**

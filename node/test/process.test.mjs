@@ -1,6 +1,7 @@
 // The life of the proxy's process, and the `stormless` command.
 import assert from "node:assert/strict";
 import { spawn } from "node:child_process";
+import { subscribe, unsubscribe } from "node:diagnostics_channel";
 import { once } from "node:events";
 import fs from "node:fs";
 import path from "node:path";
@@ -47,6 +48,15 @@ test("one proxy starts on first use, on a private socket, and again if it dies",
   assert.deepEqual([responses.map((it) => it.status), proxies().length], [[201, 201], 1]);
   assert.deepEqual(service.requests.map((it) => String(it.body)).sort(), ["ab", "cherry", "cherry", "cherry"]);
   await until(() => !fs.existsSync(path.dirname(socket)));
+});
+
+test("calls in a row share one connection", async (t) => {
+  const [service, fetch, sockets] = [await serve(t, [answer(201)]), createFetch(), new Set()];
+  const see = ({ request }) => sockets.add(request.socket);
+  subscribe("http.client.response.finish", see);
+  for (const init of [{}, POST, { method: "HEAD" }, {}]) await fetch(service.url, init);
+  unsubscribe("http.client.response.finish", see);
+  assert.equal(sockets.size, 1);
 });
 
 test("a write that a dying proxy held is unknown, with its key and its entry", async (t) => {

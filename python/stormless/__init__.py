@@ -9,7 +9,8 @@ may not have happened raises `UnknownOutcome`.
 from typing import TYPE_CHECKING
 
 from ._errors import Error, UnknownOutcome
-from ._httpx import AsyncTransport, Transport
+from ._httpx_async import AsyncTransport
+from ._httpx_sync import Transport
 from ._journal import JournalEntry
 
 if TYPE_CHECKING:

@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from . import _repeats
+from ._connection import BROKEN
 from ._errors import Error, UnknownOutcome
 from ._proxy import Proxy
 
@@ -42,7 +43,7 @@ class Failed(Exception):
 
 
 class Call:
-    """`headers` must ignore the case of names. `body` is None for a stream."""
+    """`headers` has its names in lower case. `body` is None for a stream."""
 
     def __init__(
         self, proxy: Proxy, method: str, url: str, headers: Mapping[str, str], body: bytes | None
@@ -77,8 +78,6 @@ class Call:
 
     def has_error(self, status: int, headers: Mapping[str, str]) -> bool:
         """Whether this response stands for an exception."""
-        if status < 300 and "stormless-outcome" not in headers:
-            return False
         if status in (301, 302, 303) and self._request[0] not in ("GET", "HEAD"):
             # If the client follows this and fails, an SDK would send the write again.
             _repeats.remember(*self._request, self._unknown("it got a redirect", {}, headers))
@@ -125,10 +124,10 @@ class Call:
             try:
                 reply = self._proxy.ask("OPTIONS", url, kept, small)
                 return dict(json.loads(reply.body)) if reply.status == 200 else {}
-            except ConnectionError:
-                continue
-            except (OSError, ValueError, TypeError, Error):
+            except (TimeoutError, ValueError, TypeError, Error):
                 break
+            except BROKEN:
+                continue
         return {}
 
     def _in_doubt(self, why: str, described: dict[str, Any], response: Any) -> UnknownOutcome:
@@ -157,4 +156,4 @@ class Call:
 
 
 def _bytes(text: str | bytes) -> bytes:
-    return text if isinstance(text, bytes) else text.encode()
+    return text if isinstance(text, bytes) else text.encode("latin-1", "replace")

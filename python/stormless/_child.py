@@ -76,24 +76,27 @@ class Child:
             if line != "ready" and sys.stderr:
                 print(line, file=sys.stderr)
 
-    def close_pipes(self) -> None:
+    def _close_pipes(self) -> None:
         for pipe in self._process.stdin, self._process.stderr:
             if pipe:
                 pipe.close()
 
-    def stop(self) -> None:
+    def stop(self, patience: float = 0.1) -> None:
         """Lets it finish its calls and exit."""
-        self.close_pipes()
+        self._close_pipes()
         # This reaps one that ends at once. Python reaps any other when it next starts a process.
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(0.2)
+            self._process.wait(patience)
             shutil.rmtree(self._folder, ignore_errors=True)
+
+    def disown(self) -> None:
+        """For a process that will never reap it. Python would warn that it is still running."""
+        self._close_pipes()
+        self._process.returncode = 0
 
 
 _lock = threading.Lock()
 _children: dict[Command, Child] = {}
-# Python would warn that these are still running, if they were freed.
-_parents_children: list[Child] = []
 
 
 def address_of(command: Command, unreachable: str | None) -> str:
@@ -120,7 +123,9 @@ def address_of(command: Command, unreachable: str | None) -> str:
 @atexit.register
 def _stop_all() -> None:
     while _children:
-        _children.popitem()[1].stop()
+        _, child = _children.popitem()
+        child.stop(patience=0)
+        child.disown()
 
 
 def _forget_after_fork() -> None:
@@ -128,8 +133,7 @@ def _forget_after_fork() -> None:
     global _lock
     _lock = threading.Lock()
     for child in _children.values():
-        child.close_pipes()
-    _parents_children.extend(_children.values())
+        child.disown()
     _children.clear()
 
 

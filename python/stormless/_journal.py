@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Literal
 
+from ._connection import BROKEN
 from ._errors import Error, UnknownOutcome
 from ._proxy import Proxy
 
@@ -42,14 +43,14 @@ class Wait:
     def poll(self) -> JournalEntry | None:
         try:
             return self._read()
-        except OSError:
+        except BROKEN:
             # The entry outlives a restart of the proxy.
             self._state = "the proxy does not answer"
             return None
 
     def _read(self) -> JournalEntry | None:
         path = f"/.stormless/journal/{self._id}"
-        reply = self._proxy.ask("GET", path)
+        reply = self._proxy.ask("GET", path, [])
         if reply.status >= 500:
             raise ConnectionError
         if reply.status != 200:
@@ -64,7 +65,7 @@ class Wait:
             return None
         headers, content = dict[str, str](), b""
         if state != "failed":
-            _, headers, content = self._proxy.ask("GET", f"{path}/answer")
+            _, headers, content = self._proxy.ask("GET", f"{path}/answer", [])
             if "stormless-error" in headers:
                 return None
         return JournalEntry(self._id, state, status["attempts"], status["status"], headers, content)

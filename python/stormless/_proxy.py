@@ -1,13 +1,11 @@
 """Finds the proxy for a request, and puts questions to it."""
 
-import http.client
 import os
-import socket
-from collections.abc import Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 from . import _child
+from ._connection import Connection, Headers, Unreachable, head_of
 from ._errors import Error
 from ._settings import Network, Settings
 
@@ -18,21 +16,6 @@ class Reply(NamedTuple):
     status: int
     headers: dict[str, str]
     body: bytes
-
-
-def connect(address: str, timeout: float | None) -> socket.socket:
-    """Opens a connection to `unix:PATH` or `HOST:PORT`."""
-    if not address.startswith("unix:"):
-        host, _, port = address.rpartition(":")
-        return socket.create_connection((host.strip("[]"), int(port)), timeout)
-    connection = socket.socket(socket.AF_UNIX)
-    try:
-        connection.settimeout(timeout)
-        connection.connect(address.removeprefix("unix:"))
-    except BaseException:
-        connection.close()
-        raise
-    return connection
 
 
 def _shared_address() -> str | None:
@@ -54,6 +37,7 @@ class Proxy:
         self.deadline_ms = None
         """The deadline that each request must carry, since the proxy was not started with it."""
         self._command = None
+        self._idle: list[Connection] = []
         if self.address:
             settings.check_for_shared_proxy(network)
             self.deadline_ms = settings.deadline_ms
@@ -67,31 +51,30 @@ class Proxy:
         assert self.address
         return self.address
 
-    def ask(
-        self,
-        method: str,
-        target: str,
-        headers: Iterable[tuple[bytes, bytes]] = (),
-        body: bytes = b"",
-    ) -> Reply:
-        """Makes a request that the proxy answers itself. Raises OSError if it does not."""
+    def connection(self) -> Connection:
+        """An idle connection, or else a new one. Raises `Unreachable` if there is neither."""
+        with suppress(IndexError):
+            while not (connection := self._idle.pop()).is_usable():
+                connection.close()
+            return connection
         address = self.address or self.start()
-        with closing(http.client.HTTPConnection("stormless")) as connection:
-            try:
-                connection.sock = connect(address, QUESTION_TIMEOUT)
-            except OSError:
-                connection.sock = connect(self.start(unreachable=address), QUESTION_TIMEOUT)
-            try:
-                connection.putrequest(method, target, skip_accept_encoding=True)
-                for name, value in [*headers, (b"content-length", b"%d" % len(body))]:
-                    connection.putheader(name.decode("latin-1"), value)
-                connection.endheaders(body)
-                response = connection.getresponse()
-                lines = {name.lower(): value for name, value in response.getheaders()}
-                return Reply(response.status, lines, response.read())
-            except (http.client.HTTPException, ValueError):
-                # Its message may quote the URL or a header.
-                raise ConnectionError("the proxy gave no valid response") from None
+        try:
+            return Connection(address, self._idle)
+        except Unreachable:
+            return Connection(self.start(unreachable=address), self._idle)
+
+    def ask(self, method: str, target: str, headers: Headers, body: bytes = b"") -> Reply:
+        """Makes a request that the proxy answers itself. Raises one of `BROKEN` if it does not."""
+        headers = [*headers, (b"host", b"stormless"), (b"content-length", b"%d" % len(body))]
+        request, timeouts = head_of(method, target, headers) + body, (QUESTION_TIMEOUT,) * 2
+        with closing(self.connection().exchange(method, [request], timeouts)) as response:
+            lines = {name.lower(): value for name, value in response.headers}
+            return Reply(response.status, lines, b"".join(response))
+
+    def close(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().close()
 
 
 class Proxies:
@@ -114,3 +97,7 @@ class Proxies:
     def latest(self, default: Network) -> Proxy:
         """One that has been used, if any has. They all have the same journal."""
         return self.get(next((network for network, _, _ in reversed(list(self._known))), default))
+
+    def close(self) -> None:
+        for proxy in list(self._known.values()):
+            proxy.close()

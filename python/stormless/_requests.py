@@ -2,8 +2,8 @@
 
 import functools
 import io
-import socket
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 from urllib.parse import urlsplit
@@ -11,37 +11,17 @@ from urllib.parse import urlsplit
 import requests
 import urllib3
 from requests.adapters import HTTPAdapter
-from requests.utils import select_proxy, urldefragauth
-from urllib3.connection import HTTPConnection
-from urllib3.exceptions import HTTPError, NewConnectionError, ReadTimeoutError
+from requests.utils import select_proxy
+from urllib3.exceptions import HTTPError
+from urllib3.util import SKIP_HEADER
 
-from ._call import MAX_ERROR_BODY, Call, Failed
+from ._blocking import error_body, send
+from ._call import Call, Failed
+from ._connection import READ_SIZE, Response, framed, head_of
 from ._errors import Error
 from ._journal import JournalEntry, Wait
-from ._proxy import Proxies, Proxy, connect
+from ._proxy import Proxies
 from ._settings import OTHER_HOST, PROXY_FOR_HTTP, Network, Settings, StrPath
-
-POOL_SIZE = 64
-CONNECT_TIMEOUT = 10.0
-
-
-class _Connection(HTTPConnection):
-    def __init__(self, *arguments: Any, address: str, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords)
-        self._address = address
-
-    def connect(self) -> None:
-        try:
-            self.sock = connect(self._address, CONNECT_TIMEOUT)
-        except OSError as error:
-            raise NewConnectionError(self, str(error)) from error
-        self.sock.settimeout(self.timeout)
-        if self.sock.family != socket.AF_UNIX:
-            self.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-
-
-class _Pool(urllib3.HTTPConnectionPool):
-    ConnectionCls = _Connection
 
 
 class Adapter(HTTPAdapter):
@@ -64,7 +44,6 @@ class Adapter(HTTPAdapter):
 
     def _set_up(self, settings: Settings) -> None:
         self._settings, self._proxies = settings, Proxies(settings)
-        self._pools: dict[Proxy, tuple[str, _Pool]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {"settings": self._settings}
@@ -82,61 +61,55 @@ class Adapter(HTTPAdapter):
         cert: Any = None,
         proxies: Any = None,
     ) -> requests.Response:
-        url, method = urldefragauth(request.url or ""), request.method or "GET"
-        proxy = self._proxies.get(_network(request, url, verify, cert, proxies))
-        body: Any = request.body.encode() if isinstance(request.body, str) else request.body
-        whole = body or b"" if isinstance(body, bytes | None) else None
-        given: Any = request.headers
-        call = Call(proxy, method, url, given, whole)
+        method, (url, scheme, host) = request.method or "GET", _split(request.url or "")
+        lines = [(_text(name), _text(value)) for name, value in request.headers.items()]
+        given = {name.lower(): value for name, value in lines}
+        if given.get("host", host) != host:
+            raise Error(OTHER_HOST)
+        proxy = self._proxies.get(_network(url, scheme, verify, cert, proxies))
+        body = _body(request.body)
+        call = Call(proxy, method, url, given, body if isinstance(body, bytes) else None)
         connect_timeout, read_timeout = _timeouts(timeout)
-        patience = call.pass_on_timeouts(connect_timeout, read_timeout)
-        headers = {**given, **call.added}
+        timeouts = (
+            connect_timeout,
+            call.pass_on_timeouts(connect_timeout, read_timeout),
+            read_timeout,
+        )
 
-        def send_to(address: str) -> Any:
-            return self._pool(proxy, address).urlopen(
-                method,
-                url,
-                body=body,
-                headers=headers,
-                retries=False,
-                redirect=False,
-                assert_same_host=False,
-                preload_content=False,
-                decode_content=False,
-                timeout=patience,
-                chunked=body is not None and "Content-Length" not in request.headers,
-            )
-
+        implied = {"host": host, "accept-encoding": "identity"}
+        if request.body is not None and "content-length" not in given:
+            implied["transfer-encoding"] = "chunked"
+        lines += [line for line in implied.items() if line[0] not in given]
+        lines = [line for line in [*lines, *call.added.items()] if line[1] != SKIP_HEADER]
         try:
-            address = proxy.address or proxy.start()
-            try:
-                raw = send_to(address)
-            except NewConnectionError:
-                raw = send_to(proxy.start(unreachable=address))
-        except NewConnectionError as error:
-            message = f"cannot connect to the stormless proxy: {error.__cause__}"
-            raise call.not_sent(requests.ConnectionError(message, request=request)) from None
-        except Error as error:
-            raise call.not_sent(error) from None
-        except (HTTPError, OSError) as error:
-            is_timeout = isinstance(error, ReadTimeoutError)
-            message = "no response in time" if is_timeout else "the stormless proxy hung up"
-            raise call.after_break(_native(request, message, is_timeout))
+            head = head_of(method, url, [(a.encode(), b.encode("latin-1")) for a, b in lines])
+            parts = framed(head, body, implied | given)
+        except ValueError as error:
+            raise requests.exceptions.InvalidHeader(str(error), request=request) from None
+        response = send(call, proxy, (method, parts), timeouts, functools.partial(_native, request))
+        if (content := error_body(call, response)) is not None:
+            raise self._error_for(call, request, response, content)
 
-        if raw.connection and raw.connection.sock:
-            raw.connection.sock.settimeout(read_timeout)
-        response = self.build_response(request, raw)
-        if call.has_error(raw.status, response.headers):
-            raise _error_for(call, response)
-        _explain_body_errors(raw, functools.partial(call.after_break, response=response))
-        return response
+        def explain(error: Exception) -> Exception:
+            return call.after_break(error, self._kept(request, response, b""))
 
-    def _pool(self, proxy: Proxy, address: str) -> _Pool:
-        known = self._pools.get(proxy)
-        if not known or known[0] != address:
-            pool = _Pool("stormless", maxsize=POOL_SIZE, address=address)
-            self._pools[proxy] = known = address, pool
-        return known[1]
+        return self.build_response(request, _Body(response, method, explain))
+
+    def _kept(self, request: Any, response: Any, content: bytes) -> requests.Response:
+        """A response for an exception."""
+        raw = urllib3.HTTPResponse(
+            io.BytesIO(content),
+            response.headers,
+            response.status,
+            reason=response.reason,
+            preload_content=False,
+            enforce_content_length=False,
+        )
+        return self.build_response(request, raw)
+
+    def _error_for(self, call: Call, request: Any, response: Response, content: bytes) -> Exception:
+        error = call.error(self._kept(request, response, content), content)
+        return _native(request, error) if isinstance(error, Failed) else error
 
     def wait_for(self, journal_id: str, timeout: float | None = None) -> JournalEntry:
         """Waits until a journal's entry has ended.
@@ -147,19 +120,19 @@ class Adapter(HTTPAdapter):
 
     def close(self) -> None:
         """Closes the connections. The proxy runs on for the process's other clients."""
-        pools, self._pools = self._pools, {}
-        for _, pool in pools.values():
-            pool.close()
+        self._proxies.close()
 
 
-def _network(
-    request: requests.PreparedRequest, url: str, verify: object, cert: Any, proxies: Any
-) -> Network:
-    parts = urlsplit(url)
-    if request.headers.get("host", parts.netloc) != parts.netloc:
-        raise Error(OTHER_HOST)
+def _split(url: str) -> tuple[str, str, str]:
+    """The URL without its user, password and fragment; its scheme; and its host."""
+    scheme, authority, path, query, _ = urlsplit(url)
+    host = authority.rpartition("@")[2]
+    return f"{scheme}://{host}{path}{'?' if query else ''}{query}", scheme, host
+
+
+def _network(url: str, scheme: str, verify: object, cert: Any, proxies: Any) -> Network:
     proxy = select_proxy(url, proxies) if proxies else None
-    if parts.scheme == "https":
+    if scheme == "https":
         return Network.of(verify, cert, proxy)
     if proxy:
         raise Error(PROXY_FOR_HTTP)
@@ -174,44 +147,68 @@ def _timeouts(timeout: Any) -> tuple[float | None, float | None]:
         timeout = limits.connect_timeout, limits.read_timeout
         return tuple(it if isinstance(it, int | float) else None for it in timeout)  # type: ignore[return-value]
     connect, read = timeout if isinstance(timeout, tuple) else (timeout, timeout)
-    # This refuses the values that requests refuses.
-    urllib3.Timeout(connect=connect, read=read)
+    if timeout is not None:
+        # This refuses the values that requests refuses.
+        urllib3.Timeout(connect=connect, read=read)
     return connect, read
 
 
-def _native(request: object, message: str, is_timeout: bool) -> Exception:
+def _text(text: str | bytes) -> str:
+    return text if isinstance(text, str) else text.decode("latin-1")
+
+
+def _body(given: Any) -> bytes | Iterator[bytes]:
+    """A body is text, a buffer, a file or an iterable."""
+    if given is None or isinstance(given, str):
+        return (given or "").encode()
+    if hasattr(given, "read"):
+        file = given
+        given = iter(lambda: file.read(READ_SIZE) or None, None)
+    with suppress(TypeError):
+        return given if isinstance(given, bytes) else memoryview(given).tobytes()
+    return (chunk.encode() if isinstance(chunk, str) else chunk for chunk in given)
+
+
+def _native(request: object, error: Exception) -> Exception:
+    is_timeout = error.is_timeout if isinstance(error, Failed) else isinstance(error, TimeoutError)
     native = requests.ReadTimeout if is_timeout else requests.ConnectionError
-    return native(message, request=request)
+    return native(str(error), request=request)
 
 
-def _error_for(call: Call, response: requests.Response) -> Exception:
-    raw = response.raw
-    try:
-        body = raw.read(MAX_ERROR_BODY, decode_content=True)
-    except (HTTPError, OSError):
-        body = b""
-    finally:
-        response.close()
-    response.raw = io.BytesIO(body)
-    error = call.error(response, body)
-    if isinstance(error, Failed):
-        return _native(response.request, str(error), error.is_timeout)
-    return error
+class _Body(urllib3.HTTPResponse):
+    """The `raw` of a response. urllib3 closes its `connection` if reading fails or is given up."""
 
+    def __init__(
+        self, response: Any, method: str, explain: Callable[[Exception], Exception]
+    ) -> None:
+        self._response, self._explain = response, explain
+        super().__init__(
+            response.parser,
+            response.headers,
+            response.status,
+            version=11,
+            reason=response.reason,
+            preload_content=False,
+            decode_content=False,
+            original_response=response.parser,
+            connection=response,
+            enforce_content_length=True,
+            request_method=method,
+        )
 
-def _explain_body_errors(raw: Any, explain: Callable[[Exception], Exception]) -> None:
-    read, read_chunked = raw.read, raw.read_chunked
+    def release_conn(self) -> None:
+        parser = self._response.parser
+        self._response.has_ended = parser.isclosed() and not parser.length
+        self._response.close()
 
-    def explained_read(*arguments: Any, **keywords: Any) -> Any:
+    def read(self, *arguments: Any, **keywords: Any) -> bytes:
         try:
-            return read(*arguments, **keywords)
+            return super().read(*arguments, **keywords)
         except HTTPError as error:
-            raise explain(error)
+            raise self._explain(error)
 
-    def explained_chunks(*arguments: Any, **keywords: Any) -> Iterator[bytes]:
+    def read_chunked(self, *arguments: Any, **keywords: Any) -> Any:
         try:
-            yield from read_chunked(*arguments, **keywords)
+            yield from super().read_chunked(*arguments, **keywords)
         except HTTPError as error:
-            raise explain(error)
-
-    raw.read, raw.read_chunked = explained_read, explained_chunks
+            raise self._explain(error)

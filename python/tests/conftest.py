@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 from stormless import _child
-from support import KINDS, Client, Service
+from support import KINDS, Client, Service, proxies, until
 
 
 @pytest.fixture(autouse=True)
@@ -16,6 +16,7 @@ def isolated(tmp_path, monkeypatch):
             monkeypatch.delenv(name)
     yield
     _child._stop_all()
+    until(lambda: not proxies())
 
 
 @pytest.fixture

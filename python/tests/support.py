@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -34,7 +34,7 @@ class Handler(BaseHTTPRequestHandler):
         if "transfer-encoding" not in self.headers:
             return self.rfile.read(int(self.headers.get("content-length", 0)))
         body = b""
-        while size := int(self.rfile.readline(), 16):
+        while size := int(self.rfile.readline() or b"0", 16):
             body += self.rfile.read(size + 2)[:-2]
         self.rfile.readline()
         return body
@@ -216,19 +216,25 @@ class Client:
 
     def chunks(self, url):
         if self.library is requests:
-            yield from self.client.get(url, stream=True).iter_content(None)
+            with self.client.get(url, stream=True) as response:
+                yield from response.iter_content(None)
             return
         response = self.wait(self.client.send(self.client.build_request("GET", url), stream=True))
         if not self.loop:
-            yield from response.iter_raw()
+            with closing(response):
+                yield from response.iter_raw()
             return
         chunks = response.aiter_raw()
-        while chunk := self.wait(anext(chunks, None)):
-            yield chunk
+        try:
+            while chunk := self.wait(anext(chunks, None)):
+                yield chunk
+        finally:
+            self.wait(response.aclose())
 
     def close(self):
         if self.loop:
             self.wait(self.client.aclose())
+            self.wait(self.loop.shutdown_asyncgens())
             self.loop.close()
         else:
             self.client.close()

@@ -2,6 +2,7 @@
 
 import asyncio
 import gzip
+import io
 import pickle
 import threading
 import time
@@ -11,6 +12,7 @@ from pathlib import Path
 import anyio
 import httpx
 import pytest
+import requests
 import stormless
 import trio
 from support import PATIENCE, Service, answer, cut, lose, stall, until, write_config
@@ -174,3 +176,45 @@ def test_a_cancelled_call_is_cut_at_the_upstream_and_the_client_goes_on(service,
     service.steps = [stall, answer(200)]
     response = trio.run(main) if runtime == "trio" else asyncio.run(main())
     assert (response.status_code, len(service.ledger)) == (200, 1)
+
+
+def test_a_malformed_request_applies_nothing(make, service):
+    client = make()
+    with pytest.raises(client.network_error):
+        client.post(service.url, headers={"x-a": "1\r\nx-b: 2"})
+    if not isinstance(client.transport, stormless.Adapter):
+        unknown_of(client.post, service.url, iter([b"too long"]), headers={"content-length": "3"})
+    broken = unknown_of(client.post, service.url, (1 / 0 for _ in "a"))
+    assert isinstance(broken.__cause__, ZeroDivisionError)
+    assert [it for it in service.requests if it.body] == []
+
+
+def test_a_clients_limit_on_connections_holds(service):
+    limits, timeout = httpx.Limits(max_connections=1), httpx.Timeout(20, pool=0.01)
+    with httpx.Client(transport=stormless.Transport(), limits=limits, timeout=timeout) as client:
+        with client.stream("GET", service.url), pytest.raises(httpx.PoolTimeout):
+            client.post(service.url)
+        assert [client.post(service.url).status_code for _ in range(2)] == [201, 201]
+
+
+def test_requests_sends_each_kind_of_body(service):
+    session = requests.Session()
+    session.mount("http://", stormless.Adapter())
+    for body in "é", io.BytesIO("é".encode()), bytearray("é".encode()), iter(["é"]):
+        session.post(service.url.replace("//", "//ann:secret@"), data=body)
+    assert [it.body for it in service.requests] == ["é".encode()] * 4
+    assert all("authorization" in it.headers for it in service.requests)
+
+
+def test_a_response_that_was_left_unread_is_not_taken_for_the_next(make, service):
+    def in_two_parts(handler):
+        handler.start(200, {"transfer-encoding": "chunked"})
+        handler.chunk(b"first")
+        stall(handler)
+
+    service.steps, client = [in_two_parts, answer(201, b"next")], make()
+    chunks = client.chunks(service.url)
+    assert next(chunks) == b"first"
+    chunks.close()
+    assert client.post(service.url).content == b"next"
+    until(lambda: hasattr(service.requests[0], "was_hung_up_on"))
