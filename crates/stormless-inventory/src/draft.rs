@@ -49,13 +49,19 @@ struct DraftEndpoint<'a> {
     operation: &'a Operation,
     path: String,
     key: Option<&'a Key>,
-    /// Why it cannot be an endpoint.
-    refusal: Option<String>,
-    /// Whether an earlier operation with the same method and template stands for it.
-    is_merged: bool,
-    /// How many later operations it stands for.
-    merged: usize,
+    fate: Fate,
     no_key_reason: Option<String>,
+}
+
+/// What becomes of an operation.
+#[derive(PartialEq)]
+enum Fate {
+    /// It is an endpoint, which also stands for this many later operations.
+    Kept(usize),
+    /// An earlier operation with the same method and template stands for it.
+    Merged,
+    /// It cannot be an endpoint, for this reason.
+    LeftOut(String),
 }
 
 impl Draft {
@@ -95,7 +101,7 @@ impl Draft {
             }
             check_routing(entries)?;
             check_hidden_segments(entries);
-            entries.iter().filter(|entry| !entry.is_merged).for_each(|entry| draft.endpoint(entry));
+            entries.iter().for_each(|entry| draft.endpoint(entry));
         }
         if api.operations.is_empty() {
             draft.warnings.push("the document has no operations".into());
@@ -104,7 +110,9 @@ impl Draft {
             Routes::new(&file::from_bytes(draft.text.as_bytes(), Path::new("the draft"))?)?;
         let (mut kept, mut keyed) = (0, 0);
         for (upstream, entries) in routes.upstreams().iter().zip(groups.values()) {
-            for (index, entry) in entries.iter().filter(|it| it.refusal.is_none()).enumerate() {
+            for (index, entry) in
+                entries.iter().filter(|it| matches!(it.fate, Fate::Kept(_))).enumerate()
+            {
                 // A preset may give it a key that the document does not declare.
                 let route = upstream.listed_route(index, &entry.operation.method);
                 keyed += usize::from(
@@ -114,7 +122,7 @@ impl Draft {
             }
         }
         draft.summary = format!("{}, {keyed} with a key", plural(kept, "endpoint"));
-        let merged = groups.values().flatten().filter(|entry| entry.is_merged).count();
+        let merged = groups.values().flatten().filter(|entry| entry.fate == Fate::Merged).count();
         let left_out = api.operations.len() - kept - merged;
         for (count, fate) in [(merged, "merged with another"), (left_out, "left out")] {
             if count > 0 {
@@ -179,8 +187,11 @@ impl Draft {
 
     fn endpoint(&mut self, entry: &DraftEndpoint<'_>) {
         let Operation { method, summary, .. } = entry.operation;
+        if entry.fate == Fate::Merged {
+            return;
+        }
         self.text.push('\n');
-        if let Some(refusal) = &entry.refusal {
+        if let Fate::LeftOut(refusal) = &entry.fate {
             let report = one_line(&format!("{} is left out, as it {refusal}", entry.name()));
             self.comment(&report);
             return self.warnings.push(report);
@@ -189,8 +200,8 @@ impl Draft {
         self.text += "[[upstream.endpoint]]\n";
         self.set("method", method.as_str());
         self.set("path", &entry.path);
-        if entry.merged > 0 {
-            let (count, name) = (entry.merged + 1, format!("`{method} {}`", entry.path));
+        if let Fate::Kept(merged @ 1..) = entry.fate {
+            let (count, name) = (merged + 1, format!("`{method} {}`", entry.path));
             let example = summary.as_ref().map(|it| format!(", such as: {it}")).unwrap_or_default();
             self.set("effect", &format!("one of {count} operations{example}"));
             let report = one_line(&format!(
@@ -225,9 +236,7 @@ impl<'a> DraftEndpoint<'a> {
             operation,
             path: template::from_openapi(&operation.path),
             key: operation.keys.first(),
-            refusal: None,
-            is_merged: false,
-            merged: 0,
+            fate: Fate::Kept(0),
             no_key_reason: operation.possible_key.clone(),
         }
     }
@@ -249,21 +258,24 @@ impl<'a> DraftEndpoint<'a> {
 fn check_routing(entries: &mut [DraftEndpoint<'_>]) -> Result<(), ConfigError> {
     let endpoints: Vec<_> = entries.iter().map(DraftEndpoint::endpoint).collect();
     let (mut upstream, mut by_name) = (Upstream::named("draft"), HashMap::new());
-    let mut by_shape = HashMap::new();
+    let mut by_shape = HashMap::<_, usize>::new();
     for (index, refusal) in routing::refusals(&endpoints).into_iter().enumerate() {
         let shape = (&entries[index].operation.method, template::shape(&entries[index].path));
-        if let (Some(&first), Some(_)) = (by_shape.get(&shape), &refusal) {
-            let first: &mut DraftEndpoint<'_> = &mut entries[first];
-            first.merged += 1;
-            entries[index].is_merged = true;
+        match (refusal, by_shape.get(&shape).copied()) {
+            (None, _) => {
+                let entry = &entries[index];
+                by_shape.insert(shape, index);
+                upstream = upstream.endpoint(entry.endpoint());
+                by_name.insert(format!("{} {}", entry.operation.method, entry.path.trim()), index);
+            }
+            (Some(_), Some(first)) => {
+                if let Fate::Kept(merged) = &mut entries[first].fate {
+                    *merged += 1;
+                }
+                entries[index].fate = Fate::Merged;
+            }
+            (Some(refusal), None) => entries[index].fate = Fate::LeftOut(refusal),
         }
-        let entry = &mut entries[index];
-        if refusal.is_none() {
-            by_shape.insert(shape, index);
-            upstream = upstream.endpoint(entry.endpoint());
-            by_name.insert(format!("{} {}", entry.operation.method, entry.path.trim()), index);
-        }
-        entry.refusal = refusal;
     }
     let routes = Routes::new(&Config::new().upstream(upstream))?;
     for index in 0..entries.len() {
@@ -286,17 +298,25 @@ fn check_routing(entries: &mut [DraftEndpoint<'_>]) -> Result<(), ConfigError> {
 /// Removes the key of each spelled-out endpoint that a write without it might match. No sample can
 /// show where the requests of an operation with hidden segments go, so they may go to any.
 fn check_hidden_segments(entries: &mut [DraftEndpoint<'_>]) {
-    // For each method, the first such operation and the keys that all of them declare.
-    let mut hiding = HashMap::new();
+    // For each method: the first such operation, and each later one that lacks a key which all
+    // before it declare.
+    let mut hiding = HashMap::<_, Vec<(String, Vec<Key>)>>::new();
     for entry in entries.iter().filter(|entry| entry.operation.patterns.may_hide_segments) {
         let Operation { method, keys, .. } = entry.operation;
-        let (_, common) = hiding.entry(method).or_insert_with(|| (entry.name(), keys.clone()));
+        let steps = hiding.entry(method).or_default();
+        let before = steps.last().map(|(_, common)| common);
+        let mut common = before.unwrap_or(keys).clone();
         common.retain(|key| keys.contains(key));
+        if before != Some(&common) {
+            steps.push((entry.name(), common));
+        }
     }
     for entry in entries.iter_mut().filter(|entry| entry.operation.patterns.is_spelled_out) {
-        if let Some((name, common)) = hiding.get(&entry.operation.method)
-            && entry.key.take_if(|key| !common.contains(key)).is_some()
-        {
+        let (Some(key), Some(steps)) = (entry.key, hiding.get(&entry.operation.method)) else {
+            continue;
+        };
+        if let Some((name, _)) = steps.iter().find(|(_, common)| !common.contains(key)) {
+            entry.key = None;
             entry.no_key_reason = Some(format!(
                 "an operation without that key may match it, since a parameter may be several segments, as in {name}"
             ));
@@ -338,20 +358,24 @@ mod tests {
 
     use super::*;
 
+    fn post(path: &str, key: Option<Key>) -> Operation {
+        Operation {
+            method: Method::POST,
+            path: path.into(),
+            patterns: Default::default(),
+            summary: None,
+            keys: Vec::from_iter(key),
+            possible_key: None,
+            server: None,
+        }
+    }
+
     /// Drafts a POST for each path, with a key or without. Returns the paths that have none, and
     /// whose requests would be repeated all the same.
     fn wrongly_retried(paths: &[(String, bool)]) -> Vec<String> {
         let carrier = Carrier::Header("Idempotency-Key".into());
         let key = Key { carrier, max_length: None, first_sent_header: None };
-        let operation = |(path, has_key): &(String, bool)| Operation {
-            method: Method::POST,
-            path: path.clone(),
-            patterns: Default::default(),
-            summary: None,
-            keys: Vec::from_iter(has_key.then(|| key.clone())),
-            possible_key: None,
-            server: None,
-        };
+        let operation = |(path, has_key): &(String, bool)| post(path, has_key.then(|| key.clone()));
         let operations = paths.iter().map(operation).collect();
         let api = Api { title: None, servers: Vec::new(), operations, warnings: Vec::new() };
         let config = Config::from_toml(&Draft::of(&api, None).unwrap().text).unwrap();
@@ -384,6 +408,23 @@ mod tests {
             Ok(())
         });
         outcome.unwrap();
+    }
+
+    #[test]
+    fn a_key_that_is_removed_names_the_operation_that_lacks_it() {
+        let carrier = Carrier::Header("Idempotency-Key".into());
+        let key = Key { carrier, max_length: None, first_sent_header: None };
+        let operation = |(path, has_key): (&str, bool)| {
+            let mut operation = post(path, has_key.then(|| key.clone()));
+            operation.patterns.is_spelled_out = path == "/spelled";
+            operation.patterns.may_hide_segments = path != "/spelled";
+            operation
+        };
+        let operations = [("/spelled", true), ("/a/{x}", true), ("/b/{x}", false)].map(operation);
+        let mut entries = operations.each_ref().map(DraftEndpoint::new);
+        check_hidden_segments(&mut entries);
+        assert!(entries[0].key.is_none());
+        assert!(entries[0].no_key_reason.as_ref().unwrap().ends_with("`POST /b/{x}`"));
     }
 
     #[test]
