@@ -2,7 +2,7 @@
 "use strict";
 
 const { networkError, StormlessError, UnknownOutcome } = require("./errors.js");
-const { earlierDoubt, remember, RETRY_COUNT } = require("./repeats.js");
+const { earlierDoubt, hasNoKey, remember, RETRY_COUNT } = require("./repeats.js");
 const { buffered, streamed } = require("./response.js");
 
 const QUESTION_TIMEOUT = 3000;
@@ -47,12 +47,15 @@ class Call {
     this.#message = { ...request, headers };
   }
 
-  /** @returns {Promise<Response>} */
-  async send() {
+  /**
+   * @param {Call} [write] The write whose redirect this follows. A broken body leaves that unknown.
+   * @returns {Promise<Response>}
+   */
+  async send(write) {
     const message = this.#message;
     const earlier = earlierDoubt(message);
-    if (earlier && RETRY_COUNT in message.headers) {
-      remember(message, earlier);
+    if (earlier && hasNoKey(message.headers)) {
+      if (RETRY_COUNT in message.headers) remember(message, earlier);
       throw earlier;
     }
     if (earlier?.firstSent) message.headers["stormless-first-sent"] ??= earlier.firstSent.toISOString();
@@ -69,7 +72,7 @@ class Call {
     if (!code && outcome !== "unknown") {
       const response = streamed(incoming, message.method, (error) => {
         const cut = new TypeError("terminated", { cause: error });
-        return this.afterBreak(message.signal?.aborted ? message.signal.reason : cut, response);
+        return (write ?? this).afterBreak(message.signal?.aborted ? message.signal.reason : cut, response);
       });
       return response;
     }
@@ -161,4 +164,4 @@ class Call {
   }
 }
 
-module.exports = { Call };
+exports.Call = Call;

@@ -14,7 +14,7 @@ const { StormlessError } = require("./errors.js");
  * @property {string[]} flags
  * @property {NodeJS.ProcessEnv} env
  * @property {string} cwd
- * @property {boolean} usesNodeRoots
+ * @property {string | undefined} roots The certificates to trust, as PEM.
  * @property {number | undefined} configChangedAt
  *
  * @typedef {{ address: string, ready: Promise<string>, stop: () => void }} Child
@@ -28,30 +28,19 @@ const MAX_TEMPORARY_FOLDER = 64;
 /** @type {Map<string, Child>} */
 const children = new Map();
 
-/** The certificates that Node's own fetch trusts. A small container image may have no others. */
-function nodeRoots() {
-  /** @type {{ rootCertificates: readonly string[], getCACertificates?: () => string[] }} */
-  const tls = require("node:tls");
-  if (tls.getCACertificates) return tls.getCACertificates().join("\n");
-  const extra = process.env.NODE_EXTRA_CA_CERTS;
-  // Node has already warned of a file that is missing, and gone on without it.
-  const added = extra && fs.existsSync(extra) ? fs.readFileSync(extra, "utf8") : "";
-  return [...tls.rootCertificates, added].join("\n");
-}
-
 /**
  * Starts a proxy. It ends when its stdin closes, as it does when this process dies.
  * @param {Command} command
  * @returns {Child}
  */
-function start({ flags, env, cwd, usesNodeRoots }) {
+function start({ flags, env, cwd, roots }) {
   const binary = findBinary();
   const base = Buffer.byteLength(os.tmpdir()) <= MAX_TEMPORARY_FOLDER ? os.tmpdir() : "/tmp";
   const folder = fs.mkdtempSync(path.resolve(base, "stormless-"));
   const address = `unix:${folder}/socket`;
-  if (usesNodeRoots) {
+  if (roots) {
     env = { ...env, SSL_CERT_FILE: `${folder}/roots.pem`, SSL_CERT_DIR: undefined };
-    fs.writeFileSync(`${folder}/roots.pem`, nodeRoots());
+    fs.writeFileSync(`${folder}/roots.pem`, roots);
   }
   const child = spawn(binary, ["proxy", `--by-url=${address}`, "--child", ...flags], {
     cwd,

@@ -7,6 +7,7 @@ const { Proxy } = require("./proxy.js");
 const { messageOf, redirected, requestOf } = require("./request.js");
 const { fetchedFrom } = require("./response.js");
 const { Settings } = require("./settings.js");
+const { refuseUnusable, trustVersion } = require("./tls.js");
 
 const REDIRECTS = [301, 302, 303, 307, 308];
 const MAX_REDIRECTS = 20;
@@ -25,8 +26,12 @@ function createFetch(options = {}) {
   const settings = new Settings(options);
   /** @type {Map<boolean, Proxy>} */
   const proxies = new Map();
+  /** @type {unknown} */
+  let trust;
 
   function currentProxy() {
+    if (trust !== trustVersion()) proxies.clear();
+    trust = trustVersion();
     // This is read for each call, so that a test can set it after the fetch was made.
     const hasPauses = process.env.STORMLESS_PAUSES !== "off";
     const proxy = proxies.get(hasPauses) ?? new Proxy(settings, hasPauses);
@@ -39,11 +44,12 @@ function createFetch(options = {}) {
    * @param {import("./proxy.js").Message} message
    * @param {Request["redirect"]} mode
    * @param {number} redirects
+   * @param {Call} [write] An earlier call that led here, and that may have been applied.
    * @returns {Promise<Response>}
    */
-  async function follow(message, mode, redirects) {
+  async function follow(message, mode, redirects, write) {
     const call = new Call(currentProxy(), message);
-    const response = await call.send();
+    const response = await call.send(write);
     const { status } = response;
     const location = REDIRECTS.includes(status) ? response.headers.get("location") : null;
     if (location === null || mode === "manual") {
@@ -51,15 +57,21 @@ function createFetch(options = {}) {
     }
     response.body?.cancel().catch(() => {});
     // Only a 307 or a 308 asks for the request again. The others may follow a write that was applied.
-    if (status < 307 && message.method !== "GET") call.noteRedirect(response);
+    const mayBeApplied = status < 307;
+    const isWrite = mayBeApplied && message.method !== "GET" && message.method !== "HEAD";
+    if (isWrite) call.noteRedirect(response);
     try {
       if (mode === "error") throw networkError("unexpected redirect");
       if (redirects === MAX_REDIRECTS) throw networkError("redirect count exceeded");
       const next = redirected(message, status, location);
-      settings.check(new URL(next.target), {});
-      return await follow(next, mode, redirects + 1);
+      refuseUnusable(settings.options, new URL(next.target));
+      const last = await follow(next, mode, redirects + 1, write ?? (isWrite ? call : undefined));
+      // This speaks of the last request alone, and would pass for the write's own outcome.
+      if (!isWrite || last.headers.get("stormless-outcome") !== "failed") return last;
+      last.body?.cancel().catch(() => {});
+      throw networkError(`its redirect led to the status ${last.status}`);
     } catch (error) {
-      throw status < 307 ? await call.afterBreak(error, response) : error;
+      throw mayBeApplied ? await call.afterBreak(error, response) : error;
     }
   }
 
@@ -69,7 +81,7 @@ function createFetch(options = {}) {
    */
   async function fetch(input, init) {
     const [request, url] = requestOf(input, init ?? {});
-    settings.check(url, init ?? {});
+    refuseUnusable(settings.options, url, input, init);
     if (request.integrity) throw networkError("stormless does not check `integrity`");
     const message = await messageOf(request, url, init?.body);
     message.signal = init?.signal;

@@ -12,7 +12,7 @@ const { StormlessError } = require("./errors.js");
  * @property {string} method
  * @property {string} target A whole URL, or the path of one of the proxy's own routes.
  * @property {Record<string, string>} headers
- * @property {Uint8Array | ReadableStream<Uint8Array> | null} body
+ * @property {Uint8Array | Blob | ReadableStream<Uint8Array> | null} body
  * @property {AbortSignal | null} [signal]
  * @property {boolean} [isHandedOver] Set once the proxy may have got any of it.
  */
@@ -26,6 +26,24 @@ function sharedAddress() {
     throw new StormlessError("STORMLESS_PROXY must be unix:PATH or HOST:PORT");
   }
   return `${host || "127.0.0.1"}:${port}`;
+}
+
+/**
+ * The chunks of a body that must have `length` bytes, if that is finite. The chunk that completes it
+ * waits until the stream has ended, or a body that is too long would be applied cut short.
+ * @param {ReadableStream<Uint8Array>} stream
+ * @param {number} length
+ */
+async function* counted(stream, length) {
+  const held = [];
+  for await (const chunk of stream) {
+    length -= Buffer.byteLength(chunk);
+    if (length < 0) break;
+    if (length > 0) yield chunk;
+    else held.push(chunk);
+  }
+  if (length !== 0 && length !== Infinity) throw new Error("the body does not have the length of its Content-Length");
+  yield* held;
 }
 
 /**
@@ -57,9 +75,10 @@ function exchange(address, message) {
     // A stream is left untouched until there is a connection, so that another proxy can take it.
     const write = () => {
       message.isHandedOver = true;
-      if (!(body instanceof ReadableStream)) return request.end(body);
-      request.flushHeaders();
-      return pipeline(body, request).catch(reject);
+      if (!body || body instanceof Uint8Array) return request.end(body);
+      const length = Number(headers["content-length"] ?? Infinity);
+      if (length > 0) request.flushHeaders();
+      return pipeline(counted(body instanceof Blob ? body.stream() : body, length), request).catch(reject);
     };
     request.on("socket", (socket) => {
       if (socket.connecting) socket.once("connect", write);

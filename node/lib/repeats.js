@@ -10,6 +10,14 @@ const { UnknownOutcome } = require("./errors.js");
 const REMEMBERED_FOR = 300_000;
 // The SDKs of OpenAI, Anthropic and others count their retries in this header.
 const RETRY_COUNT = "x-stainless-retry-count";
+// Their older versions do not, so for a short time any equal request counts as a retry.
+const UNCOUNTED_FOR = 60_000;
+
+/**
+ * Whether the request is from one of those SDKs, whose retry must not be sent at all.
+ * @param {Record<string, string>} headers
+ */
+const hasNoKey = (headers) => RETRY_COUNT in headers || "x-stainless-lang" in headers;
 
 /**
  * The oldest is first.
@@ -24,7 +32,7 @@ const unknown = new Map();
 function identity({ method, target, headers, body }) {
   /** @type {string | Uint8Array} */
   let detail;
-  if (RETRY_COUNT in headers) {
+  if (hasNoKey(headers)) {
     // Each attempt of an upload has another boundary.
     const isStable = !headers["content-type"]?.startsWith("multipart/");
     detail = body instanceof Uint8Array && isStable ? body : "";
@@ -58,7 +66,8 @@ function remember(message, error) {
     unknown.delete(oldest);
   }
   unknown.delete(id);
-  unknown.set(id, { until: now + REMEMBERED_FOR, error: copy(error) });
+  const isUncounted = hasNoKey(message.headers) && !(RETRY_COUNT in message.headers);
+  unknown.set(id, { until: now + (isUncounted ? UNCOUNTED_FOR : REMEMBERED_FOR), error: copy(error) });
 }
 
 /**
@@ -71,4 +80,4 @@ function earlierDoubt(message) {
   return found && found.until > performance.now() ? copy(found.error) : undefined;
 }
 
-module.exports = { earlierDoubt, remember, RETRY_COUNT };
+module.exports = { earlierDoubt, hasNoKey, remember, RETRY_COUNT };

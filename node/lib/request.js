@@ -8,7 +8,7 @@ const { networkError } = require("./errors.js");
 
 const DEFAULT_HEADERS = { accept: "*/*", "accept-encoding": "gzip, br", "user-agent": "node" };
 // These are about the connection to the proxy, which is not the caller's.
-const DROPPED = ["host", "connection", "keep-alive", "transfer-encoding", "upgrade", "expect"];
+const DROPPED = ["host", "connection", "keep-alive", "trailer", "transfer-encoding", "upgrade", "expect"];
 const ABOUT_BODY = /^(content-(encoding|language|length|location|type)|transfer-encoding)$/;
 const CREDENTIALS = /^(authorization|cookie|proxy-authorization)$/;
 // Node sends any other method chunked, unless it is told that there is no body.
@@ -34,7 +34,7 @@ function targetOf(url) {
 async function bodyOf(request, given) {
   if (!request.body) return null;
   if (typeof given === "string") return Buffer.from(given);
-  if (given instanceof Blob && given.size > MAX_COPIED_BLOB) return request.body;
+  if (given instanceof Blob && given.size > MAX_COPIED_BLOB) return given;
   let whole;
   try {
     // The standard refuses this mode for a body that was given as a stream, and only for that.
@@ -53,14 +53,16 @@ async function bodyOf(request, given) {
  * @returns {[Request | PlainGet, URL]}
  */
 function requestOf(input, init) {
-  let isPlain = !(input instanceof Request) && (init.method ?? "GET") === "GET";
-  for (const name in init) isPlain &&= ["method", "headers", "signal"].includes(name);
-  const url = isPlain && init.constructor === Object && URL.canParse(`${input}`) && new URL(`${input}`);
-  if (url && !url.username && !url.password) {
-    return [{ method: "GET", headers: new Headers(init.headers), redirect: "follow", integrity: "" }, url];
+  const text = input instanceof Request ? input.url : `${input}`;
+  const url = URL.canParse(text) ? new URL(text) : undefined;
+  // Node's own message would show the password and the query.
+  if (!url || url.username || url.password) {
+    throw new TypeError("the URL must be a whole one, with no user or password in it");
   }
-  const request = new Request(input, init);
-  return [request, new URL(request.url)];
+  let isPlain = !(input instanceof Request) && init.constructor === Object && (init.method ?? "GET") === "GET";
+  for (const name in init) isPlain &&= ["method", "headers", "signal"].includes(name);
+  if (!isPlain) return [new Request(input, init), url];
+  return [{ method: "GET", headers: new Headers(init.headers), redirect: "follow", integrity: "" }, url];
 }
 
 /**
@@ -77,7 +79,7 @@ async function messageOf(request, url, given) {
   for (const [name, value] of request.headers) if (!DROPPED.includes(name)) headers[name] = value;
   const [target, body] = [targetOf(url), request instanceof Request ? await bodyOf(request, given) : null];
   if (body instanceof Uint8Array) headers["content-length"] = String(body.length);
-  else if (given instanceof Blob) headers["content-length"] = String(given.size);
+  else if (body instanceof Blob) headers["content-length"] = String(body.size);
   else if (!body && WITHOUT_BODY.includes(request.method)) delete headers["content-length"];
   else if (!body) headers["content-length"] = "0";
   else if (!headers["content-length"]) headers["transfer-encoding"] = "chunked";

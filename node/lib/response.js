@@ -11,12 +11,17 @@ const READ_AHEAD = 64 << 10;
 const MAX_ERROR_BODY = 1 << 20;
 const MAX_CODINGS = 5;
 
-/** @type {Map<string, () => import("node:stream").Transform>} */
+// As Node's own fetch does, these accept a body that lacks its coding's end. A cut is still an error.
+const ZLIB = { finishFlush: zlib.constants.Z_SYNC_FLUSH };
+const BROTLI = { finishFlush: zlib.constants.BROTLI_OPERATION_FLUSH };
+
+/** @type {Map<string, undefined | (() => import("node:stream").Transform)>} */
 const DECODERS = new Map([
-  ["gzip", () => zlib.createGunzip()],
-  ["x-gzip", () => zlib.createGunzip()],
-  ["deflate", () => zlib.createInflate()],
-  ["br", () => zlib.createBrotliDecompress()],
+  ["gzip", () => zlib.createGunzip(ZLIB)],
+  ["x-gzip", () => zlib.createGunzip(ZLIB)],
+  ["deflate", () => zlib.createInflate(ZLIB)],
+  ["br", () => zlib.createBrotliDecompress(BROTLI)],
+  ["zstd", Reflect.get(zlib, "createZstdDecompress")],
 ]);
 
 /**

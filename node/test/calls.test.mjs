@@ -107,6 +107,8 @@ test("requests and responses are as with Node's own fetch", async (t) => {
     [[answer(200, zlib.gzipSync("a"), { "content-encoding": "gzip", "set-cookie": ["a=1", "b=2"] })], {}],
     [[answer(200, zlib.brotliCompressSync("a"), { "content-encoding": "br" })], {}],
     [[answer(200, "a", { "content-encoding": "other" })], {}],
+    [[(response) => response.writeHead(200, { "content-encoding": "gzip" }).end()], {}],
+    [moved(307), { method: "PUT", body: new Blob([Buffer.alloc(2 << 20)]) }],
     [[answer(204, "")], { method: "DELETE" }],
     [[answer(200)], { method: "HEAD" }],
     [[answer(404)], { method: "POST" }],
@@ -141,8 +143,24 @@ test("requests and responses are as with Node's own fetch", async (t) => {
 
 test("a write whose redirect fails is unknown", async (t) => {
   setEnv(t, "STORMLESS_PAUSES", "off");
-  const service = await serve(t, [answer(303, "", { location: "/b" }), lose]);
-  await assert.rejects(fetch(service.url, POST), UnknownOutcome);
+  for (const fault of [lose, answer(503), cut]) {
+    const service = await serve(t, [answer(303, "", { location: "/b" }), answer(302, "", { location: "/c" }), fault]);
+    await assert.rejects(fetch(service.url, POST).then((it) => it.text()), { name: "UnknownOutcome", message: /POST/ });
+  }
+});
+
+test("a stream that is longer than its stated length is not applied cut short", async (t) => {
+  const service = await serve(t, [answer(201)]);
+  const body = ReadableStream.from(["ab", "c"].map((text) => Buffer.from(text)));
+  await assert.rejects(fetch(service.url, { ...POST, body, duplex: "half", headers: { "content-length": "2" } }));
+  assert.deepEqual(service.requests.filter((request) => request.body?.length), []);
+});
+
+test("an SDK that does not count its retries does not repeat a write", async (t) => {
+  const service = await serve(t, [lose, answer(201)]);
+  const call = () => fetch(service.url, { ...POST, headers: { "x-stainless-lang": "js" } });
+  await assert.rejects(call().catch(call), UnknownOutcome);
+  assert.equal(service.ledger.length, 1);
 });
 
 test("a journal's entry can be awaited", async (t) => {

@@ -4,8 +4,9 @@ import { once } from "node:events";
 import http from "node:http";
 import net from "node:net";
 import { test } from "node:test";
+import tls from "node:tls";
 import { createFetch } from "stormless";
-import { Agent, getGlobalDispatcher, ProxyAgent, setGlobalDispatcher } from "undici";
+import { Agent, ProxyAgent, setGlobalDispatcher } from "undici";
 import { answer, certificates, POST, run, script, serve, setEnv } from "./support.mjs";
 
 test("the CA and the client's certificate are used", async (t) => {
@@ -46,12 +47,18 @@ test("what cannot be used is refused by name", async (t) => {
   await refuses(/no option `dedline`/, { dedline: 3 });
   await refuses(/http:/, { proxy: "socks5://127.0.0.1:1" });
   await refuses(/dispatcher/, {}, { dispatcher: new Agent() });
-  const usual = getGlobalDispatcher();
+  await refuses(/not its contents/, { clientKey: "-----BEGIN PRIVATE KEY-----" });
+  await refuses(/not its contents/, { caFile: Buffer.from("a") });
+  tls.DEFAULT_MIN_VERSION = "TLSv1.3";
+  await refuses(/own versions/);
+  tls.DEFAULT_MIN_VERSION = "TLSv1.2";
   for (const dispatcher of [new Agent({ connect: { ca: "a" } }), new ProxyAgent(service.url)]) {
     setGlobalDispatcher(dispatcher);
     await refuses(/global dispatcher/);
   }
-  setGlobalDispatcher(usual);
+  setGlobalDispatcher(new Agent({ connect: { ca: "a", checkServerIdentity() {} } }));
+  await refuses(/checkServerIdentity/, { caFile: "a" });
+  setGlobalDispatcher(new Agent());
   setEnv(t, "STORMLESS_BINARY", "/missing/stormless");
   await refuses(/missing.stormless/);
   setEnv(t, "NODE_TLS_REJECT_UNAUTHORIZED", "0");

@@ -6,9 +6,10 @@ import os
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from contextvars import ContextVar
 from datetime import datetime, timezone
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urljoin, urlsplit
 
 from . import _repeats
 from ._connection import BROKEN
@@ -32,6 +33,11 @@ NETWORK_ERRORS = (
     "journal-unavailable",
     "write-failed",
 )
+
+
+# Where a write that may have been applied was redirected to. The client follows that as a call of its
+# own, the next in this thread or task, and its failure must not pass for the write's.
+_last_redirect: ContextVar[tuple[str, UnknownOutcome] | None] = ContextVar("redirect", default=None)
 
 
 class Failed(Exception):
@@ -59,18 +65,25 @@ class Call:
         if proxy.deadline_ms:
             self.added["stormless-timeout-ms"] = str(proxy.deadline_ms)
         self._earlier = _repeats.earlier_doubt(*self._request)
-        if self._earlier and _repeats.RETRY_COUNT in headers:
-            _repeats.remember(*self._request, self._earlier)
+        if self._earlier and _repeats.has_no_key(headers):
+            if _repeats.RETRY_COUNT in headers:
+                _repeats.remember(*self._request, self._earlier)
             raise self._earlier
         if self._earlier and self._earlier.first_sent and "stormless-first-sent" not in headers:
             self.added["stormless-first-sent"] = self._earlier.first_sent.isoformat()
+        self._redirected_write = None
+        if redirect := _last_redirect.get():
+            _last_redirect.set(None)
+            if method == "GET" and redirect[0] == _place(url):
+                self._earlier = self._redirected_write = redirect[1]
 
     def pass_on_timeouts(self, connect: float | None, read: float | None) -> float | None:
         """Has the proxy keep to the client's timeouts. Returns how long to wait for a response."""
         if connect is not None and connect != read:
             self.added["stormless-connect-timeout-ms"] = str(math.ceil(connect * 1000))
-        body = self._request[3]
-        if read is None or body is None or len(body) > MAX_SMALL_BODY:
+        _, _, headers, body = self._request
+        length = str(len(body)) if body is not None else headers.get("content-length", "")
+        if read is None or not length.isdecimal() or int(length) > MAX_SMALL_BODY:
             return read
         limit = min(math.ceil(read * 1000), self._proxy.deadline_ms or math.inf)
         self.added["stormless-timeout-ms"] = str(limit)
@@ -78,13 +91,22 @@ class Call:
 
     def has_error(self, status: int, headers: Mapping[str, str]) -> bool:
         """Whether this response stands for an exception."""
+        write, outcome = self._redirected_write, headers.get("stormless-outcome")
         if status in (301, 302, 303) and self._request[0] not in ("GET", "HEAD"):
-            # If the client follows this and fails, an SDK would send the write again.
-            _repeats.remember(*self._request, self._unknown("it got a redirect", {}, headers))
-        return "stormless-error" in headers or headers.get("stormless-outcome") == "unknown"
+            write = self._unknown("its redirect has led to no response", {}, headers)
+            _repeats.remember(*self._request, write)
+        if write and 300 < status < 400 and "location" in headers:
+            with suppress(ValueError):
+                _last_redirect.set((_place(urljoin(self._request[1], headers["location"])), write))
+        if self._redirected_write and outcome == "failed":
+            return True
+        return "stormless-error" in headers or outcome == "unknown"
 
     def error(self, response: Any, body: bytes) -> Exception:
         """The exception for a response that has one. This may block."""
+        if self._redirected_write:
+            self._redirected_write.response = response
+            return self._redirected_write
         headers, code = response.headers, response.headers.get("stormless-error")
         detail = code or f"the last response had the status {response.status_code}"
         if code:
@@ -101,6 +123,9 @@ class Call:
 
     def after_break(self, error: Exception, response: object = None) -> Exception:
         """The exception for a client's `error` after the request was handed over. May block."""
+        if self._redirected_write:
+            self._redirected_write.__cause__ = error
+            return self._redirected_write
         described = self._describe()
         # If the proxy cannot say, even a GET may be a write.
         if described.get("is_write") is False:
@@ -139,6 +164,7 @@ class Call:
     def _unknown(
         self, why: str, described: dict[str, Any], told: Mapping[str, str]
     ) -> UnknownOutcome:
+        """`told` are the headers of its response."""
         method, url, headers, _ = self._request
         first_sent = datetime.fromtimestamp(self._began, timezone.utc)
         texts = [described.get("first_sent"), told.get("stormless-first-sent")]
@@ -146,13 +172,20 @@ class Call:
         for text in filter(None, texts):
             with suppress(ValueError, TypeError):
                 first_sent = min(first_sent, datetime.fromisoformat(text.replace("Z", "+00:00")))
+        own_key = headers.get("idempotency-key") or told.get("idempotency-key")
         # The path may hold the key, and the query a secret.
         return UnknownOutcome(
             f"the {method} to {urlsplit(url).netloc} may or may not have been applied: {why}",
-            described.get("key") if described else headers.get("idempotency-key"),
+            described.get("key") if described else own_key,
             first_sent,
             told.get("stormless-journal-id") or described.get("journal_id"),
         )
+
+
+def _place(url: str) -> str:
+    """As much of a URL as every client leaves the same when it follows a redirect."""
+    parts = urlsplit(url)
+    return f"{parts.hostname}{unquote(parts.path).rstrip('/')}"
 
 
 def _bytes(text: str | bytes) -> bytes:

@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from ._connection import Unreachable, connect
 from ._errors import Error
 
 # With more different settings than this, the oldest proxy is stopped. It starts again when needed.
@@ -95,21 +96,25 @@ class Child:
         self._process.returncode = 0
 
 
-_lock = threading.Lock()
+# By process id. Each is made on first use, so that it is gevent's kind once that has patched a worker.
+_locks: dict[int, threading.Lock] = {}
+# A fork waits for this, or it would inherit pipes that only a new proxy may hold.
+_spawning = threading.RLock()
 _children: dict[Command, Child] = {}
 
 
 def address_of(command: Command, unreachable: str | None) -> str:
     """Where the proxy for `command` listens. It is started unless one is running that is not at the
     `unreachable` address."""
-    with _lock:
+    with _locks.setdefault(os.getpid(), threading.Lock()):
         known = _children.get(command)
-        if known and known.address != unreachable:
+        if known and (known.address != unreachable or not _is_gone(known.address)):
             return known.address
         if known or len(_children) >= MAX_CHILDREN:
             _children.pop(command if known else next(iter(_children))).stop()
         try:
-            child = _children[command] = Child(command)
+            with _spawning:
+                child = _children[command] = Child(command)
         except OSError as error:
             raise Error(f"the proxy cannot start: {error}") from error
         try:
@@ -118,6 +123,15 @@ def address_of(command: Command, unreachable: str | None) -> str:
             _children.pop(command).stop()
             raise
         return child.address
+
+
+def _is_gone(address: str) -> bool:
+    """Connecting can also fail for the caller's own reasons, such as a lack of file descriptors."""
+    try:
+        connect(address).close()
+    except Unreachable as error:
+        return isinstance(error.__cause__, FileNotFoundError | ConnectionRefusedError)
+    return False
 
 
 @atexit.register
@@ -130,12 +144,17 @@ def _stop_all() -> None:
 
 def _forget_after_fork() -> None:
     """A forked process starts its own proxies, and must not keep its parent's alive."""
-    global _lock
-    _lock = threading.Lock()
+    global _spawning
+    _spawning = threading.RLock()
+    _locks.clear()
     for child in _children.values():
         child.disown()
     _children.clear()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_after_fork)
+    os.register_at_fork(
+        before=lambda: _spawning.acquire(),
+        after_in_parent=lambda: _spawning.release(),
+        after_in_child=_forget_after_fork,
+    )

@@ -5,6 +5,7 @@ takes.
 """
 
 import http.client
+import itertools
 import re
 import select
 import socket
@@ -17,7 +18,7 @@ CONNECT_TIMEOUT = 10.0
 MAX_IDLE = 30.0
 READ_SIZE = 64 << 10
 TOKEN = re.compile(rb"[-!#$%&'*+.^_`|~0-9a-zA-Z]+")
-LINE_BREAK = re.compile(rb"[\r\n\0]")
+LINE_BREAK = re.compile(rb"[\r\n\0\f\v]")
 WRONG_LENGTH = "the body does not have the length of its Content-Length"
 
 Headers = list[tuple[bytes, bytes]]
@@ -45,15 +46,23 @@ def connect(address: str) -> socket.socket:
         opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return opened
     except OSError as error:
-        raise Unreachable(f"cannot connect to the stormless proxy: {error}") from None
+        raise Unreachable(f"cannot connect to the stormless proxy: {error}") from error
 
 
 def head_of(method: str, target: str, headers: Headers) -> bytes:
     """A request's line and headers. Raises ValueError if any part could pass for another."""
     lines = [f"{method} {target} HTTP/1.1".encode(), *map(b": ".join, headers)]
     names = [method.encode(), *(name for name, _ in headers)]
-    if " " in target or not all(map(TOKEN.fullmatch, names)) or LINE_BREAK.search(b"".join(lines)):
-        raise ValueError("the method, the URL or a header has a character that is not allowed")
+    is_padded = any(value != value.strip() for _, value in headers)
+    if (
+        " " in target
+        or is_padded
+        or not all(map(TOKEN.fullmatch, names))
+        or LINE_BREAK.search(b"".join(lines))
+    ):
+        raise ValueError(
+            "the method, the URL or a header has a character or a space that is not allowed"
+        )
     return b"\r\n".join(lines) + b"\r\n\r\n"
 
 
@@ -79,14 +88,20 @@ def _chunked(head: bytes, chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def _counted(head: bytes, chunks: Iterable[bytes], length: int) -> Iterator[bytes]:
-    yield head
-    for chunk in chunks:
-        length -= len(chunk)
+    # The part that completes the request waits until the body has ended, or a body that is too long
+    # would be applied cut short.
+    last = b""
+    for part in itertools.chain([head], chunks):
+        length -= 0 if part is head else len(part)
         if length < 0:
             break
-        yield chunk
+        if length:
+            yield part
+        else:
+            last += part
     if length:
         raise OSError(WRONG_LENGTH)
+    yield last
 
 
 class Connection:

@@ -2,12 +2,13 @@
 
 import copy
 import functools
-import urllib.request
 from contextlib import suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
+from urllib.request import getproxies, proxy_bypass_environment  # type: ignore[attr-defined]
 
 from ._call import Call, Failed
+from ._connection import head_of
 from ._errors import Error
 from ._httpx_library import TakesClientSettings, library_of, load_libraries
 from ._journal import Wait
@@ -71,9 +72,11 @@ class BaseTransport(TakesClientSettings):
 def _network_for(network: Network, scheme: str, host: str) -> Network:
     proxy = network.https_proxy
     if not proxy and network.trusts_environment:
-        named = urllib.request.getproxies()
+        named = getproxies()
         proxy = named.get(scheme) or named.get("all")
-        if proxy and urllib.request.proxy_bypass(host):
+        # httpx also takes an entry that has a scheme, and a `*` among others.
+        exempt = [it.strip().removeprefix(f"{scheme}://") for it in named.get("no", "").split(",")]
+        if proxy and ("*" in exempt or proxy_bypass_environment(host, {"no": ",".join(exempt)})):
             proxy = None
     if proxy and scheme == "http":
         raise Error(PROXY_FOR_HTTP)
@@ -102,6 +105,10 @@ class Exchange:
         self.patience = self.call.pass_on_timeouts(*map(self.timeouts.get, ("connect", "read")))
         """How long to wait for the response's head."""
         self.raw_headers += [(name.encode(), it.encode()) for name, it in self.call.added.items()]
+        try:
+            self.head = head_of(request.method, self.target, self.raw_headers)
+        except ValueError as error:
+            raise self.httpx.LocalProtocolError(str(error)) from None
 
     def response(self, status: int, headers: object, body: bytes = b"") -> Any:
         """A response for an exception."""

@@ -47,7 +47,7 @@ class AsyncTransport(BaseTransport, _Interface):
         self._pools[exchange.library, exchange.proxy] = known = address, pool, url
         return known
 
-    async def _send(self, exchange: Exchange, request: Any, address: str) -> Any:
+    async def _send(self, exchange: Exchange, request: Any, upload: "_Upload", address: str) -> Any:
         _, pool, url = self._pool(exchange, address)
         timeouts = {**exchange.timeouts, "read": exchange.patience}
         extensions = {**request.extensions, "target": exchange.target.encode(), "timeout": timeouts}
@@ -56,7 +56,7 @@ class AsyncTransport(BaseTransport, _Interface):
                 request.method,
                 url,
                 headers=exchange.raw_headers,
-                stream=request.stream,
+                stream=exchange.library.async_body(upload.chunks(), None),
                 extensions=extensions,
             )
         )
@@ -67,15 +67,18 @@ class AsyncTransport(BaseTransport, _Interface):
     async def handle_async_request(self, request: Any) -> Any:
         exchange = Exchange(self, request)
         httpx, proxy = exchange.httpx, exchange.proxy
+        upload = _Upload(request.stream)
         try:
             address = proxy.address or await _in_thread(proxy.start)
             try:
-                response = await self._send(exchange, request, address)
+                response = await self._send(exchange, request, upload, address)
             except (httpx.ConnectError, httpx.ConnectTimeout):
+                if upload.has_begun:
+                    raise
                 address = await _in_thread(proxy.start, address)
-                response = await self._send(exchange, request, address)
+                response = await self._send(exchange, request, upload, address)
         except Exception as error:
-            raise await _in_thread(_explain, exchange, error)
+            raise await _in_thread(_explain, exchange, upload, error)
         status, headers, stream = response.status_code, response.headers, response.stream
         if not exchange.call.has_error(status, lowered(headers.raw)):
             chunks = _chunks(exchange, stream, status, headers)
@@ -118,16 +121,27 @@ class AsyncTransport(BaseTransport, _Interface):
         await self.aclose()
 
 
-def _explain(exchange: Exchange, error: Exception) -> Exception:
+class _Upload:
+    """A request's body. It can raise any of httpx's exceptions itself, as when it is a download, so
+    an exception's type shows that nothing was sent only if the body has not begun."""
+
+    def __init__(self, stream: AsyncIterator[bytes]) -> None:
+        self._stream, self.has_begun = stream, False
+
+    async def chunks(self) -> AsyncIterator[bytes]:
+        self.has_begun = True
+        async for chunk in self._stream:
+            yield chunk
+
+
+def _explain(exchange: Exchange, upload: _Upload, error: Exception) -> Exception:
     """The exception for an `error` before the response's head."""
     httpx = exchange.httpx
-    if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
-        error = httpx.ConnectError(f"cannot connect to the stormless proxy: {error}")
-        return exchange.call.not_sent(error)
-    # A bad header is noticed before anything is sent, and a body of the wrong length after.
-    is_bad_head = isinstance(error, httpx.LocalProtocolError) and "Content-Length" not in str(error)
-    if is_bad_head or isinstance(error, httpx.PoolTimeout | Error):
-        return exchange.call.not_sent(error)
+    if not upload.has_begun:
+        if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
+            error = httpx.ConnectError(f"cannot connect to the stormless proxy: {error}")
+        if isinstance(error, httpx.ConnectError | httpx.PoolTimeout | Error):
+            return exchange.call.not_sent(error)
     return exchange.call.after_break(error)
 
 

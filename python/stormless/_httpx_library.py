@@ -7,6 +7,9 @@ import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from types import ModuleType
 from typing import Any
+from urllib.request import getproxies
+
+from ._errors import Error
 
 NAMES = ("httpx", "httpx2")
 # A client that is given a transport drops these, except `proxy`, for which it drops the transport.
@@ -49,15 +52,35 @@ def _passing_settings_on(construct: Callable[..., None]) -> Callable[..., None]:
     any other way. A client with any other transport is built as before."""
 
     @functools.wraps(construct)
-    def __init__(client: object, *arguments: object, **keywords: object) -> None:
-        transport = keywords.get("transport")
-        if isinstance(transport, TakesClientSettings):
-            given = {name: keywords[name] for name in CLIENT_SETTINGS if name in keywords}
-            keywords["transport"] = transport._with_client_settings(given)
-            keywords.pop("proxy", None)
+    def __init__(client: object, *arguments: object, **keywords: Any) -> None:
+        transport, mounts = keywords.get("transport"), keywords.get("mounts") or {}
+        if any(isinstance(it, TakesClientSettings) for it in [transport, *mounts.values()]):
+            _pass_on(keywords)
         construct(client, *arguments, **keywords)
 
     return __init__
+
+
+def _pass_on(keywords: dict[str, Any]) -> None:
+    given = {name: keywords[name] for name in CLIENT_SETTINGS if name in keywords}
+
+    def configured(it: object) -> object:
+        return it._with_client_settings(given) if isinstance(it, TakesClientSettings) else it
+
+    transport = keywords.get("transport")
+    if isinstance(transport, TakesClientSettings):
+        keywords.pop("proxy", None)
+    # The client adds mounts for these, even for NO_PROXY alone, and those would win over ours.
+    reads_environment = transport is None and keywords.get("trust_env", True)
+    has_variables = reads_environment and getproxies().keys() & {"http", "https", "all", "no"}
+    if has_variables or keywords.get("proxy") or keywords.get("proxies"):
+        raise Error(
+            "the client's proxy settings, or variables such as NO_PROXY, would send calls around "
+            "stormless; give its transport as `transport`, with `proxy` if you need one"
+        )
+    keywords["transport"] = configured(transport)
+    if mounts := keywords.get("mounts"):
+        keywords["mounts"] = {pattern: configured(it) for pattern, it in mounts.items()}
 
 
 @functools.cache

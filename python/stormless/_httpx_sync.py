@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from ._blocking import error_body, send
-from ._connection import BROKEN, Headers, Response, Unreachable, framed, head_of
+from ._connection import BROKEN, Headers, Response, Unreachable, framed
 from ._httpx import BaseTransport, Exchange
 from ._journal import JournalEntry
 
@@ -74,9 +74,8 @@ class Transport(BaseTransport, _Interface):
 def _send(exchange: Exchange, request: Any) -> Response:
     call, limits = exchange.call, exchange.timeouts
     try:
-        head = head_of(request.method, exchange.target, exchange.raw_headers)
         body = request.stream if exchange.body is None else exchange.body
-        parts = framed(head, body, exchange.headers)
+        parts = framed(exchange.head, body, exchange.headers)
     except ValueError as error:
         raise exchange.httpx.LocalProtocolError(str(error)) from None
     timeouts = limits.get("write"), exchange.patience, limits.get("read")

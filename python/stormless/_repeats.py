@@ -15,16 +15,23 @@ from ._errors import UnknownOutcome
 REMEMBERED_FOR = 300.0
 # The SDKs of OpenAI, Anthropic and others count their retries in this header.
 RETRY_COUNT = "x-stainless-retry-count"
+# Their older versions do not, so for a short time any equal request counts as a retry.
+UNCOUNTED_FOR = 60.0
 
 # The oldest is first. Each operation on a dict is atomic, so it needs no lock.
 _unknown: dict[bytes, tuple[float, UnknownOutcome]] = {}
+
+
+def has_no_key(headers: Mapping[str, str]) -> bool:
+    """Whether the request is from one of those SDKs, whose retry must not be sent at all."""
+    return RETRY_COUNT in headers or "x-stainless-lang" in headers
 
 
 def _identity(
     method: str, url: str, headers: Mapping[str, str], body: bytes | None
 ) -> bytes | None:
     """What all of an SDK's attempts at one call have in common, if the request is an SDK's."""
-    if RETRY_COUNT in headers:
+    if has_no_key(headers):
         # Each attempt of an upload has another boundary.
         is_stable = not str(headers.get("content-type")).startswith("multipart/")
         detail = body if body and is_stable else b""
@@ -46,7 +53,8 @@ def remember(
                 del _unknown[oldest]
         _unknown.pop(identity, None)
         # A copy has no traceback or response, which would keep the bodies in memory.
-        _unknown[identity] = now + REMEMBERED_FOR, _copy(error)
+        is_uncounted = has_no_key(headers) and RETRY_COUNT not in headers
+        _unknown[identity] = now + (UNCOUNTED_FOR if is_uncounted else REMEMBERED_FOR), _copy(error)
 
 
 def earlier_doubt(

@@ -82,7 +82,9 @@ class Adapter(HTTPAdapter):
         lines += [line for line in implied.items() if line[0] not in given]
         lines = [line for line in [*lines, *call.added.items()] if line[1] != SKIP_HEADER]
         try:
-            head = head_of(method, url, [(a.encode(), b.encode("latin-1")) for a, b in lines])
+            head = head_of(
+                method, url, [(a.encode(), b.rstrip(" \t").encode("latin-1")) for a, b in lines]
+            )
             parts = framed(head, body, implied | given)
         except ValueError as error:
             raise requests.exceptions.InvalidHeader(str(error), request=request) from None

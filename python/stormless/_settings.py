@@ -42,6 +42,9 @@ class Network(NamedTuple):
         files = cert if isinstance(cert, tuple | list) else [cert]
         if len(files) > 2:
             raise Error("stormless cannot read a client key that has a password")
+        # This would end up in the proxy's arguments, which any user can read.
+        if any("-----" in str(it) for it in [verify, *files]):
+            raise Error("`verify` and `cert` take the paths of files, not their contents")
         return Network(
             ca_path=os.path.abspath(verify) if isinstance(verify, str | os.PathLike) else None,
             cert_files=tuple(os.path.abspath(file) for file in files if file),

@@ -15,7 +15,7 @@ import pytest
 import requests
 import stormless
 import trio
-from support import PATIENCE, Service, answer, cut, lose, stall, until, write_config
+from support import PATIENCE, Client, Service, answer, cut, lose, stall, until, write_config
 
 
 def unknown_of(call, *arguments, **keywords):
@@ -86,9 +86,9 @@ def test_the_clients_timeout_ends_the_call_with_the_proxys_verdict(make, service
     client = make(journal=Path("writes.db"))
     with pytest.raises(client.timeout_error):
         client.get(service.url, timeout=0.2)
-    assert unknown_of(client.post, service.url, timeout=0.5).journal_id
-    unknown_of(client.post, service.url, iter([b"a"]), timeout=0.2)
-    assert len(service.ledger) == 2
+    assert unknown_of(client.post, service.url, timeout=1).journal_id
+    unknown_of(make().post, service.url, iter([b"a"]), timeout=0.5)
+    until(lambda: len(service.ledger) == 2)
 
 
 def test_a_short_connect_timeout_is_kept_to(make):
@@ -180,8 +180,10 @@ def test_a_cancelled_call_is_cut_at_the_upstream_and_the_client_goes_on(service,
 
 def test_a_malformed_request_applies_nothing(make, service):
     client = make()
-    with pytest.raises(client.network_error):
-        client.post(service.url, headers={"x-a": "1\r\nx-b: 2"})
+    with pytest.raises(client.network_error) as caught:
+        client.post(service.url, headers={"x-a": "hunter2\r\nx-b: 2"})
+    # requests refuses it itself, before the adapter sees it.
+    assert "hunter2" not in str(caught.value) or client.library is requests
     if not isinstance(client.transport, stormless.Adapter):
         unknown_of(client.post, service.url, iter([b"too long"]), headers={"content-length": "3"})
     broken = unknown_of(client.post, service.url, (1 / 0 for _ in "a"))
@@ -218,3 +220,30 @@ def test_a_response_that_was_left_unread_is_not_taken_for_the_next(make, service
     chunks.close()
     assert client.post(service.url).content == b"next"
     until(lambda: hasattr(service.requests[0], "was_hung_up_on"))
+
+
+@pytest.mark.parametrize("fault", [lose, answer(503), cut], ids=["lost", "503", "cut"])
+def test_a_write_whose_redirect_fails_is_unknown(make, service, monkeypatch, fault):
+    monkeypatch.setenv("STORMLESS_PAUSES", "off")
+    service.steps = [answer(303, location="/a b"), answer(307, location="c"), fault]
+    client = make()
+    assert "POST" in str(unknown_of(client.post, service.url))
+    service.steps = [lose]
+    with pytest.raises(client.connect_error):
+        client.get(f"{service.url}/c")
+    assert len(service.ledger) == 1
+
+
+def test_a_body_that_raises_a_connection_error_is_not_sent_again(service):
+    class Download:
+        starts = 0
+
+        async def __aiter__(self):
+            self.starts += 1
+            yield b"a"
+            raise httpx.ConnectError("its source has gone")
+
+    client, body = Client("httpx-async"), Download()
+    unknown_of(client.post, service.url, body)
+    client.close()
+    assert body.starts == 1

@@ -167,3 +167,24 @@ def test_a_long_temporary_folder_and_a_change_of_folder_do_no_harm(service, tmp_
     write_config(service.url, "", "headers.x-token = 't'")
     run(f"{CLIENT}os.chdir('/')\nclient.post('{service.url}')", TMPDIR=str(long))
     assert service.requests[0].headers["x-token"] == "t"
+
+
+def test_a_fork_while_the_proxy_starts_does_not_hold_the_call_up(service):
+    # This makes the moment last, in which the new proxy's pipes are open at both ends.
+    code = f"""{CLIENT}import subprocess, threading, time
+has_pipes, usual = threading.Event(), subprocess.Popen._execute_child
+def slowly(*arguments):
+    has_pipes.set()
+    time.sleep(0.3)
+    usual(*arguments)
+subprocess.Popen._execute_child = slowly
+call = threading.Thread(target=client.post, args=["{service.url}"])
+call.start()
+has_pipes.wait()
+if (fork := os.fork()) == 0:
+    time.sleep(30)
+    os._exit(0)
+call.join(10)
+print(call.is_alive())
+os.kill(fork, 9)"""
+    assert run(code) == "False\n"

@@ -88,6 +88,7 @@ def test_boto3s_signature_holds_and_throttling_is_retried(recipe, tls_service):
     ("first", "retry"),
     [
         ({"x-stainless-retry-count": "0"}, {"x-stainless-retry-count": "1"}),
+        ({"x-stainless-lang": "python"},) * 2,
         ({"user-agent": "Stripe/v1", "idempotency-key": "k"},) * 2,
     ],
 )

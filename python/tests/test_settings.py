@@ -5,6 +5,7 @@ import socket
 import ssl
 from pathlib import Path
 
+import httpx
 import pytest
 import stormless
 from support import Handler, Service
@@ -77,6 +78,7 @@ def test_a_client_that_distrusts_the_environment_has_no_proxy(make, service, mon
     [
         ({"verify": False}, {}, "always checks"),
         ({"verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}, {}, "SSLContext"),
+        ({"cert": "-----BEGIN PRIVATE KEY-----"}, {}, "not their contents"),
         ({"verify": "missing.pem"}, {}, "missing.pem"),
         ({"proxy": "socks5://127.0.0.1:1"}, {}, "starts with http://"),
         ({"headers": {"Host": "other"}}, {}, "from the URL alone"),
@@ -100,3 +102,20 @@ def test_a_mistake_in_the_file_is_shown_and_can_be_put_right(make, service):
         client.post(service.url)
     Path("stormless.toml").write_text("[policy]\ndeadline = '10s'")
     assert client.post(service.url).status_code == 201
+
+
+@pytest.mark.filterwarnings("ignore:`verify=<str>` is deprecated")
+def test_a_mounted_transport_gets_the_clients_settings_and_is_never_gone_around(
+    tls_service, certificates, monkeypatch
+):
+    settings = {
+        "mounts": {"https://": stormless.Transport()},
+        "verify": str(certificates / "ca.pem"),
+    }
+    with httpx.Client(**settings) as client:
+        assert client.post(tls_service.url).headers["via"] == "1.1 stormless"
+    with pytest.raises(stormless.Error, match="around stormless"):
+        httpx.Client(**settings, proxy=tls_service.url)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    with pytest.raises(stormless.Error, match="around stormless"):
+        httpx.Client(**settings)

@@ -206,7 +206,8 @@ async fn a_seed_gives_no_key_to_a_resumed_or_an_unkeyed_write_and_bad_headers_ar
     let proxy = OnSocket::start(Sandbox::with_config(&config), &[]).await;
     let post = |path| request("POST", &service.url(path));
     let seeded = |path| post(path).header("stormless-key-seed", SEED);
-    let resumed = seeded("/orders").header("stormless-first-sent", "2020-01-01T00:00:00Z");
+    let just_now = stormless_core::http::date::format(std::time::SystemTime::now());
+    let resumed = seeded("/orders").header("stormless-first-sent", just_now);
     assert_eq!(proxy.call(resumed, "").await.header("stormless-outcome"), Some("unknown"));
     assert_eq!(proxy.describe(seeded("/other"), "").await["key"], Value::Null);
     for name in ["stormless-key-seed", "stormless-connect-timeout-ms", "stormless-describe"] {

@@ -219,3 +219,13 @@ async fn an_https_proxy_that_cannot_be_used_is_never_bypassed() {
     }
     assert_eq!(upstream.connection_count(), 0);
 }
+
+#[tokio::test]
+async fn a_key_that_is_given_in_place_of_its_path_is_not_shown() {
+    let config = "[[upstream]]\nname = 'a'\nurl = 'https://127.0.0.1:1'\nclient_cert = '${KEY}'";
+    for key in ["-----BEGIN PRIVATE KEY-----\nhunter2", "LS0tLS1CRUdJThunter2"] {
+        let sandbox = trusting(&Authority::new()).file("stormless.toml", config).env("KEY", key);
+        let ran = sandbox.run(&["proxy", "--by-url", "0"]).await;
+        assert!(ran.stderr.contains("path is wanted") && !ran.stderr.contains("hunter2"));
+    }
+}

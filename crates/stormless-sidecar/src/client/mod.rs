@@ -23,7 +23,7 @@ mod wear;
 
 use std::{
     fmt,
-    path::PathBuf,
+    path::{Path, PathBuf},
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
@@ -59,7 +59,7 @@ type Boxed<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)]
 pub enum SetupError {
-    #[error("cannot use {}: {problem}", path.display())]
+    #[error("cannot use {}: {problem}", shown(path))]
     File { path: PathBuf, problem: String },
     #[error("this system has no root certificates; install them, or name a file with --ca-file")]
     NoRoots,
@@ -69,6 +69,16 @@ pub enum SetupError {
     Host,
     #[error("HTTPS_PROXY must be an http:// URL, such as http://proxy.example:3128")]
     Proxy,
+}
+
+/// `path` for an error. A variable often holds a key itself, as PEM or as that in base64, where its
+/// file's name was wanted.
+fn shown(path: &Path) -> String {
+    let text = path.to_string_lossy();
+    if text.len() > 255 || ["\n", "-----", "LS0tLS1"].iter().any(|mark| text.contains(mark)) {
+        return "a value that looks like a file's contents, where its path is wanted".into();
+    }
+    text.into()
 }
 
 /// Sends every request to one upstream, whatever host its URI names. As a tower service it takes
