@@ -9,7 +9,10 @@ const tls = require("node:tls");
 
 const DISPATCHERS = [2, 1].map((version) => Symbol.for(`undici.globalDispatcher.${version}`));
 const FLAGS = `${process.execArgv} ${process.env.NODE_OPTIONS}`;
-const FIRST_CIPHERS = tls.DEFAULT_CIPHERS;
+// Some builds start with other ciphers than the built-in ones, and the test runner gives the flag unasked.
+const USUAL_CIPHERS = FLAGS.includes("--tls-cipher-list")
+  ? require("node:crypto").constants.defaultCoreCipherList
+  : tls.DEFAULT_CIPHERS;
 
 /** A value that changes when the program changes the certificates that Node trusts. */
 const trustVersion = () => tls.getCACertificates?.();
@@ -77,7 +80,7 @@ function refuseUnusable(options, url, input, init) {
     throw new StormlessError("stormless always checks certificates; unset NODE_TLS_REJECT_UNAUTHORIZED, and give `caFile`");
   }
   const hasUsualVersions = tls.DEFAULT_MIN_VERSION !== "TLSv1.3" && tls.DEFAULT_MAX_VERSION === "TLSv1.3";
-  if (!hasUsualVersions || tls.DEFAULT_CIPHERS !== FIRST_CIPHERS || FLAGS.includes("--tls-cipher-list")) {
+  if (!hasUsualVersions || tls.DEFAULT_CIPHERS !== USUAL_CIPHERS) {
     throw new StormlessError("stormless uses TLS 1.2 and 1.3, and cannot take Node's own versions or ciphers");
   }
 }

@@ -1,6 +1,7 @@
 // What a call resolves or rejects with.
 import assert from "node:assert/strict";
 import { test } from "node:test";
+import { setTimeout as sleep } from "node:timers/promises";
 import { inspect } from "node:util";
 import zlib from "node:zlib";
 import { createFetch, StormlessError, UnknownOutcome } from "stormless";
@@ -151,7 +152,12 @@ test("a write whose redirect fails is unknown", async (t) => {
 
 test("a stream that is longer than its stated length is not applied cut short", async (t) => {
   const service = await serve(t, [answer(201)]);
-  const body = ReadableStream.from(["ab", "c"].map((text) => Buffer.from(text)));
+  async function* chunks() {
+    yield Buffer.from("ab");
+    await sleep(200);
+    yield Buffer.from("c");
+  }
+  const body = ReadableStream.from(chunks());
   await assert.rejects(fetch(service.url, { ...POST, body, duplex: "half", headers: { "content-length": "2" } }));
   assert.deepEqual(service.requests.filter((request) => request.body?.length), []);
 });

@@ -1,10 +1,12 @@
 """The async transport for httpx and httpx2."""
 
+import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ._call import MAX_ERROR_BODY
+from ._connection import WRONG_LENGTH
 from ._errors import Error
 from ._httpx import BaseTransport, Exchange, lowered
 from ._httpx_library import Library, load_libraries
@@ -67,7 +69,7 @@ class AsyncTransport(BaseTransport, _Interface):
     async def handle_async_request(self, request: Any) -> Any:
         exchange = Exchange(self, request)
         httpx, proxy = exchange.httpx, exchange.proxy
-        upload = _Upload(request.stream)
+        upload = _Upload(request.stream, exchange.headers.get("content-length", ""))
         try:
             address = proxy.address or await _in_thread(proxy.start)
             try:
@@ -125,13 +127,25 @@ class _Upload:
     """A request's body. It can raise any of httpx's exceptions itself, as when it is a download, so
     an exception's type shows that nothing was sent only if the body has not begun."""
 
-    def __init__(self, stream: AsyncIterator[bytes]) -> None:
+    def __init__(self, stream: AsyncIterator[bytes], length: str) -> None:
         self._stream, self.has_begun = stream, False
+        self._length = int(length) if length.isdecimal() else math.inf
 
     async def chunks(self) -> AsyncIterator[bytes]:
         self.has_begun = True
+        # The chunk that completes the request waits until the body has ended, or a body that is too
+        # long would be applied cut short.
+        left, last = self._length, b""
         async for chunk in self._stream:
-            yield chunk
+            left -= len(chunk)
+            if left > 0:
+                yield chunk
+            elif left < 0:
+                raise ValueError(WRONG_LENGTH)
+            else:
+                last += chunk
+        if last:
+            yield last
 
 
 def _explain(exchange: Exchange, upload: _Upload, error: Exception) -> Exception:

@@ -185,7 +185,8 @@ def test_a_malformed_request_applies_nothing(make, service):
     # requests refuses it itself, before the adapter sees it.
     assert "hunter2" not in str(caught.value) or client.library is requests
     if not isinstance(client.transport, stormless.Adapter):
-        unknown_of(client.post, service.url, iter([b"too long"]), headers={"content-length": "3"})
+        too_long = (time.sleep(0.1) or part for part in (b"ab", b"c"))
+        unknown_of(client.post, service.url, too_long, headers={"content-length": "2"})
     broken = unknown_of(client.post, service.url, (1 / 0 for _ in "a"))
     assert isinstance(broken.__cause__, ZeroDivisionError)
     assert [it for it in service.requests if it.body] == []
