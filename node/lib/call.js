@@ -99,11 +99,11 @@ class Call {
    * @param {unknown} error
    * @param {Response} [response]
    */
-  async afterBreak(error, response) {
+  async afterBreak(error, response, why = "its response did not arrive whole") {
     const described = await this.#describe();
     // If the proxy cannot say, even a GET may be a write.
     if (described.is_write === false) return error;
-    return this.#inDoubt("its response did not arrive whole", described, response, error);
+    return this.#inDoubt(why, described, response, error);
   }
 
   /**

@@ -66,12 +66,13 @@ function createFetch(options = {}) {
       const next = redirected(message, status, location);
       refuseUnusable(settings.options, new URL(next.target));
       const last = await follow(next, mode, redirects + 1, write ?? (isWrite ? call : undefined));
-      // This speaks of the last request alone, and would pass for the write's own outcome.
-      if (!isWrite || last.headers.get("stormless-outcome") !== "failed") return last;
+      // These speak of the last request alone, and would pass for the write's own outcome.
+      const isFailure = last.status === 401 || last.headers.get("stormless-outcome") === "failed";
+      if (!isWrite || !isFailure) return last;
       last.body?.cancel().catch(() => {});
       throw networkError(`its redirect led to the status ${last.status}`);
     } catch (error) {
-      throw mayBeApplied ? await call.afterBreak(error, response) : error;
+      throw mayBeApplied ? await call.afterBreak(error, response, "its redirect has failed") : error;
     }
   }
 

@@ -33,9 +33,9 @@ function identity({ method, target, headers, body }) {
   /** @type {string | Uint8Array} */
   let detail;
   if (hasNoKey(headers)) {
-    // Each attempt of an upload has another boundary.
+    // Each attempt of an upload has another boundary, of the same length.
     const isStable = !headers["content-type"]?.startsWith("multipart/");
-    detail = body instanceof Uint8Array && isStable ? body : "";
+    detail = body instanceof Uint8Array && isStable ? body : (headers["content-length"] ?? "");
   } else if (headers["user-agent"]?.startsWith("Stripe/") && "idempotency-key" in headers) {
     detail = headers["idempotency-key"];
   } else {

@@ -51,7 +51,12 @@ function unusableGlobalSetting({ caFile, clientCert, proxy }, isTls) {
   const connect = hidden(dispatcher, "request tls settings") ?? hidden(dispatcher, "options")?.connect ?? {};
   if (typeof connect === "function") return "`connect`";
   const replaced = [...(caFile ? ["ca"] : []), ...(clientCert ? ["cert", "key"] : [])];
-  const name = Object.keys(connect).find((it) => !/timeout|keepalive|family/i.test(it) && !replaced.includes(it));
+  /** @param {string} name */
+  const isHarmless = (name) =>
+    connect[name] === undefined ||
+    (name === "rejectUnauthorized" && connect[name] === true) ||
+    /timeout|keepalive|family/i.test(name);
+  const name = Object.keys(connect).find((it) => !isHarmless(it) && !replaced.includes(it));
   return name && `\`${name}\``;
 }
 

@@ -144,7 +144,7 @@ test("requests and responses are as with Node's own fetch", async (t) => {
 
 test("a write whose redirect fails is unknown", async (t) => {
   setEnv(t, "STORMLESS_PAUSES", "off");
-  for (const fault of [lose, answer(503), cut]) {
+  for (const fault of [lose, answer(503), answer(401), cut]) {
     const service = await serve(t, [answer(303, "", { location: "/b" }), answer(302, "", { location: "/c" }), fault]);
     await assert.rejects(fetch(service.url, POST).then((it) => it.text()), { name: "UnknownOutcome", message: /POST/ });
   }

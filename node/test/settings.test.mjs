@@ -58,7 +58,7 @@ test("what cannot be used is refused by name", async (t) => {
   }
   setGlobalDispatcher(new Agent({ connect: { ca: "a", checkServerIdentity() {} } }));
   await refuses(/checkServerIdentity/, { caFile: "a" });
-  setGlobalDispatcher(new Agent());
+  setGlobalDispatcher(new Agent({ connect: { ca: undefined, rejectUnauthorized: true } }));
   setEnv(t, "STORMLESS_BINARY", "/missing/stormless");
   await refuses(/missing.stormless/);
   setEnv(t, "NODE_TLS_REJECT_UNAUTHORIZED", "0");

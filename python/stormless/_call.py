@@ -6,10 +6,9 @@ import os
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from contextvars import ContextVar
 from datetime import datetime, timezone
 from typing import Any
-from urllib.parse import unquote, urljoin, urlsplit
+from urllib.parse import urlsplit
 
 from . import _repeats
 from ._connection import BROKEN
@@ -35,9 +34,16 @@ NETWORK_ERRORS = (
 )
 
 
-# Where a write that may have been applied was redirected to. The client follows that as a call of its
-# own, the next in this thread or task, and its failure must not pass for the write's.
-_last_redirect: ContextVar[tuple[str, UnknownOutcome] | None] = ContextVar("redirect", default=None)
+# A note under this name marks a request that follows a write's redirect. That is a call of its own, and
+# its failure must not pass for the write's.
+REDIRECTED = "stormless.redirected_write"
+
+
+def redirected_write(method: str, notes: dict[str, Any]) -> UnknownOutcome | None:
+    """The write whose redirect a request follows, if any."""
+    if method != "GET":
+        notes.pop(REDIRECTED, None)
+    return notes.get(REDIRECTED)
 
 
 class Failed(Exception):
@@ -49,10 +55,17 @@ class Failed(Exception):
 
 
 class Call:
-    """`headers` has its names in lower case. `body` is None for a stream."""
+    """`headers` has its names in lower case. `body` is None for a stream. `notes` is a dict of the
+    request that its client passes on to a redirect: httpx's `extensions`, or the `hooks` of requests."""
 
     def __init__(
-        self, proxy: Proxy, method: str, url: str, headers: Mapping[str, str], body: bytes | None
+        self,
+        proxy: Proxy,
+        method: str,
+        url: str,
+        headers: Mapping[str, str],
+        body: bytes | None,
+        notes: dict[str, Any],
     ) -> None:
         self._proxy = proxy
         self._request = method, url, headers, body
@@ -71,11 +84,9 @@ class Call:
             raise self._earlier
         if self._earlier and self._earlier.first_sent and "stormless-first-sent" not in headers:
             self.added["stormless-first-sent"] = self._earlier.first_sent.isoformat()
-        self._redirected_write = None
-        if redirect := _last_redirect.get():
-            _last_redirect.set(None)
-            if method == "GET" and redirect[0] == _place(url):
-                self._earlier = self._redirected_write = redirect[1]
+        self._notes = notes
+        self._redirected_write = redirected_write(method, notes)
+        self._earlier = self._earlier or self._redirected_write
 
     def pass_on_timeouts(self, connect: float | None, read: float | None) -> float | None:
         """Has the proxy keep to the client's timeouts. Returns how long to wait for a response."""
@@ -91,14 +102,14 @@ class Call:
 
     def has_error(self, status: int, headers: Mapping[str, str]) -> bool:
         """Whether this response stands for an exception."""
-        write, outcome = self._redirected_write, headers.get("stormless-outcome")
+        outcome = headers.get("stormless-outcome")
         if status in (301, 302, 303) and self._request[0] not in ("GET", "HEAD"):
-            write = self._unknown("its redirect has led to no response", {}, headers)
+            write = self._notes[REDIRECTED] = self._unknown("its redirect has failed", {}, headers)
             _repeats.remember(*self._request, write)
-        if write and 300 < status < 400 and "location" in headers:
-            with suppress(ValueError):
-                _last_redirect.set((_place(urljoin(self._request[1], headers["location"])), write))
-        if self._redirected_write and outcome == "failed":
+        # After a 401, httpx's auth flows send the first request again, which is the write. Those of
+        # requests are response hooks, which repeat only this request.
+        is_challenge = status == 401 and not self._notes.get("response")
+        if self._redirected_write and (outcome == "failed" or is_challenge):
             return True
         return "stormless-error" in headers or outcome == "unknown"
 
@@ -180,12 +191,6 @@ class Call:
             first_sent,
             told.get("stormless-journal-id") or described.get("journal_id"),
         )
-
-
-def _place(url: str) -> str:
-    """As much of a URL as every client leaves the same when it follows a redirect."""
-    parts = urlsplit(url)
-    return f"{parts.hostname}{unquote(parts.path).rstrip('/')}"
 
 
 def _bytes(text: str | bytes) -> bytes:

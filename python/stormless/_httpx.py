@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 from urllib.request import getproxies, proxy_bypass_environment  # type: ignore[attr-defined]
 
-from ._call import Call, Failed
+from ._call import Call, Failed, redirected_write
 from ._connection import head_of
 from ._errors import Error
 from ._httpx_library import TakesClientSettings, library_of, load_libraries
@@ -91,16 +91,21 @@ class Exchange:
         self.httpx, self._request = self.library.module, request
         url, self.raw_headers = request.url, request.headers.raw
         scheme, host = url.scheme, url.netloc.decode()
-        if scheme not in ("http", "https"):
-            raise self.httpx.UnsupportedProtocol("the URL must start with http:// or https://")
         self.headers = lowered(self.raw_headers)
-        if self.headers.get("host", host) != host or "sni_hostname" in request.extensions:
-            raise Error(OTHER_HOST)
-        self.proxy = transport._proxy_for(scheme, host)
+        try:
+            if scheme not in ("http", "https"):
+                raise self.httpx.UnsupportedProtocol("the URL must start with http:// or https://")
+            if self.headers.get("host", host) != host or "sni_hostname" in request.extensions:
+                raise Error(OTHER_HOST)
+            self.proxy = transport._proxy_for(scheme, host)
+        except Exception as error:
+            raise redirected_write(request.method, request.extensions) or error
         self.target = f"{scheme}://{host}{url.raw_path.decode()}"
         is_whole = isinstance(request.stream, self.httpx.ByteStream)
         self.body: bytes | None = request.read() if is_whole else None
-        self.call = Call(self.proxy, request.method, self.target, self.headers, self.body)
+        self.call = Call(
+            self.proxy, request.method, self.target, self.headers, self.body, request.extensions
+        )
         self.timeouts = request.extensions.get("timeout") or {}
         self.patience = self.call.pass_on_timeouts(*map(self.timeouts.get, ("connect", "read")))
         """How long to wait for the response's head."""

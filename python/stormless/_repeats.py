@@ -32,9 +32,9 @@ def _identity(
 ) -> bytes | None:
     """What all of an SDK's attempts at one call have in common, if the request is an SDK's."""
     if has_no_key(headers):
-        # Each attempt of an upload has another boundary.
+        # Each attempt of an upload has another boundary, of the same length.
         is_stable = not str(headers.get("content-type")).startswith("multipart/")
-        detail = body if body and is_stable else b""
+        detail = body if body and is_stable else headers.get("content-length", "").encode()
     elif str(headers.get("user-agent")).startswith("Stripe/") and "idempotency-key" in headers:
         detail = str(headers["idempotency-key"]).encode()
     else:

@@ -16,7 +16,7 @@ from urllib3.exceptions import HTTPError
 from urllib3.util import SKIP_HEADER
 
 from ._blocking import error_body, send
-from ._call import Call, Failed
+from ._call import Call, Failed, redirected_write
 from ._connection import READ_SIZE, Response, framed, head_of
 from ._errors import Error
 from ._journal import JournalEntry, Wait
@@ -64,11 +64,16 @@ class Adapter(HTTPAdapter):
         method, (url, scheme, host) = request.method or "GET", _split(request.url or "")
         lines = [(_text(name), _text(value)) for name, value in request.headers.items()]
         given = {name.lower(): value for name, value in lines}
-        if given.get("host", host) != host:
-            raise Error(OTHER_HOST)
-        proxy = self._proxies.get(_network(url, scheme, verify, cert, proxies))
+        # A request of boto3 has no hooks.
+        notes = getattr(request, "hooks", {})
+        try:
+            if given.get("host", host) != host:
+                raise Error(OTHER_HOST)
+            proxy = self._proxies.get(_network(url, scheme, verify, cert, proxies))
+        except Error as error:
+            raise redirected_write(method, notes) or error
         body = _body(request.body)
-        call = Call(proxy, method, url, given, body if isinstance(body, bytes) else None)
+        call = Call(proxy, method, url, given, body if isinstance(body, bytes) else None, notes)
         connect_timeout, read_timeout = _timeouts(timeout)
         timeouts = (
             connect_timeout,

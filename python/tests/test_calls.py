@@ -248,3 +248,21 @@ def test_a_body_that_raises_a_connection_error_is_not_sent_again(service):
     unknown_of(client.post, service.url, body)
     client.close()
     assert body.starts == 1
+
+
+def test_an_auth_flow_does_not_repeat_a_write_whose_redirect_is_challenged(make, service):
+    challenge = answer(401, www_authenticate='Digest realm="a", nonce="b", qop="auth"')
+    service.steps, client = [answer(303, location="/b"), challenge, answer(200)], make()
+    if client.library is requests:
+        assert client.post(service.url, auth=requests.auth.HTTPDigestAuth("a", "b")).ok
+    else:
+        unknown_of(client.post, service.url, auth=client.library.DigestAuth("a", "b"))
+    assert len(service.ledger) == 1
+
+
+def test_a_write_is_unknown_whatever_comes_between_it_and_its_redirect(service):
+    service.steps = [answer(303, location="other://a"), answer(200)]
+    with httpx.Client(transport=stormless.Transport()) as audit:
+        hooks = {"response": [lambda _: audit.get(service.url)]}
+        with httpx.Client(transport=stormless.Transport(), event_hooks=hooks) as client:
+            unknown_of(client.post, service.url, follow_redirects=True)
