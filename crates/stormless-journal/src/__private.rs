@@ -5,7 +5,7 @@ use std::{sync::Arc, time::SystemTime};
 
 use http::Request;
 use stormless::Engine;
-use stormless_core::routing::ResolvedUpstream;
+use stormless_core::{config::url::without_path, routing::ResolvedUpstream};
 
 use crate::{Body, EntryId, Journal, JournalBuilder, entry::NOTICE_LANE, observe::TARGET};
 pub use crate::{
@@ -94,7 +94,7 @@ pub async fn warn_of_unserved(journal: &Journal) -> bool {
     lanes.retain(|name| {
         !name.starts_with(NOTICE_LANE) && current.served.iter().all(|lane| *lane.name != **name)
     });
-    for url in &lanes {
+    for url in lanes.iter().map(|name| without_path(name)) {
         tracing::warn!(
             target: TARGET, url,
             "the journal has writes for an upstream that this process does not serve; they wait for one that does"

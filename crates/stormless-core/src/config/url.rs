@@ -58,6 +58,14 @@ impl BaseUrl {
     }
 }
 
+/// A base URL's text for a log. Its path is left out, since a webhook's is its secret.
+pub fn without_path(url: &str) -> String {
+    match url.match_indices('/').nth(2) {
+        Some((at, _)) => format!("{}/…", &url[..at]),
+        None => url.into(),
+    }
+}
+
 /// The port that a URL means when it names none.
 pub const fn default_port(tls: bool) -> u16 {
     if tls { 443 } else { 80 }

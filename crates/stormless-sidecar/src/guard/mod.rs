@@ -103,6 +103,7 @@ pub async fn run<E: fmt::Display>(
         serving.serve_admin(port, || (), move || readiness(guard.clone()), move || clients.clone())
     });
     let (addr, url) = (port.addr(), &service.url);
+    let url = stormless_core::config::url::without_path(&url.to_string());
     tracing::info!(listen = %addr, "forwarding http://{addr} to {url}, with keys in {name}");
     let server = serve(port, &guard, client, serving.limits);
 

@@ -3,6 +3,7 @@
 use std::{net::SocketAddr, sync::Arc};
 
 use stormless::Engine;
+use stormless_core::config::url::without_path;
 use stormless_journal::Journal;
 
 use super::{
@@ -79,6 +80,7 @@ impl Listeners {
                 (None, None) => continue,
             };
             let (addr, Listener { upstream, url, .. }) = (open.server.addr(), &open.listener);
+            let url = without_path(&url.to_string());
             tracing::info!(listen = %addr, upstream, "forwarding http://{addr} to {url}");
             if !addr.ip().is_loopback() {
                 tracing::warn!(

@@ -160,3 +160,23 @@ async fn a_new_token_stops_a_repeat_unless_the_key_holds_for_the_account() {
         assert_eq!((&*end_of(&proxy, &id).await, service.request_count()), (state, requests));
     }
 }
+
+#[tokio::test]
+async fn a_base_path_from_the_environment_is_in_no_log_and_no_report() {
+    let (journal, service) = (Journal::sqlite(), crate::support::closed());
+    let sandbox = || {
+        journal
+            .sandbox(&super::config("${HOOK}", super::LATER, ""))
+            .env("HOOK", service.url("/hunter2"))
+    };
+    let proxy = super::start(sandbox(), &[]).await;
+    super::accept(&proxy, "a").await;
+    let mut said = proxy.stop().await.stderr;
+    let other = journal.proxy(&service, "", "").await;
+    other.process.until_logged("does not serve").await;
+    said += &other.stop().await.stderr;
+    for flags in [&["check", "--json"][..], &["check", "--explain", "POST", "/orders"]] {
+        said += sandbox().run(flags).await.text();
+    }
+    assert!(said.contains("/…") && !said.contains("hunter2"), "{said}");
+}
