@@ -30,8 +30,9 @@ function createFetch(options = {}) {
   let trust;
 
   function currentProxy() {
-    if (trust !== trustVersion()) proxies.clear();
-    trust = trustVersion();
+    const current = trustVersion();
+    if (trust !== current) proxies.clear();
+    trust = current;
     // This is read for each call, so that a test can set it after the fetch was made.
     const hasPauses = process.env.STORMLESS_PAUSES !== "off";
     const proxy = proxies.get(hasPauses) ?? new Proxy(settings, hasPauses);

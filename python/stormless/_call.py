@@ -153,7 +153,7 @@ class Call:
     def _describe(self) -> dict[str, Any]:
         method, url, headers, body = self._request
         lines = [*headers.items(), *self.added.items(), ("stormless-describe", method)]
-        kept = [(_bytes(name), _bytes(it)) for name, it in lines if name.lower() not in FRAMING]
+        kept = [(_bytes(name), _bytes(it)) for name, it in lines if name not in FRAMING]
         small = body if body and len(body) <= MAX_SMALL_BODY else b""
         # A proxy that is dying can still accept one connection.
         for _ in range(2):
@@ -193,5 +193,5 @@ class Call:
         )
 
 
-def _bytes(text: str | bytes) -> bytes:
-    return text if isinstance(text, bytes) else text.encode("latin-1", "replace")
+def _bytes(text: str) -> bytes:
+    return text.encode("latin-1", "replace")

@@ -33,10 +33,10 @@ def _identity(
     """What all of an SDK's attempts at one call have in common, if the request is an SDK's."""
     if has_no_key(headers):
         # Each attempt of an upload has another boundary, of the same length.
-        is_stable = not str(headers.get("content-type")).startswith("multipart/")
+        is_stable = not headers.get("content-type", "").startswith("multipart/")
         detail = body if body and is_stable else headers.get("content-length", "").encode()
-    elif str(headers.get("user-agent")).startswith("Stripe/") and "idempotency-key" in headers:
-        detail = str(headers["idempotency-key"]).encode()
+    elif headers.get("user-agent", "").startswith("Stripe/") and "idempotency-key" in headers:
+        detail = headers["idempotency-key"].encode()
     else:
         return None
     return hashlib.sha256(f"{method} {url} ".encode() + detail).digest()
@@ -52,7 +52,6 @@ def remember(
             while _unknown[oldest := next(iter(_unknown))][0] < now:
                 del _unknown[oldest]
         _unknown.pop(identity, None)
-        # A copy has no traceback or response, which would keep the bodies in memory.
         is_uncounted = has_no_key(headers) and RETRY_COUNT not in headers
         _unknown[identity] = now + (UNCOUNTED_FOR if is_uncounted else REMEMBERED_FOR), _copy(error)
 
@@ -68,4 +67,5 @@ def earlier_doubt(
 
 
 def _copy(error: UnknownOutcome) -> UnknownOutcome:
+    """A copy has no traceback or response, which would keep the bodies in memory."""
     return UnknownOutcome(str(error), error.key, error.first_sent, error.journal_id)
